@@ -1,0 +1,61 @@
+"""Settings, markers and fixtures for the whole suite, which runs on JAX's default backend."""
+
+import os
+
+# Parallel test processes share one GPU, so none may claim most of its memory up front.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import hypothesis
+import jax
+import pytest
+
+pytest.register_assert_rewrite("helpers")
+
+jax.config.update("jax_num_cpu_devices", 8)
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+MARKERS = {
+    "gpu": "needs a GPU as the default backend, and is skipped without one",
+    "huge": "needs gigabytes of device memory",
+    "standard_promotion": "runs code that relies on implicit rank or dtype promotion",
+}
+
+
+def pytest_configure(config):
+    for name, meaning in MARKERS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def strict_promotion(request):
+    """The package must work for users who turn implicit broadcasts and casts into errors."""
+    if request.node.get_closest_marker("standard_promotion"):
+        yield
+        return
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        yield
+
+
+@pytest.fixture(params=["native", "xla"])
+def implementation(request):
+    return request.param
+
+
+@pytest.fixture
+def x64():
+    """64-bit types for one test. `helpers.allowing(dtype)` does the same for one block."""
+    with jax.enable_x64(True):
+        yield
