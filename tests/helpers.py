@@ -85,10 +85,11 @@ def kernel_calls(compiled):
     return re.findall(r'custom_call_target="(jax_rope_\w+)"', compiled.as_text())
 
 
-def run(implementation, function, *args, **jit_options):
-    """`jit(function)(*args)` as NumPy arrays, asserting that kernels ran if and only if "native"."""
+def run(implementation, function, *args, kernels=1, **jit_options):
+    """`jit(function)(*args)` as NumPy arrays. "native" must call at least `kernels` kernels, "xla" none."""
     compiled = compile_for(function, *args, **jit_options)
-    assert bool(kernel_calls(compiled)) == (implementation == "native")
+    calls = kernel_calls(compiled)
+    assert len(calls) >= kernels if implementation == "native" else not calls
     return jax.device_get(compiled(*args))
 
 
