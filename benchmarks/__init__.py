@@ -1,0 +1,1 @@
+"""Benchmarks for jax_rope: `python -m benchmarks --help`. docs/benchmarks.md explains the method."""

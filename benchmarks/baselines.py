@@ -1,0 +1,166 @@
+"""The ways people write RoPE in jax.numpy. XLA compiles them very differently, so each job tries several."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from .inputs import rope_of
+from .shapes import Case, Model
+from .timing import Arrays, Function
+
+Array = jax.Array
+Spelling = Callable[[Array, Array, Array], Array]
+
+
+# Tables with one column for each pair.
+
+
+def split(x: Array, cos: Array, sin: Array) -> Array:
+    a, b = jnp.split(x, 2, -1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
+
+
+def flip(x: Array, cos: Array, sin: Array) -> Array:
+    halves = x.reshape(*x.shape[:-1], 2, -1)
+    turned = halves * cos[..., None, :] + jnp.flip(halves, -2) * jnp.stack([-sin, sin], -2)
+    return turned.astype(x.dtype).reshape(x.shape)
+
+
+def strided(x: Array, cos: Array, sin: Array) -> Array:
+    a, b = x[..., 0::2], x[..., 1::2]
+    return jnp.stack([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype).reshape(x.shape)
+
+
+def pair_flip(x: Array, cos: Array, sin: Array) -> Array:
+    pairs = x.reshape(*x.shape[:-1], -1, 2)
+    turned = pairs * cos[..., None] + jnp.flip(pairs, -1) * jnp.stack([-sin, sin], -1)
+    return turned.astype(x.dtype).reshape(x.shape)
+
+
+def complex_product(x: Array, cos: Array, sin: Array) -> Array:
+    pairs = x.astype(jnp.float32).reshape(*x.shape[:-1], -1, 2)
+    turned = jax.lax.complex(pairs[..., 0], pairs[..., 1]) * jax.lax.complex(cos, sin)
+    return jnp.stack([turned.real, turned.imag], -1).astype(x.dtype).reshape(x.shape)
+
+
+# Tables with one column for each channel.
+
+
+def rotate_half(x: Array, cos: Array, sin: Array) -> Array:
+    a, b = jnp.split(x, 2, -1)
+    return (x * cos + jnp.concatenate([-b, a], -1) * sin).astype(x.dtype)
+
+
+def wide_split(x: Array, cos: Array, sin: Array) -> Array:
+    (a, b), (cos_a, cos_b), (sin_a, sin_b) = (jnp.split(array, 2, -1) for array in (x, cos, sin))
+    return jnp.concatenate([a * cos_a - b * sin_a, b * cos_b + a * sin_b], -1).astype(x.dtype)
+
+
+def wide_flip(x: Array, cos: Array, sin: Array) -> Array:
+    halves, cos, sin = (array.reshape(*array.shape[:-1], 2, -1) for array in (x, cos, sin))
+    signs = jnp.array([[-1], [1]], sin.dtype)
+    return (halves * cos + jnp.flip(halves, -2) * (sin * signs)).astype(x.dtype).reshape(x.shape)
+
+
+def roll(x: Array, cos: Array, sin: Array) -> Array:
+    first = jnp.arange(x.shape[-1]) % 2 == 0
+    return (x * cos + jnp.where(first, -jnp.roll(x, -1, -1), jnp.roll(x, 1, -1)) * sin).astype(x.dtype)
+
+
+PER_PAIR = {"half": (split, flip), "interleaved": (strided, pair_flip, complex_product)}
+PER_CHANNEL = {"half": (rotate_half, wide_split, wide_flip), "interleaved": (roll,)}
+
+
+def within(turned: slice, spelling: Spelling, *, update: bool = False) -> Spelling:
+    """Turn some channels of each head; put the head together by concatenation, or with `.at[].set`."""
+
+    def partial(x: Array, cos: Array, sin: Array) -> Array:
+        if turned.stop - turned.start == x.shape[-1]:
+            return spelling(x, cos, sin)
+        span = spelling(x[..., turned], cos, sin)
+        if update:
+            return x.at[..., turned].set(span)
+        return jnp.concatenate([x[..., : turned.start], span, x[..., turned.stop :]], -1)
+
+    return partial
+
+
+def rms_norm(x: Array, weight: Array) -> Array:
+    wide = x.astype(jnp.float32)
+    return (wide * jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + 1e-6) * weight).astype(x.dtype)
+
+
+def cos_sin(model: Model, positions: Array, inv_freq: Array) -> tuple[Array, Array]:
+    """The usual float32 recipe."""
+    axes = rope_of(model).axes
+    per_pair = positions[..., None] if axes is None else jnp.moveaxis(positions, 0, -1)[..., jnp.array(axes)]
+    angles = per_pair.astype(jnp.float32) * inv_freq
+    return jnp.cos(angles), jnp.sin(angles)
+
+
+def segment_of(starts: Array, tokens: int, method: str) -> Array:
+    """For each token, the index of the last of `starts` at or before it."""
+    if method == "cumsum":
+        return jnp.cumsum(jnp.zeros(tokens, jnp.int32).at[starts[1:]].add(1, mode="drop"))
+    return jnp.searchsorted(starts, jnp.arange(tokens), side="right", method=method) - 1
+
+
+SEARCHES = ("scan_unrolled", "compare_all", "cumsum")
+
+
+def packed_positions(cu_seqlens: Array, tokens: int, method: str) -> Array:
+    return jnp.arange(tokens) - cu_seqlens[segment_of(cu_seqlens, tokens, method)]
+
+
+def grid_positions(grid_thw: Array, merge: int, tokens: int, method: str) -> Array:
+    sizes = grid_thw.prod(-1)
+    starts = jnp.cumsum(sizes) - sizes
+    grid = segment_of(starts, tokens, method)
+    height, width = grid_thw[grid, 1], grid_thw[grid, 2]
+    block, inner = jnp.divmod((jnp.arange(tokens) - starts[grid]) % (height * width), merge * merge)
+    block_row, block_column = jnp.divmod(block, width // merge)
+    return jnp.stack([block_row * merge + inner // merge, block_column * merge + inner % merge])
+
+
+def split_qkv(model: Model, qkv: Array) -> list[Array]:
+    heads = qkv.reshape(*qkv.shape[:2], -1, model.head_dim)
+    return jnp.split(heads, [model.heads, model.heads + model.kv_heads], 2)
+
+
+def spell(case: Case, spelling: Spelling, tables: str, update: bool, inputs: Arrays) -> tuple[Array, ...]:
+    """The whole of a case. `tables` is the prefix of ready-made tables, or "positions" to work them out."""
+    model = case.model
+    q, k, *v = split_qkv(model, inputs["qkv"]) if case.packed else (inputs["q"], inputs["k"])
+    if case.norm:
+        q, k = rms_norm(q, inputs["q_weight"]), rms_norm(k, inputs["k_weight"])
+    if tables == "positions":
+        cos, sin = cos_sin(model, inputs["positions"], inputs["inv_freq"])
+    else:
+        cos, sin = inputs[f"{tables}cos"], inputs[f"{tables}sin"]
+    cos, sin = (jnp.expand_dims(table, case.layout.index("h")) for table in (cos, sin))
+    q, k = (within(model.turned(x.shape[-1]), spelling, update=update)(x, cos, sin) for x in (q, k))
+    if not case.cache_rows:
+        return q, k, *v
+    rows = (jnp.arange(case.batch), inputs["cache_index"])
+    hints = {"indices_are_sorted": True, "unique_indices": True, "mode": "promise_in_bounds"}
+    return q, *(
+        inputs[name].at[rows].set(new[:, 0], **hints) for name, new in (("k_cache", k), ("v_cache", *v))
+    )
+
+
+def spellings(case: Case, *, few: bool = False) -> dict[str, Function]:
+    """Every spelling of a case by name; with `few`, one of each family, all on ready-made tables."""
+    per_pair, per_channel = PER_PAIR[case.model.pairing], PER_CHANNEL[case.model.pairing]
+    choices = [(spelling, "", False) for spelling in (per_pair[:2] if few else per_pair)]
+    choices.append((per_channel[0], "wide_", False))
+    if case.model.span:
+        choices += [(spelling, tables, True) for spelling, tables, _ in (choices[:1] if few else choices)]
+    if not few:
+        choices.append((per_pair[0], "positions", False))
+
+    def name(spelling: Spelling, tables: str, update: bool) -> str:
+        return spelling.__name__ + "+set" * update + "+positions" * (tables == "positions")
+
+    return {f"jnp/{name(*choice)}": functools.partial(spell, case, *choice) for choice in choices}

@@ -1,0 +1,264 @@
+"""The benchmarks compare like with like, give kernels to the right calls, and report what they found.
+
+Nothing here depends on how long anything takes.
+"""
+
+import contextlib
+import functools
+import json
+import runpy
+import shutil
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from helpers import kernel_calls
+
+ROOT = Path(__file__).parents[1]
+sys.path.append(str(ROOT))  # last, so that an installed jax_rope is still the one tested
+
+from benchmarks import __main__ as command  # noqa: E402
+from benchmarks import clocks, inputs, results, tables, targets, timing  # noqa: E402
+from benchmarks.clocks import AttributionError, Kernel  # noqa: E402
+from benchmarks.jobs import ours  # noqa: E402
+from benchmarks.runner import Options, measure  # noqa: E402
+from benchmarks.shapes import LLAMA, TINY, Case  # noqa: E402
+from benchmarks.suites import compat, core, layers, sweep  # noqa: E402
+
+# The baselines are written as people write them.
+pytestmark = pytest.mark.standard_promotion
+
+SIZE = replace(TINY, dtype="float32")
+CORE = {job.name: job for job in core.jobs(SIZE)}
+JOBS = CORE | {job.name: job for job in (*compat.jobs(SIZE), *sweep.jobs((5,), ("float32",)))}
+
+
+def outputs(program):
+    return program.bind(program.lower().compile(), {})()
+
+
+def assert_same_results(actual, expected, label, tolerance=2e-5):
+    assert [(x.shape, x.dtype) for x in actual] == [(x.shape, x.dtype) for x in expected], label
+    for x, y in zip(actual, expected, strict=True):
+        largest = np.abs(y).max()
+        assert largest > 0, label
+        np.testing.assert_allclose(x, y, rtol=0, atol=tolerance * largest, err_msg=label)
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_every_spelling_equals_the_library(name):
+    programs = JOBS[name].programs()
+    expected = {phase: outputs(program) for (phase, key), program in programs.items() if key == "ours"}
+    rivals = [(phase, key) for phase, key in programs if key.startswith("jnp/")]
+    assert len(rivals) >= 3 * len(expected)
+    for phase, key in rivals:
+        assert_same_results(outputs(programs[phase, key]), expected[phase], f"{key}, {phase}")
+
+
+@pytest.mark.parametrize("packed", [True, False])
+def test_every_stack_of_layers_equals_the_librarys(packed):
+    case = Case(replace(LLAMA, heads=4, kv_heads=2, head_dim=16), 2, 6, "float32", packed=packed, norm=True)
+    attend = functools.partial(jax.nn.dot_product_attention, is_causal=True)
+    with jax.default_matmul_precision("highest"):
+        steps = {
+            name: outputs(layers.stack(case, rotate, 2, attend)[layers.TRAINING])
+            for name, rotate in layers.contenders(case).items()
+        }
+    expected = steps.pop("ours")
+    for name, actual in steps.items():
+        assert_same_results(actual, expected, name, 1e-4)
+
+
+@pytest.mark.parametrize("name", CORE)
+def test_every_pytorch_spelling_equals_the_library(name):
+    torch = pytest.importorskip("torch")
+    from benchmarks import torch_worker
+
+    job = CORE[name]
+    arrays = {key: array.make() for key, array in job.inputs.items()}
+    expected = ours(job.case, arrays)
+    for spelling in torch_worker.SPELLINGS[job.case.model.pairing]:
+        tensors = {key: torch.tensor(np.array(array)) for key, array in arrays.items()}
+        tensors |= {key: tensor[:, :, None] for key, tensor in tensors.items() if key[-3:] in ("cos", "sin")}
+        actual = torch_worker.spell(job.case, spelling, job.case.inplace)(tensors)
+        assert_same_results([tensor.numpy() for tensor in actual], expected, spelling.__name__)
+
+
+@pytest.mark.parametrize("name", ["half", "norm", "qkv-norm"])
+def test_a_backward_program_holds_no_forward_pass(name):
+    assert kernel_calls(CORE[name].programs()["backward", "ours"].lower().compile()) == 1
+
+
+@pytest.mark.parametrize("name", ["half", "mla", "qkv"])
+def test_the_copy_moves_the_bytes_that_the_job_moves(name):
+    job = CORE[name]
+    programs = job.programs()
+    read = inputs.nbytes(*(job.inputs[key] for key in job.differentiated))
+    written = sum(x.nbytes for x in outputs(programs["forward", "ours"]))
+    copies = [program for (_, key), program in programs.items() if key.startswith("copy/")]
+    assert {2 * outputs(program)[0].nbytes for program in copies} == {read + written}
+
+
+@pytest.mark.parametrize("shape", [(64, 1024), (3, 2**11, 2**11)])
+def test_noise_has_the_stated_spread_and_differs_by_seed(shape):
+    a, b = (np.ravel(inputs.Noise(shape, "float32", seed, std=0.5).make()) for seed in (0, 1))
+    assert abs(a.mean()) < 0.01
+    assert a.std() == pytest.approx(0.5, abs=0.01)
+    assert abs(np.corrcoef(a, b)[0, 1]) < 0.02
+
+
+def test_a_failure_loses_neither_other_jobs_nor_other_contenders():
+    def broken(arrays):
+        raise ValueError("planted")
+
+    good = replace(CORE["decode"], rounds=1, moved_bytes={})
+    good = replace(good, contenders={"ours": good.contenders["ours"], "jnp/broken": broken})
+    bad = replace(CORE["half"], contenders={"ours": broken})
+    rows = {row["job"]: row for row in measure([bad, good], Options())}
+    assert results.problems(rows["half"]) == ["ValueError: planted"]
+    assert results.problems(rows["decode"]) == ["jnp/broken, forward: ValueError: planted"]
+    assert rows["decode"]["times"]["forward"]["ours"]["us"] > 0
+    assert rows["decode"]["checks"][0] == targets.verdict("≥1.5x jnp", ("forward",), None, False)
+
+
+class FakeDevice:
+    """Records launches as a profiler would, in no useful order, and can lose one."""
+
+    def __init__(self, lose=None):
+        self.kernels, self.lose = [], lose
+
+    def launch(self, name, us=1.0):
+        start = self.kernels[-1].end_us + 5 if self.kernels else 0.0
+        self.kernels.append(Kernel(name, start, start + us))
+
+    @contextlib.contextmanager
+    def profile(self):
+        recorded = []
+        yield recorded
+        recorded += [kernel for index, kernel in enumerate(self.kernels) if index != self.lose][::-1]
+
+    def clock(self):
+        return clocks.DeviceClock(self.profile, lambda: self.launch("begin"), lambda: self.launch("end"))
+
+
+def test_kernels_go_to_the_call_that_launched_them():
+    device = FakeDevice()
+    clock = device.clock()
+
+    def fails_halfway():
+        device.launch("fusion", 500)
+        raise MemoryError
+
+    with clock.session():
+        for _ in range(3):
+            device.launch("fusion", 1000)  # a warm-up
+            clock.time("one", lambda: device.launch("fusion", 10))
+            with pytest.raises(MemoryError):
+                clock.time("failed", fails_halfway)
+            clock.time("two", lambda: [device.launch("fusion", 3), device.launch("Memset", 4)])
+    assert {key: clocks.summarise(samples) for key, samples in clock.samples.items()} == {
+        "one": {"us": 10, "spread": 0, "kernels": 1},
+        "two": {"us": 7, "spread": 0, "kernels": 2},
+    }
+
+
+@pytest.mark.parametrize("lost", range(1, 9))
+def test_a_lost_record_is_an_error(lost):
+    device = FakeDevice(lose=lost)
+    clock = device.clock()
+    with pytest.raises(AttributionError):
+        with clock.session():
+            for _ in range(2):
+                clock.time("call", lambda: device.launch("fusion"))
+        clocks.summarise(clock.samples["call"])
+
+
+def test_a_kernel_named_like_a_marker_is_an_error():
+    device = FakeDevice()
+    clock = device.clock()
+    with pytest.raises(AttributionError), clock.session():
+        clock.time("call", lambda: [device.launch("fusion"), device.launch("end")])
+
+
+def test_overlapping_kernels_count_once():
+    assert (
+        clocks.busy_us([Kernel("a", 0, 10), Kernel("b", 2, 4), Kernel("c", 8, 12), Kernel("d", 20, 21)]) == 13
+    )
+
+
+def test_only_gpu_streams_are_read_from_a_profile():
+    def plane(name, line):
+        event = "events { metadata_id: 1 offset_ps: 2000000 duration_ps: 3000000 }"
+        names = 'event_metadata { key: 1 value { id: 1 name: "fusion" } }'
+        return f'planes {{ name: "{name}" lines {{ name: "{line}" {event} }} {names} }}'
+
+    planes = [("/device:GPU:0", "Stream #13(Compute)"), ("/device:GPU:0", "XLA Ops"), ("/host:CPU", "Stream")]
+    data = jax.profiler.ProfileData.from_text_proto(" ".join(plane(*names) for names in planes))
+    assert timing.device_activity(data) == [Kernel("fusion", 2, 5)]
+
+
+def test_a_layers_time_leaves_out_matmuls_and_attention():
+    sample = [
+        Kernel("nvjet_tst_256x128", 0, 400),
+        Kernel("void jax_rope::rotate<float>(Problem)", 400, 440),
+        Kernel("Memset", 450, 458),
+        Kernel("cudnn_generated_fort_native_sdpa", 460, 1260),
+    ]
+    summary = layers.per_layer([sample] * 3)
+    assert (summary["us"], summary["step_us"]) == (48 / layers.LAYERS, 1248 / layers.LAYERS)
+    assert list(summary["kernel_us"]) == [sample[1].name, "Memset"]
+
+
+def test_targets_take_the_fastest_rival_in_each_direction():
+    times = {
+        "forward": {"ours": {"us": 10, "kernels": 1}, "jnp/a": {"us": 9.8}, "jnp/b": {"us": 50}},
+        "backward": {"ours": {"us": 10, "kernels": 2}, "jnp/a": {"us": 90}, "jnp/b": {"us": 30.2}},
+    }
+    assert targets.Speedup("jnp", 1.99).check(times)["met"]
+    assert not targets.Speedup("jnp", 2.01).check(times)["met"]
+    assert not targets.Cost("jnp", 1.01, ("forward",)).check(times)["met"]
+    assert targets.Cost("jnp", 1.01, ("forward",), slack_us=0.3).check(times)["met"]
+    assert not targets.Limit("kernels", 1).check(times)["met"]
+    missed = targets.Speedup("jnp", 1, ("forward",)).check(times)
+    assert tables.verdicts([missed]) == "**missed** ≥1x jnp (forward 0.98x)"
+
+
+def test_a_smoke_run_becomes_tables_and_charts(tmp_path):
+    pytest.importorskip("matplotlib")
+    from benchmarks import report
+
+    folder = tmp_path / "results"
+    only = "^qkv$|^phi-2/bfloat16/bshd|^native$|^float32$|^eager$"
+    arguments = ["--smoke", "--out", str(folder), "--only"]
+    assert command.main(["core", "sweep", "accuracy", "overhead", *arguments, only]) == 0
+    assert command.main(["core", *arguments, "^decode$"]) == 0
+    found = [json.loads(path.read_text(encoding="utf-8")) for path in sorted(folder.iterdir())]
+    assert [row["job"] for row in found[1]["rows"]] == ["qkv", "decode"]
+    with pytest.raises(SystemExit):
+        report.main(["--results", str(folder)])  # it never publishes a smoke run
+
+    (tmp_path / "docs").mkdir()
+    page = Path(shutil.copy(ROOT / "docs" / "benchmarks.md", tmp_path / "docs"))
+    readme = tmp_path / "README.md"
+    readme.write_text("before\n<!-- headline -->\nstale\n<!-- /headline -->\nafter\n")
+    report.write(found, tmp_path)
+    text, headline = (path.read_text(encoding="utf-8") for path in (page, readme))
+    assert all(tables.render(result) in text for result in found)
+    assert all(f"<!-- {suite} -->" in text for suite in command.SUITES)
+    assert headline.startswith("before\n") and headline.endswith("after\n")
+    assert "split QKV and rotate" in headline and "stale" not in headline
+    images = {path.name for path in (tmp_path / "docs" / "images").iterdir()}
+    assert images == {"headline.png", "sweep.png", "accuracy.png"}
+    report.write(found, tmp_path)
+    assert page.read_text(encoding="utf-8") == text
+
+
+def test_the_demo_accepts_the_library_and_rejects_a_wrong_rotation(monkeypatch, capsys):
+    main = runpy.run_path(str(ROOT / "examples" / "demo.py"))["main"]
+    assert main(2, 8) == 0
+    assert capsys.readouterr().out.count(" ok ") == 4
+    monkeypatch.setitem(main.__globals__, "apply_rope", lambda qk, positions, rope: qk)
+    assert main(2, 8) == 1
