@@ -11,7 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jax_rope._checks import as_positions
 from jax_rope._fields import Record, each, one_of, real, whole
+from jax_rope._trig import exact_cos_sin
 from jax_rope.scaling import Schedule
 
 DEFAULT_THETA = 10_000.0
@@ -105,7 +107,7 @@ class Rope(Record):
         """Whether the frequencies are theta's up to sign, restarting after each of `pairs`."""
         if self.frequencies is None:
             return True
-        expected = _axial_frequencies(pairs or [self.dim // 2], self.theta)
+        expected = axial_frequencies(pairs or [self.dim // 2], self.theta)
         return bool(np.allclose(np.abs(self.frequencies), expected, rtol=1e-12, atol=0))
 
     def _runs(self) -> list[int]:
@@ -168,18 +170,20 @@ class Rope(Record):
             raise ValueError(f"Rope.axial: dims must hold one even width for each axis, got {dims}")
         pairs = [dim // 2 for dim in dims]
         theta = real(fields.get("theta", DEFAULT_THETA), "Rope.axial: theta", above=0)
-        return cls(
-            sum(dims), axes=chunked_axes(pairs), frequencies=_axial_frequencies(pairs, theta), **fields
-        )
+        return cls(sum(dims), axes=chunked_axes(pairs), frequencies=axial_frequencies(pairs, theta), **fields)
 
     @classmethod
-    def from_config(cls, config: Any, *, layer_type: str | None = None, **overrides: Any) -> "Rope":
+    def from_config(
+        cls, config: Any, *, layer_type: str | None = None, layer: int | None = None, **overrides: Any
+    ) -> "Rope":
         """The rope of a Hugging Face model, as transformers would build it.
 
         Args:
             config: A mapping, a path to `config.json` or its folder, or a transformers config object. A
                 multimodal model gives its text rope; pass its `vision_config` for the vision tower.
             layer_type: Which layers, such as `"sliding_attention"`. Required where their ropes differ.
+            layer: Which layer, by its index. Some models (Llama 4, SmolLM3, Cohere 2) have one rope and
+                skip it in some layers: naming those layers, by index or type, gives `Rope.identity()`.
             **overrides: Arguments of `Rope` that replace what the config says. `pairing=` also admits a
                 `model_type` that is not known.
 
@@ -193,7 +197,7 @@ class Rope(Record):
         """
         from jax_rope._config import rope_from_config  # It imports this module.
 
-        return rope_from_config(config, layer_type, overrides)
+        return rope_from_config(config, layer_type, layer, overrides)
 
     @property
     def attention_factor(self) -> float:
@@ -241,9 +245,6 @@ class Rope(Record):
         Returns:
             cos and sin, each `[..., R/2]`.
         """
-        from jax_rope._checks import as_positions
-        from jax_rope._trig import exact_cos_sin
-
         positions = jnp.asarray(as_positions(positions, "positions"))
         if not self.axes:
             by_pair = positions[..., None]
@@ -258,7 +259,7 @@ class Rope(Record):
 
     def _frequencies(self, seq_len: Any) -> Any:
         given = self.frequencies
-        plain = np.array(_axial_frequencies([self.dim // 2], self.theta) if given is None else given)
+        plain = np.array(axial_frequencies([self.dim // 2], self.theta) if given is None else given)
         return self.scaling._rescale(plain, self.theta, seq_len) if self.scaling else plain
 
     @functools.cached_property
@@ -284,7 +285,7 @@ class Rope(Record):
         if self.axes:
             sections = tuple(self.axes.count(axis) for axis in range(max(self.axes) + 1))
             if self.axes == chunked_axes(sections):
-                if self.frequencies == _axial_frequencies(sections, self.theta):
+                if self.frequencies == axial_frequencies(sections, self.theta):
                     return "Rope.axial", [repr(tuple(2 * n for n in sections))], ("axes", "frequencies")
                 return "Rope.multimodal", [f"{self.dim}, {sections}"], ("axes",)
             if self.axes == interleaved_axes(sections, self.dim // 2):
@@ -292,7 +293,7 @@ class Rope(Record):
         return "Rope", [repr(self.dim)], ()
 
 
-def _axial_frequencies(pairs: Sequence[int], theta: float) -> tuple[float, ...]:
+def axial_frequencies(pairs: Sequence[int], theta: float) -> tuple[float, ...]:
     return tuple(theta ** (-pair / count) for count in pairs for pair in range(count))
 
 

@@ -1,0 +1,199 @@
+"""From a config to its layers, and from the layers that were asked for to one `Rope`."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from jax_rope._config._build import build
+from jax_rope._config._family import Family, Layer
+from jax_rope._config._model import identify
+from jax_rope._config._rules import FULL, SLIDING, entry
+from jax_rope._config._source import Config, find, load, mapping, read, text, without_nulls
+from jax_rope._fields import each, whole
+from jax_rope._rope import Rope
+
+_ATTENTION_TYPES = (
+    FULL,
+    SLIDING,
+    "chunked_attention",
+    "indexed_attention",
+    "reference_sliding_attention",
+    "hybrid",
+)
+_TYPES_WITHOUT_ROPE = ("conv", "linear_attention", "mamba")
+_TOP_LEVEL_PARAMETERS = ("rope_theta", "partial_rotary_factor")
+
+
+def rope_from_config(source: Any, layer_type: str | None, layer: int | None, overrides: Config) -> Rope:
+    names = [field.name for field in dataclasses.fields(Rope)]
+    if unknown := [name for name in overrides if name not in names]:
+        raise TypeError(f"Rope.from_config: {unknown[0]!r} is not one of Rope's fields: {', '.join(names)}")
+    return Stack(load(source), overrides).select(layer_type, None if layer is None else whole(layer, "layer"))
+
+
+class Stack:
+    """A model's layers, and the rope of each."""
+
+    def __init__(self, config: Config, overrides: Config) -> None:
+        self.config, self.family = identify(config, pairing_given="pairing" in overrides)
+        self.overrides = overrides
+        self.shared, self.by_type = _split_parameters(self.config)
+        self.listed: Sequence[str] = read(self.config, "layer_types", each, (), item=text)
+        if not self.listed and self.family.implied_layer_types:
+            self.listed = self.family.implied_layer_types(self.config)
+        self.named = [*self.family.layers, *self.by_type]
+
+    def layers(self) -> list[Layer]:
+        """Every layer. Where the config does not list their types, every combination that could occur."""
+        if self.listed:
+            return [Layer(kind, number) for number, kind in enumerate(self.listed)]
+        numbers: Sequence[int | None] = range(self._count()) or [None]
+        kinds: Sequence[str | None] = _unique(self.named) or [None]
+        return [Layer(kind, number) for kind in kinds for number in numbers]
+
+    def select(self, kind: str | None, number: int | None) -> Rope:
+        layers = self.layers() if kind is None else self._of_type(kind)
+        if number is not None:
+            layers = self._numbered(layers, number)
+        ropes = {layer: self.rope(layer) for layer in layers}
+        if kind is None and number is None and not self._may_be_null():
+            # Such a model has one rope, which some of its layers skip.
+            ropes = {layer: rope for layer, rope in ropes.items() if rope.dim} or {
+                Layer(): self.rope(Layer())
+            }
+        if len(set(ropes.values())) == 1:
+            return next(iter(ropes.values()))
+        kinds = _unique(layer.type for layer in ropes)
+        if len({(layer.type, rope) for layer, rope in ropes.items()}) > len(kinds):
+            which = "layers" if kind is None else f"{kind} layers"
+            raise ValueError(
+                f"this model's {which} do not all use the same rope; pass layer=, the layer's index"
+            )
+        raise ValueError(
+            "this model's rope depends on the type of layer; pass layer_type=, one of "
+            + ", ".join(map(repr, _unique([*self.named, *kinds])))
+        )
+
+    def rope(self, layer: Layer) -> Rope:
+        replaced = self.family.layer_rule(self.config, layer) if self.family.layer_rule else {}
+        if replaced is None or layer.type in _TYPES_WITHOUT_ROPE:
+            return Rope.identity()
+        kind = self.family.layer_aliases.get(layer.type or "", layer.type or "")
+        if self.named and layer.type is not None and kind not in self.named:
+            raise ValueError(
+                f"the config's layer_types has {kind!r}, but it has ropes only for {_unique(self.named)}"
+            )
+        config, family = self._specialise(kind, layer)
+        given = self._given_parameters(kind, family)
+        if given is None:
+            return Rope.identity()
+        defaults = {} if given else without_nulls(family.parameters)
+        top = {name: _top_level(config, family, name, layer) for name in _TOP_LEVEL_PARAMETERS}
+        parameters = without_nulls(top) | defaults if family.own_entry else defaults | without_nulls(top)
+        if not self.by_type:  # Phi-3 keeps this outside, and there it wins.
+            given |= without_nulls({key: config.get(key) for key in ["original_max_position_embeddings"]})
+        return build(config, family, parameters | given | without_nulls(replaced), self.overrides)
+
+    def _specialise(self, kind: str, layer: Layer) -> tuple[Config, Family]:
+        """The config and the family as this layer sees them."""
+        fields = dict(self.family.layers.get(kind, {}))
+        keys = dict(fields.pop("keys", {}))
+        config = self.config
+        per_layer = read(config, "per_layer_config", mapping, None)
+        if per_layer is not None:  # It supersedes a layer type's own head width.
+            fields.pop("head_dim", None)
+            keys.pop("head_dim", None)
+            if per_layer and not self.listed and self.named:
+                raise ValueError(
+                    "the config has a per_layer_config but no 'layer_types' to match it with; add them"
+                )
+            for number, values in per_layer.items():
+                if str(number).lstrip("0") == str(layer.number).lstrip("0"):
+                    config = {**config, **mapping(values, f"the config's per_layer_config[{number!r}]")}
+        return config, self.family.but(**fields, keys={**self.family.keys, **keys})
+
+    def _given_parameters(self, kind: str, family: Family) -> dict[str, Any] | None:
+        """What rope_parameters and rope_scaling say about one layer type; None if it has no RoPE."""
+        own = self.by_type.get(kind)
+        if own is None and (family.optional or (self._may_be_null() and kind in self.by_type)):
+            return None
+        if family.own_entry:
+            if own is None and (self.by_type or self.shared.keys() - {"rope_type"}):
+                raise ValueError(
+                    f"this family needs an entry for each layer type, and rope_parameters has no {kind!r}"
+                )
+            return dict(own or {})
+        shared = dict(self.shared)
+        if not family.scaled:
+            shared = {key: value for key, value in shared.items() if key in _TOP_LEVEL_PARAMETERS}
+        if family.spellings("rope_theta") != self.family.spellings("rope_theta"):
+            shared.pop("rope_theta", None)  # This layer type has a theta of its own.
+        return {**(own or {}), **shared}
+
+    def _may_be_null(self) -> bool:
+        """Whether the config itself, by a null entry in rope_parameters, says which layers have no RoPE."""
+        optional = any(fields.get("optional") for fields in self.family.layers.values())
+        return optional or (not self.family.layers and None in self.by_type.values())
+
+    def _count(self) -> int:
+        """The number of layers, if the rope can depend on a layer's index and the config gives it; else 0."""
+        lists = [self.config.get(key) for key in ("layer_rope_theta", "no_rope_layers", "rope_theta")]
+        longest = max((len(values) for values in lists if isinstance(values, list | tuple)), default=0)
+        if not (longest or self.family.layer_rule or self.config.get("per_layer_config")):
+            return 0
+        return read(self.config, "num_hidden_layers", whole, longest)
+
+    def _of_type(self, kind: str) -> list[Layer]:
+        valid = _unique([*self.listed, *self.family.layer_aliases, *(self.named or _ATTENTION_TYPES)])
+        if kind not in (*valid, *_TYPES_WITHOUT_ROPE):
+            raise ValueError(f"layer_type must be one of {', '.join(map(repr, valid))}, got {kind!r}")
+        layers = [Layer(kind, layer.number) for layer in self.layers() if layer.type in (kind, None)]
+        return layers or [Layer(kind)]
+
+    def _numbered(self, layers: Sequence[Layer], number: int) -> list[Layer]:
+        count = len(self.listed) or read(self.config, "num_hidden_layers", whole, None)
+        if count is not None and number >= count:
+            raise ValueError(f"layer must be less than the model's {count} layers, got {number}")
+        if self.listed and Layer(self.listed[number], number) not in layers:
+            raise ValueError(f"layer {number} has type {self.listed[number]!r}; leave layer_type out")
+        kinds = [self.listed[number]] if self.listed else _unique(layer.type for layer in layers)
+        return [Layer(kind, number) for kind in kinds]
+
+
+def _split_parameters(config: Config) -> tuple[Config, Mapping[str, Config | None]]:
+    """The parameters for all layers, and those keyed by layer type. rope_scaling replaces its own kind."""
+    shared: Config = {}
+    by_type: dict[str, Config | None] = {}
+    for key in ("rope_parameters", "rope_scaling"):
+        parameters = read(config, key, mapping, {})
+        if any(isinstance(value, Mapping) for value in parameters.values()):
+            by_type = {
+                kind: value if value is None else _tidy(value)
+                for kind, value in parameters.items()
+                if isinstance(value, Mapping) or (value is None and not kind.startswith("rope_"))
+            }
+        else:
+            shared = _tidy(parameters) or shared
+    return shared, by_type
+
+
+def _tidy(parameters: Config) -> Config:
+    tidied = without_nulls(parameters)
+    if "type" in tidied:
+        tidied.setdefault("rope_type", tidied.pop("type"))
+    return tidied
+
+
+def _top_level(config: Config, family: Family, name: str, layer: Layer) -> Any:
+    key, value = find(config, *family.spellings(name))
+    if not isinstance(value, list | tuple):
+        return value
+    if layer.number is None:
+        raise ValueError(
+            f"the config's {key} is a list, and its layer_types has no {layer.type!r} to pick from it"
+        )
+    return entry(config, key, layer)
+
+
+def _unique(items: Iterable[Any]) -> list[Any]:
+    return list(dict.fromkeys(items))
