@@ -24,8 +24,8 @@ from . import results, tables
 from .clocks import describe
 from .runner import Options
 
-# In running order. JAX never returns memory to the card, so the sweep comes after the peers.
-GPU_SUITES = ("core", "compat", "layers", "peers", "overhead", "accuracy", "sweep")
+# In running order. JAX never returns memory to the card, so the large suites come after the peers.
+GPU_SUITES = ("core", "compat", "peers", "layers", "overhead", "accuracy", "sweep")
 CPU_SUITES = ("cpu", "overhead", "accuracy")
 SUITES = tuple(dict.fromkeys(GPU_SUITES + CPU_SUITES))
 

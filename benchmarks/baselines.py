@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .inputs import rope_of
 from .shapes import Case, Model
@@ -60,17 +61,22 @@ def wide_split(x: Array, cos: Array, sin: Array) -> Array:
 
 def wide_flip(x: Array, cos: Array, sin: Array) -> Array:
     halves, cos, sin = (array.reshape(*array.shape[:-1], 2, -1) for array in (x, cos, sin))
-    signs = jnp.array([[-1], [1]], sin.dtype)
-    return (halves * cos + jnp.flip(halves, -2) * (sin * signs)).astype(x.dtype).reshape(x.shape)
+    signs = np.array([[-1], [1]], x.dtype)
+    return (halves * cos + jnp.flip(halves, -2) * signs * sin).astype(x.dtype).reshape(x.shape)
+
+
+def wide_pair_flip(x: Array, cos: Array, sin: Array) -> Array:
+    partners = jnp.flip(x.reshape(*x.shape[:-1], -1, 2), -1) * np.array([-1, 1], x.dtype)
+    return (x * cos + partners.reshape(x.shape) * sin).astype(x.dtype)
 
 
 def roll(x: Array, cos: Array, sin: Array) -> Array:
-    first = jnp.arange(x.shape[-1]) % 2 == 0
+    first = np.arange(x.shape[-1]) % 2 == 0
     return (x * cos + jnp.where(first, -jnp.roll(x, -1, -1), jnp.roll(x, 1, -1)) * sin).astype(x.dtype)
 
 
 PER_PAIR = {"half": (split, flip), "interleaved": (strided, pair_flip, complex_product)}
-PER_CHANNEL = {"half": (rotate_half, wide_split, wide_flip), "interleaved": (roll,)}
+PER_CHANNEL = {"half": (rotate_half, wide_flip, wide_split), "interleaved": (wide_pair_flip, roll)}
 
 
 def within(turned: slice, spelling: Spelling, *, update: bool = False) -> Spelling:
@@ -154,9 +160,9 @@ def spellings(case: Case, *, few: bool = False) -> dict[str, Function]:
     """Every spelling of a case by name; with `few`, one of each family, all on ready-made tables."""
     per_pair, per_channel = PER_PAIR[case.model.pairing], PER_CHANNEL[case.model.pairing]
     choices = [(spelling, "", False) for spelling in (per_pair[:2] if few else per_pair)]
-    choices.append((per_channel[0], "wide_", False))
+    choices += [(spelling, "wide_", False) for spelling in per_channel[: 1 if few else 2]]
     if case.model.span:
-        choices += [(spelling, tables, True) for spelling, tables, _ in (choices[:1] if few else choices)]
+        choices += [(spelling, tables, True) for spelling, tables, _ in choices[: 1 if few else 3]]
     if not few:
         choices.append((per_pair[0], "positions", False))
 

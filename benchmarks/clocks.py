@@ -44,7 +44,8 @@ class Clock:
     def time(self, key: Hashable, call: Callable[[], object]) -> None:
         start = time.perf_counter_ns()
         call()
-        self.samples[key].append([Kernel(WALL, 0.0, (time.perf_counter_ns() - start) / 1e3)])
+        elapsed_us = (time.perf_counter_ns() - start) / 1e3
+        self.samples[key].append([Kernel(WALL, 0.0, elapsed_us)])
 
 
 class DeviceClock(Clock):

@@ -33,19 +33,19 @@ class Job:
     targets: tuple[Target, ...] = ()
     rounds: int = 5
     case: Case | None = None
+    not_donating: tuple[str, ...] = ()  # contenders that donation would only cost a copy
 
     def programs(self) -> dict[tuple[str, str], Program]:
         """By phase and contender."""
         inputs = tuple(self.inputs.items())
-        programs = {
-            (FORWARD, name): Program(function, inputs, self.donated)
-            for name, function in self.contenders.items()
-        }
-        if self.differentiated:
-            cotangents = self._cotangents()
-            donated = tuple(cotangents) if self.donated else ()
-            for name, function in self.contenders.items():
+        cotangents = self._cotangents() if self.differentiated else {}
+        programs = {}
+        for name, function in self.contenders.items():
+            donated = () if name in self.not_donating else self.donated
+            programs[FORWARD, name] = Program(function, inputs, donated)
+            if self.differentiated:
                 backward = functools.partial(_pullback, function, self.differentiated, tuple(cotangents))
+                donated = tuple(cotangents) if donated else ()
                 programs[BACKWARD, name] = Program(backward, (*inputs, *cotangents.items()), donated)
         for phase, moved in self.moved_bytes.items():
             if phase == FORWARD or self.differentiated:
@@ -142,14 +142,16 @@ def case_job(
         donated = ("k_cache", "v_cache")
         arrays |= {key: Noise(case.cache_shape, case.dtype, 4 + i) for i, key in enumerate(donated)}
         arrays["cache_index"] = constant(np.arange(case.batch) * 13 % case.cache_rows, "int32")
+    spellings = baselines.spellings(case, few=few_spellings)
     return Job(
         name,
         about,
         arrays | rope_inputs(model, case.token_shape, case.dtype),
-        {"ours": functools.partial(ours, case), **baselines.spellings(case, few=few_spellings)},
+        {"ours": functools.partial(ours, case), **spellings},
         differentiated,
         donated,
         {FORWARD: moved, BACKWARD: moved + read_again},
         targets,
         case=case,
+        not_donating=tuple(key for key in spellings if case.inplace and not key.endswith("+set")),
     )

@@ -26,22 +26,23 @@ def title(row: Row) -> str:
     return row.get("about", row["job"])
 
 
-def by_phase(row: Row, rival: str, field: str = "us", show: Callable[[float], str] = number) -> str:
+def _joined(values: Sequence[float | None], show: Callable[[float], str]) -> str:
     """One figure for each phase, such as "81.0 / 80.5"."""
-    values = [fastest(row["times"], phase, rival).get(field) for phase in row["times"]]
-    return " / ".join("-" if value is None else show(value) for value in values) if any(values) else "-"
+    cells = ["-" if value is None else show(value) for value in values]
+    return "-" if set(cells) == {"-"} else " / ".join(cells)
 
 
-def ratio(row: Row, phase: str, above: str, below: str, field: str = "us") -> float | None:
-    top, bottom = (fastest(row["times"], phase, name, field).get(field) for name in (above, below))
+def by_phase(row: Row, rival: str, field: str = "us", show: Callable[[float], str] = number) -> str:
+    return _joined([fastest(row["times"], phase, rival).get(field) for phase in row["times"]], show)
+
+
+def ratio(row: Row, phase: str, above: str, below: str) -> float | None:
+    top, bottom = (fastest(row["times"], phase, name).get("us") for name in (above, below))
     return top / bottom if top and bottom else None
 
 
 def ratios(row: Row, above: str, below: str, form: str = "{:.2f}x") -> str:
-    values = [ratio(row, phase, above, below) for phase in row["times"]]
-    return (
-        " / ".join("-" if value is None else form.format(value) for value in values) if any(values) else "-"
-    )
+    return _joined([ratio(row, phase, above, below) for phase in row["times"]], form.format)
 
 
 def verdicts(checks: Sequence[Check]) -> str:

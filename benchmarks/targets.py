@@ -15,14 +15,10 @@ FORWARD, BACKWARD = "forward", "backward"
 BOTH = (FORWARD, BACKWARD)
 
 
-def fastest(times: Times, phase: str, rival: str, field: str = "us") -> Mapping[str, Any]:
+def fastest(times: Times, phase: str, rival: str) -> Mapping[str, Any]:
     """The rival's best timing in a phase, or nothing if it has none."""
-    timings = [
-        timing
-        for name, timing in times.get(phase, {}).items()
-        if name.partition("/")[0] == rival and field in timing
-    ]
-    return min(timings, key=lambda timing: timing[field], default={})
+    timings = [timing for name, timing in times.get(phase, {}).items() if name.partition("/")[0] == rival]
+    return min((timing for timing in timings if "us" in timing), key=lambda timing: timing["us"], default={})
 
 
 def total_us(times: Times, phases: tuple[str, ...], rival: str) -> float | None:

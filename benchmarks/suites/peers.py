@@ -26,6 +26,8 @@ from . import core
 
 _COMPILE_LIMIT_S = 120
 _TURN_LIMIT_S = 20
+# One core each, and a profiler that stays loaded between sessions.
+_WORKER_ENVIRONMENT = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": "1", "TEARDOWN_CUPTI": "0"}
 
 
 class _Worker:
@@ -38,7 +40,7 @@ class _Worker:
         self._process = subprocess.Popen(
             [sys.executable, "-m", "benchmarks.torch_worker", *arguments],
             cwd=Path(__file__).parents[2],
-            env=os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": "1"},
+            env=os.environ | _WORKER_ENVIRONMENT,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
