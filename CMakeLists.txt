@@ -1,0 +1,96 @@
+cmake_minimum_required(VERSION 3.26...4.1)
+project(jax_rope LANGUAGES CXX)
+
+option(JAX_ROPE_SANITIZE "Build the CPU module with ASan and UBSan" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+find_package(nanobind CONFIG REQUIRED)
+
+# Asks the build's interpreter, since a search of the file system would find the user's packages first.
+function(find_in_python_package variable package file)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c "
+import importlib.util, pathlib
+spec = importlib.util.find_spec('${package}')
+paths = [pathlib.Path(folder, '${file}') for folder in (spec.submodule_search_locations if spec else [])]
+print(next((path.as_posix() for path in paths if path.exists()), ''), end='')"
+    OUTPUT_VARIABLE found COMMAND_ERROR_IS_FATAL ANY)
+  set(${variable} "${found}" PARENT_SCOPE)
+endfunction()
+
+if(NOT XLA_INCLUDE_DIR)
+  find_in_python_package(XLA_INCLUDE_DIR jaxlib include)
+endif()
+if(NOT XLA_INCLUDE_DIR)
+  message(FATAL_ERROR "The build needs XLA's FFI headers. Install jaxlib, or let pip isolate the build.")
+endif()
+
+add_library(calls STATIC lib/position_calls.cc lib/rotate_call.cc lib/strided.cc)
+target_include_directories(calls PUBLIC lib)
+target_include_directories(calls SYSTEM PUBLIC "${XLA_INCLUDE_DIR}")
+target_compile_options(calls PUBLIC $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-psabi>)
+if(JAX_ROPE_SANITIZE)
+  target_compile_options(calls PUBLIC -g -O1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  target_link_options(calls PUBLIC -fsanitize=address,undefined)
+endif()
+
+function(add_extension name)
+  nanobind_add_module(${name} STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${ARGN})
+  target_link_libraries(${name} PRIVATE calls)
+  install(TARGETS ${name} LIBRARY DESTINATION jax_rope)
+endfunction()
+
+add_extension(_cpu lib/cpu/module.cc lib/cpu/handlers.cc lib/cpu/positions.cc lib/cpu/rotate.cc)
+# Neither flag changes a result. They let loops that compare floats or take square roots vectorise.
+target_compile_options(_cpu PRIVATE -fno-math-errno -fno-trapping-math)
+
+string(TOLOWER "$ENV{JAX_ROPE_CPU_ONLY}" cpu_only)
+if(cpu_only MATCHES "^(1|true|on|yes|y|t)$" OR JAX_ROPE_SANITIZE OR NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  message(STATUS "Building without the CUDA module")
+  return()
+endif()
+
+# FindCUDAToolkit fails on NVIDIA's wheels, so the compiler and its libraries are named directly.
+if("$ENV{CUDACXX}" STREQUAL "")
+  find_in_python_package(toolkit nvidia cu13/bin/nvcc)
+  if(toolkit)
+    set(CMAKE_CUDA_COMPILER "${toolkit}")
+    cmake_path(GET toolkit PARENT_PATH toolkit)
+    string(APPEND CMAKE_CUDA_FLAGS " -L\"${toolkit}/../lib\"")
+    link_directories("${toolkit}/../lib")
+  endif()
+endif()
+include(CheckLanguage)
+check_language(CUDA)
+if(NOT CMAKE_CUDA_COMPILER)
+  message(FATAL_ERROR "No nvcc was found. Point CUDACXX at one, or set JAX_ROPE_CPU_ONLY=1.")
+endif()
+
+# Machine code for each family from Ampere on that this nvcc knows, and PTX for later ones.
+if(NOT CMAKE_CUDA_ARCHITECTURES AND "$ENV{CUDAARCHS}" STREQUAL "")
+  execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --list-gpu-code OUTPUT_VARIABLE known COMMAND_ERROR_IS_FATAL ANY)
+  string(REGEX MATCHALL "([89]|[1-9][0-9])0" CMAKE_CUDA_ARCHITECTURES "${known}")
+  list(REMOVE_DUPLICATES CMAKE_CUDA_ARCHITECTURES)
+  list(SORT CMAKE_CUDA_ARCHITECTURES COMPARE NATURAL)
+  list(POP_BACK CMAKE_CUDA_ARCHITECTURES newest)
+  list(TRANSFORM CMAKE_CUDA_ARCHITECTURES APPEND -real)
+  list(APPEND CMAKE_CUDA_ARCHITECTURES ${newest})
+endif()
+set(CMAKE_CUDA_STANDARD 17)
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+enable_language(CUDA)
+message(STATUS "CUDA architectures: ${CMAKE_CUDA_ARCHITECTURES}")
+
+add_extension(_cuda lib/cuda/module.cc lib/cuda/handlers.cc lib/cuda/rotate.cc lib/cuda/tiling.cc
+              lib/cuda/tiled_forward.cu lib/cuda/tiled_backward.cu lib/cuda/general.cu lib/cuda/positions.cu)
+target_include_directories(_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_compile_options(_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>)
+# This copy of the CUDA runtime must not stand in for JAX's own.
+target_link_options(_cuda PRIVATE LINKER:--exclude-libs,ALL)

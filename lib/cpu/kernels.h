@@ -1,0 +1,19 @@
+// The CPU kernels. Work comes in independent tasks, and no result depends on which thread runs which.
+#pragma once
+
+#include "job.h"
+#include "position_problems.h"
+
+namespace jax_rope::cpu {
+
+int64_t count_tasks(const Job& job);
+void rotate(const Job& job, int64_t first_task, int64_t end_task);
+
+// Names the widest vector instructions that `rotate` uses on this machine.
+const char* instruction_set();
+
+// A task is one token of one batch item.
+void packed_positions(const PackedProblem& problem, int64_t first_task, int64_t end_task);
+void grid_positions(const GridProblem& problem, int64_t first_task, int64_t end_task);
+
+}  // namespace jax_rope::cpu

@@ -1,0 +1,72 @@
+// Loops over one row of channels, written so that the compiler vectorises them.
+#pragma once
+
+#include "pair_math.h"
+
+namespace jax_rope::cpu {
+
+template <DType kDType, class Real>
+void widen_as(const char* __restrict from, Real* __restrict to, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) {
+    if constexpr (kDType == DType::kBF16) to[i] = from_bf16(reinterpret_cast<const uint16_t*>(from)[i]);
+    if constexpr (kDType == DType::kF16) to[i] = from_f16(reinterpret_cast<const uint16_t*>(from)[i]);
+    if constexpr (kDType == DType::kF32) to[i] = reinterpret_cast<const float*>(from)[i];
+    if constexpr (kDType == DType::kF64) to[i] = static_cast<Real>(reinterpret_cast<const double*>(from)[i]);
+  }
+}
+
+template <class Real>
+void widen(const char* from, DType dtype, Real* to, int64_t count) {
+  if (dtype == DType::kBF16) widen_as<DType::kBF16>(from, to, count);
+  if (dtype == DType::kF16) widen_as<DType::kF16>(from, to, count);
+  if (dtype == DType::kF32) widen_as<DType::kF32>(from, to, count);
+  if (dtype == DType::kF64) widen_as<DType::kF64>(from, to, count);
+}
+
+template <DType kDType, class Real>
+void narrow_as(const Real* __restrict from, char* __restrict to, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) store(to, kDType, i, from[i]);
+}
+
+template <class Real>
+void narrow(const Real* from, char* to, DType dtype, int64_t count) {
+  if (dtype == DType::kF8) narrow_as<DType::kF8>(from, to, count);
+  if (dtype == DType::kBF16) narrow_as<DType::kBF16>(from, to, count);
+  if (dtype == DType::kF16) narrow_as<DType::kF16>(from, to, count);
+  if (dtype == DType::kF32) narrow_as<DType::kF32>(from, to, count);
+  if (dtype == DType::kF64) narrow_as<DType::kF64>(from, to, count);
+}
+
+// Calls `body(pair, a, b)` with each pair's number and its two channels. Iterations must be independent.
+template <class Body>
+void for_each_pair(int64_t dim, int64_t half, const Body& body) {
+  if (half == 1) {
+#pragma GCC ivdep
+    for (int64_t pair = 0; pair < dim / 2; ++pair) body(pair, 2 * pair, 2 * pair + 1);
+    return;
+  }
+  for (int64_t block = 0; block < dim; block += 2 * half) {
+#pragma GCC ivdep
+    for (int64_t i = 0; i < half; ++i) body(block / 2 + i, block + i, block + half + i);
+  }
+}
+
+// Keeps separate running sums, since the compiler may not reorder one.
+template <class Real>
+Real dot(const Real* a, const Real* b, int64_t count) {
+  constexpr int kLanes = 16;
+  typedef Real Lanes __attribute__((vector_size(kLanes * sizeof(Real))));
+  Lanes lanes = {}, left, right;
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    memcpy(&left, a + i, sizeof(Lanes));
+    memcpy(&right, b + i, sizeof(Lanes));
+    lanes += left * right;
+  }
+  Real quarters[4], sum = 0;
+  for (int q = 0; q < 4; ++q) quarters[q] = (lanes[q] + lanes[q + 8]) + (lanes[q + 4] + lanes[q + 12]);
+  for (; i < count; ++i) sum += a[i] * b[i];
+  return sum + (quarters[0] + quarters[2]) + (quarters[1] + quarters[3]);
+}
+
+}  // namespace jax_rope::cpu
