@@ -1,0 +1,36 @@
+"""Rotary position embeddings for JAX, as fused CUDA and CPU kernels."""
+
+from jax_rope import scaling
+from jax_rope._apply import apply_rope
+from jax_rope._attention import with_rope
+from jax_rope._cache import apply_rope_and_cache
+from jax_rope._core.native import export_checks
+from jax_rope._mrope import mrope_positions
+from jax_rope._norm import RMSNorm
+from jax_rope._packing import pack_qkv, unpack_qkv
+from jax_rope._positions import grid_positions, packed_positions
+from jax_rope._qkv import apply_rope_qkv
+from jax_rope._rope import Rope
+from jax_rope._tables import apply_rope_tables
+
+from jax_rope import compat  # isort: skip  # It is built on the names above.
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "RMSNorm",
+    "Rope",
+    "apply_rope",
+    "apply_rope_and_cache",
+    "apply_rope_qkv",
+    "apply_rope_tables",
+    "compat",
+    "export_checks",
+    "grid_positions",
+    "mrope_positions",
+    "pack_qkv",
+    "packed_positions",
+    "scaling",
+    "unpack_qkv",
+    "with_rope",
+]

@@ -1,0 +1,158 @@
+"""The rotation and its backward pass as operations.
+
+The shared operands are `Angles`. A part has one `StreamSides` for each of its streams.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from jax_rope._core import mesh, reference
+from jax_rope._core.op import Call, Op, Operands, Part, Results
+from jax_rope._core.plan import RANK, Angles, Stream, StreamSides, Turn, compute_dtype
+from jax_rope._core.primitive import define
+from jax_rope._core.wire import RotateCall
+
+# Enough partial sums of a weight's gradient to fill a GPU, and few enough that adding them up costs little.
+_GRADIENT_SLOTS = 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class RotationOp(Op):
+    turn: Turn
+    streams: tuple[tuple[Stream, ...], ...]
+    """For each part, its streams."""
+    inplace: bool = False
+
+    def as_op(self, cls: type["RotationOp"]) -> Any:
+        return cls(self.implementation, self.turn, self.streams, self.inplace)
+
+    def each_part(self, operands: Operands) -> Iterator[tuple[tuple[Stream, ...], Part]]:
+        return zip(self.streams, operands.parts, strict=True)
+
+    def select(self, parts: Sequence[int]) -> Self:
+        return dataclasses.replace(self, streams=tuple(self.streams[i] for i in parts))
+
+    @property
+    def head_axis(self) -> int:
+        return self.turn.head_axis
+
+    def for_shards(self, operands: Operands, *, tiled: bool) -> tuple[Self, Operands]:
+        angles, turn, like = operands.shared, self.turn, operands.parts[0].first
+        if (
+            turn.lookup and tiled
+        ):  # Repeating a whole table for every shard would cost more than reading it here.
+            angles, turn = (
+                reference.rows_for_tokens(turn, angles, like),
+                dataclasses.replace(turn, lookup=False),
+            )
+        elif angles.positions is None and (turn.lookup or angles.frequencies is not None):
+            angles = angles._replace(positions=reference.sequence_index(turn, like))
+        return dataclasses.replace(self, turn=turn), Operands(angles, operands.parts)
+
+
+def stream_types(streams: Sequence[Stream], x: Any) -> list[Any]:
+    return [mesh.retyped(x, (*x.shape[:-2], stream.heads, x.shape[-1])) for stream in streams]
+
+
+@define("jax_rope_rotate")
+class Rotate(RotationOp):
+    """Splits each part's one array into its streams, and normalises and rotates them."""
+
+    def result_types(self, operands: Operands) -> Results:
+        return [stream_types(streams, part.arrays) for streams, part in self.each_part(operands)]
+
+    def reference(self, operands: Operands) -> Results:
+        return [
+            reference.split_and_rotate(self.turn, streams, operands.shared, part.arrays, part.sides)
+            for streams, part in self.each_part(operands)
+        ]
+
+    def call(self, operands: Operands) -> Call:
+        call = RotateCall()
+        for streams, part in self.each_part(operands):
+            source, head = call.arg(part.arrays), 0
+            for stream, side, aval in zip(
+                streams, part.sides, stream_types(streams, part.arrays), strict=True
+            ):
+                target = call.result(aval, reusing=source if self.inplace else None)
+                call.stream(stream, source=source, source_head=head, target=target, weight=side.weight)
+                head += stream.heads
+        return call.finish(self.turn, operands.shared)
+
+
+@define("jax_rope_rotate_backward")
+class Backward(RotationOp):
+    """The backward pass of `Rotate`.
+
+    A part's arrays are the cotangents of its streams and, if it has a norm, its input. Its results are the input's
+    cotangent, then one for each weight, in the compute dtype and not yet summed over `vmap` dimensions.
+    """
+
+    def result_types(self, operands: Operands) -> Results:
+        return [self._part_types(streams, part) for streams, part in self.each_part(operands)]
+
+    def _part_types(self, streams: Sequence[Stream], part: Part) -> list[Any]:
+        like = part.first
+        joined = mesh.retyped(
+            like, (*like.shape[:-2], sum(stream.heads for stream in streams), like.shape[-1])
+        )
+        weight_shape = (*like.shape[:-RANK], *[1] * (RANK - 1), like.shape[-1])
+        weight = mesh.retyped(like, weight_shape, compute_dtype(like.dtype))
+        return [joined, *(weight for side in part.sides if side.weight is not None)]
+
+    def reference(self, operands: Operands) -> Results:
+        return [self._pull_back(streams, operands.shared, part) for streams, part in self.each_part(operands)]
+
+    def _pull_back(self, streams: Sequence[Stream], angles: Angles, part: Part) -> list[Any]:
+        cotangents, x = part.arrays
+        weight_type = self._part_types(streams, part)[-1]
+        sides = jax.tree.map(
+            lambda w: jnp.broadcast_to(w.astype(weight_type.dtype), weight_type.shape), part.sides
+        )
+        if x is None:  # The rotation is linear, so any point will do.
+            x = jnp.concatenate(cotangents, -2)
+        _, pull = jax.vjp(
+            lambda *args: reference.split_and_rotate(self.turn, streams, angles, *args), x, sides
+        )
+        return jax.tree.leaves(pull(list(cotangents)))
+
+    def call(self, operands: Operands) -> Call:
+        call = RotateCall()
+        for streams, part in self.each_part(operands):
+            cotangents, x = part.arrays
+            joined, *weight_types = self._part_types(streams, part)
+            sources, norm_input, head = [call.arg(array) for array in cotangents], call.arg(x), 0
+            target = call.result(joined, reusing=sources[0] if self.inplace else None)
+            for stream, side, source in zip(streams, part.sides, sources, strict=True):
+                weighted = side.weight is not None
+                call.stream(
+                    stream,
+                    source=source,
+                    target=target,
+                    target_head=head,
+                    weight=side.weight,
+                    norm_input=norm_input if stream.norm else call.arg(None),
+                    weight_gradient=call.partial_sums(weight_types[0], self._slots(joined))
+                    if weighted
+                    else None,
+                )
+                head += stream.heads
+        return call.finish(
+            dataclasses.replace(self.turn, transposed=not self.turn.transposed), operands.shared
+        )
+
+    def _slots(self, like: Any) -> Any:
+        mapped = math.prod(like.shape[:-RANK])
+        tokens = math.prod(like.shape[-RANK:-2]) // like.shape[self.head_axis]
+        if jax.export.is_symbolic_dim(mapped) or jax.export.is_symbolic_dim(tokens):
+            return _GRADIENT_SLOTS
+        return max(1, min(tokens, _GRADIENT_SLOTS // mapped))
+
+
+def plain_part(x: Any, weights: Sequence[Any]) -> Part:
+    return Part(x, tuple(StreamSides(weight) for weight in weights))
