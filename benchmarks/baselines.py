@@ -29,6 +29,10 @@ def flip(x: Array, cos: Array, sin: Array) -> Array:
     return turned.astype(x.dtype).reshape(x.shape)
 
 
+def doubled_tables(x: Array, cos: Array, sin: Array) -> Array:
+    return rotate_half(x, *(jnp.concatenate([table, table], -1).astype(x.dtype) for table in (cos, sin)))
+
+
 def strided(x: Array, cos: Array, sin: Array) -> Array:
     a, b = x[..., 0::2], x[..., 1::2]
     return jnp.stack([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype).reshape(x.shape)
@@ -75,7 +79,7 @@ def roll(x: Array, cos: Array, sin: Array) -> Array:
     return (x * cos + jnp.where(first, -jnp.roll(x, -1, -1), jnp.roll(x, 1, -1)) * sin).astype(x.dtype)
 
 
-PER_PAIR = {"half": (split, flip), "interleaved": (strided, pair_flip, complex_product)}
+PER_PAIR = {"half": (split, flip, doubled_tables), "interleaved": (strided, pair_flip, complex_product)}
 PER_CHANNEL = {"half": (rotate_half, wide_flip, wide_split), "interleaved": (wide_pair_flip, roll)}
 
 

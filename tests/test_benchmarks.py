@@ -37,7 +37,9 @@ JOBS = CORE | {job.name: job for job in (*compat.jobs(SIZE), *sweep.jobs((5,), (
 
 
 def outputs(program):
-    return program.bind(program.lower().compile(), {})()
+    # Hundreds of tiny programs: optimising their machine code would take most of this file's time.
+    options = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else None
+    return program.bind(program.lower().compile(options), {})()
 
 
 def assert_same_results(actual, expected, label, tolerance=2e-5):
@@ -89,7 +91,7 @@ def test_every_pytorch_spelling_equals_the_library(name):
 
 @pytest.mark.parametrize("name", ["half", "norm", "qkv-norm"])
 def test_a_backward_program_holds_no_forward_pass(name):
-    assert kernel_calls(CORE[name].programs()["backward", "ours"].lower().compile()) == 1
+    assert len(kernel_calls(CORE[name].programs()["backward", "ours"].lower().compile())) == 1
 
 
 @pytest.mark.parametrize("name", ["half", "mla", "qkv"])
