@@ -1,0 +1,218 @@
+"""NVIDIA Apex's fused RoPE: `apex.transformer.functional.fused_rope`.
+
+Tables have one column per channel, and the two halves of a row may differ. A table narrower than the head
+turns the first channels and copies the rest.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jax_rope import apply_rope_tables, packed_positions
+from jax_rope._apply import Implementation
+from jax_rope._checks import as_array, as_wide_floats, concrete, static_count
+from jax_rope.compat._arguments import first_rows, float_array, head_width, require_rows
+
+__all__ = [
+    "fused_apply_rotary_pos_emb",
+    "fused_apply_rotary_pos_emb_2d",
+    "fused_apply_rotary_pos_emb_cached",
+    "fused_apply_rotary_pos_emb_thd",
+]
+
+
+def fused_apply_rotary_pos_emb(
+    t: ArrayLike,
+    freqs: ArrayLike,
+    transpose_output_memory: bool = False,
+    *,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """Turns the first `d2` channels of `t` by a table of angles.
+
+    Args:
+        t: `[s, b, h, d]`.
+        freqs: float32 angles `[s or more, 1, 1, d2]`, with `d2 <= d`.
+        transpose_output_memory: Has no effect. It chose a storage order, which XLA chooses here.
+        implementation: `"native"`, `"xla"`, or `None` for native where it exists.
+
+    Returns:
+        An array with the shape and dtype of `t`.
+
+    Example:
+        ```python
+        y = apex.fused_apply_rotary_pos_emb(jnp.ones((16, 2, 4, 64)), jnp.zeros((16, 1, 1, 32)))
+        ```
+    """
+    t = float_array("t", t, "s", "b", "h", "d")
+    angles = first_rows("freqs", _angles(freqs, t), t.shape[0])
+    return _rotate(t, jnp.cos(angles), jnp.sin(angles), layout="sbhd", implementation=implementation)
+
+
+def fused_apply_rotary_pos_emb_cached(
+    t: ArrayLike,
+    cos_: ArrayLike,
+    sin_: ArrayLike,
+    transpose_output_memory: bool = False,
+    *,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """Turns the first `d2` channels of `t` by tables of cosines and sines.
+
+    Args:
+        t: `[s, b, h, d]`.
+        cos_: `[s or more, 1, 1, d2]`, with `d2 <= d`, in any float dtype.
+        sin_: Like `cos_`.
+        transpose_output_memory: Has no effect. It chose a storage order, which XLA chooses here.
+        implementation: `"native"`, `"xla"`, or `None` for native where it exists.
+
+    Returns:
+        An array with the shape and dtype of `t`.
+
+    Example:
+        ```python
+        freqs = jnp.zeros((16, 1, 1, 64))
+        y = apex.fused_apply_rotary_pos_emb_cached(jnp.ones((16, 2, 4, 64)), jnp.cos(freqs), jnp.sin(freqs))
+        ```
+    """
+    t = float_array("t", t, "s", "b", "h", "d")
+    cos, sin = _sequence_table("cos_", cos_, t), _sequence_table("sin_", sin_, t)
+    require_rows("cos_", cos, t.shape[0])
+    require_rows("sin_", sin, t.shape[0])
+    return _rotate(t, cos, sin, layout="sbhd", implementation=implementation)
+
+
+def fused_apply_rotary_pos_emb_thd(
+    t: ArrayLike, cu_seqlens: ArrayLike, freqs: ArrayLike, *, implementation: Implementation = None
+) -> jax.Array:
+    """Turns packed sequences: token `i` of each sequence reads row `i` of `freqs`.
+
+    Tokens past `cu_seqlens[-1]` are turned by an angle of zero, so they and their gradients pass through.
+
+    Args:
+        t: `[T, h, d]`.
+        cu_seqlens: Integers `[sequences + 1]`: 0, then where each sequence ends. May be traced; a token
+            beyond the last row of `freqs` then gives NaN rather than an error.
+        freqs: float32 angles `[max_s, 1, 1, d2]`, with `d2 <= d`.
+        implementation: `"native"`, `"xla"`, or `None` for native where it exists.
+
+    Returns:
+        An array with the shape and dtype of `t`.
+
+    Example:
+        ```python
+        t, freqs = jnp.ones((12, 4, 64)), jnp.zeros((8, 1, 1, 64))
+        y = apex.fused_apply_rotary_pos_emb_thd(t, jnp.array([0, 5, 12]), freqs)
+        ```
+    """
+    t = float_array("t", t, "T", "h", "d")
+    angles = _angles(freqs, t)
+    bounds = as_array(cu_seqlens, "cu_seqlens")
+    # Sequences count from 1, which leaves row 0, an added row of zero angles, to the padding.
+    ones = jnp.ones(jax.core.max_dim(bounds.size - 1, 0), jnp.int32)
+    rows = packed_positions(bounds, t.shape[0], offsets=ones, implementation=implementation)
+    if (known := concrete(bounds)) is not None:
+        require_rows("freqs", angles, int(np.diff(known).max(initial=0)))
+    angles = jnp.pad(angles, ((1, 0), (0, 0)))
+    return _rotate(
+        t, jnp.cos(angles), jnp.sin(angles), positions=rows, layout="shd", implementation=implementation
+    )
+
+
+def fused_apply_rotary_pos_emb_2d(
+    t: ArrayLike,
+    img_h: int,
+    img_w: int,
+    cos_h: ArrayLike,
+    sin_h: ArrayLike,
+    cos_w: ArrayLike,
+    sin_w: ArrayLike,
+    *,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """Turns the first half of each head by the token's row, and the second half by its column.
+
+    Each half is paired on its own, so partners are `d / 4` apart.
+
+    Args:
+        t: `[b, img_h * img_w, h, d]`, with tokens in row-major order.
+        img_h: The number of rows. Static.
+        img_w: The number of columns. Static.
+        cos_h: `[1, img_h or more, 1, d / 2]`.
+        sin_h: Like `cos_h`.
+        cos_w: `[1, img_w or more, 1, d / 2]`.
+        sin_w: Like `cos_w`.
+        implementation: `"native"`, `"xla"`, or `None` for native where it exists.
+
+    Returns:
+        An array with the shape and dtype of `t`.
+
+    Example:
+        ```python
+        cos, sin = jnp.ones((1, 4, 1, 32)), jnp.zeros((1, 4, 1, 32))
+        y = apex.fused_apply_rotary_pos_emb_2d(jnp.ones((2, 12, 4, 64)), 3, 4, cos, sin, cos, sin)
+        ```
+    """
+    img_h, img_w = static_count(img_h, "img_h", minimum=0), static_count(img_w, "img_w", minimum=0)
+    t = float_array("t", t, "b", "img_h * img_w", "h", "d")
+    if t.shape[1] != img_h * img_w:
+        raise ValueError(f"t must hold img_h * img_w = {img_h} * {img_w} tokens, but has shape {t.shape}")
+    half = head_width("t", t, multiple_of=4) // 2
+    rows = max(img_h, img_w)
+
+    def side_table(name: str, table: ArrayLike, side: int) -> jax.Array:
+        used = first_rows(name, float_array(name, table, 1, "rows", 1, half).squeeze((0, 2)), side)
+        return jnp.pad(used, ((0, rows - side), (0, 0)))
+
+    def both_axes(name: str, by_row: ArrayLike, by_column: ArrayLike) -> jax.Array:
+        # One table serves both axes, since each axis reads only its own half of the columns.
+        halves = side_table(f"{name}_h", by_row, img_h), side_table(f"{name}_w", by_column, img_w)
+        return jnp.broadcast_to(jnp.concatenate(halves, axis=-1), (2, rows, 2 * half))
+
+    return apply_rope_tables(
+        t,
+        both_axes("cos", cos_h, cos_w),
+        both_axes("sin", sin_h, sin_w),
+        per="channel",
+        positions=np.indices((img_h, img_w), np.int32).reshape(2, 1, img_h * img_w),
+        blocks=2,
+        axes=(0,) * half + (1,) * half,
+        implementation=implementation,
+    )
+
+
+def _rotate(
+    t: jax.Array,
+    cos: jax.Array,
+    sin: jax.Array,
+    *,
+    layout: str,
+    implementation: Implementation,
+    positions: jax.Array | None = None,
+) -> jax.Array:
+    return apply_rope_tables(
+        t,
+        cos,
+        sin,
+        per="channel",
+        positions=positions,
+        span="front",
+        layout=layout,
+        implementation=implementation,
+    )
+
+
+def _sequence_table(name: str, table: ArrayLike, t: jax.Array) -> jax.Array:
+    table = float_array(name, table, "s", 1, 1, "d2")
+    if table.shape[-1] % 2 or table.shape[-1] > t.shape[-1]:
+        raise ValueError(
+            f"the last axis of {name} must be even and at most the head width of t, "
+            f"but {name} has shape {table.shape} and t has {t.shape}"
+        )
+    return table.squeeze((1, 2))
+
+
+def _angles(freqs: ArrayLike, t: jax.Array) -> jax.Array:
+    angles = _sequence_table("freqs", as_wide_floats(freqs, "freqs"), t)
+    return angles.astype(t.dtype) if t.dtype == jnp.float64 else angles
