@@ -1,0 +1,153 @@
+"""`jax.export` round-trips, and artifacts that an earlier release stored still run."""
+
+import functools
+import re
+
+import jax
+import numpy as np
+import oracle
+import pytest
+from export_programs import PROGRAMS, VARIANTS, path_of, shardings_for
+from helpers import assert_all_close, assert_close, compile_for, integers, kernel_calls, normal
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+from sharding_cases import AXES, Sharded, expected_of, make_mesh, on_one_device
+
+import jax_rope
+from jax_rope import RMSNorm, apply_rope, apply_rope_and_cache, apply_rope_qkv, packed_positions
+from jax_rope.compat import apex, boostr, llmc
+
+
+def round_trip(function, *args, vjp_order=0, **options):
+    export = jax.export.export(jax.jit(function), disabled_checks=jax_rope.export_checks(), **options)
+    return jax.export.deserialize(export(*args).serialize(vjp_order))
+
+
+def targets(exported):
+    return set(re.findall(r"@(jax_rope_\w+_v\d+)\b", exported.mlir_module()))
+
+
+def stored(program, platform, device_count):
+    return jax.export.deserialize(bytearray(path_of(program, platform, device_count).read_bytes()))
+
+
+def test_the_custom_calls_must_be_allowed():
+    with pytest.raises(ValueError, match=r"jax_rope_rotate_v\d"):
+        jax.export.export(jax.jit(apply_rope))(normal((2, 5, 3, 8)))
+
+
+def test_the_xla_implementation_needs_no_allowance():
+    x = normal((2, 5, 3, 8))
+    exported = jax.export.export(jax.jit(functools.partial(apply_rope, implementation="xla")))(x)
+    assert_close(exported.call(x), oracle.rotate(x))
+
+
+def test_one_artifact_serves_platforms_with_and_without_kernels():
+    x = normal((2, 5, 3, 8))
+    assert not targets(round_trip(apply_rope, x, platforms=["tpu"]))
+    exported = round_trip(apply_rope, x, platforms=["tpu", "cuda", "cpu"])
+    compiled = compile_for(exported.call, x)
+    assert kernel_calls(compiled)
+    assert_close(compiled(x), oracle.rotate(x))
+
+
+HEADS = {"num_heads": 2, "num_kv_heads": 1}
+SYMBOLIC = {
+    "rope": (lambda q, k, **kw: apply_rope((q, k), offset=9, **kw), ["b,s,3,8", "b,s,1,8"]),
+    "inv_freq": (lambda x, f, **kw: apply_rope(x, inv_freq=f, **kw), ["b,s,3,8", "4"]),
+    "qkv": (lambda x, w, **kw: apply_rope_qkv(x, **HEADS, q_norm=RMSNorm(w), **kw), ["b,s,32", "8"]),
+    "apex": (apex.fused_apply_rotary_pos_emb, ["s,b,3,8", "s,1,1,4"]),
+    "llmc": (llmc.rope_forward, ["b,s,3,8", "16,8"]),
+    "boostr": (boostr.apply_rope, ["b,3,s,8", "16,4", "16,4"]),
+}
+
+
+def symbolic(shapes, dtype=np.float32):
+    scope = jax.export.SymbolicScope()
+    return [jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape, scope=scope), dtype) for shape in shapes]
+
+
+def concrete(shapes, **sizes):
+    shapes = [[sizes.get(size) or int(size) for size in shape.split(",")] for shape in shapes]
+    return [normal(shape, seed=i) for i, shape in enumerate(shapes)]
+
+
+@pytest.mark.parametrize("name", SYMBOLIC)
+def test_symbolic_batch_and_sequence_with_gradients(name, implementation):
+    function, shapes = SYMBOLIC[name]
+    function = functools.partial(function, implementation=implementation)
+    exported = round_trip(function, *symbolic(shapes), vjp_order=1)
+    assert bool(targets(exported)) == bool(targets(exported.vjp())) == (implementation == "native")
+
+    def both(function, *args):
+        results, pullback = jax.vjp(function, *args)
+        return results, pullback(jax.tree.map(lambda y: y * y, results))
+
+    for b, s in (1, 7), (3, 1):
+        args = concrete(shapes, b=b, s=s)
+        actual, expected = jax.jit(lambda *args: (both(exported.call, *args), both(function, *args)))(*args)
+        assert_all_close(actual, expected)
+
+
+def test_symbolic_cache_write(implementation):
+    def step(qkv, k_cache, v_cache):
+        options = {"cache_index": 2, "offset": 2, "implementation": implementation}
+        return apply_rope_and_cache(qkv, k_cache, v_cache, None, **HEADS, **options)
+
+    shapes = ["b,s,32", "b,rows,1,8", "b,rows,1,8"]
+    args = concrete(shapes, b=2, s=3, rows=6)
+    assert_all_close(round_trip(step, *symbolic(shapes)).call(*args), jax.jit(step)(*args))
+
+
+def test_symbolic_numbers_of_sequences_and_tokens(implementation):
+    def positions(cu_seqlens, tokens):
+        return packed_positions(cu_seqlens, tokens.shape[0], implementation=implementation)
+
+    exported = round_trip(positions, *symbolic(["n + 1", "t"], np.int32))
+    assert exported.call(np.int32([0, 2, 5]), integers((6,))).tolist() == [0, 1, 0, 1, 2, 0]
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit", "manual"])
+def test_a_sharded_program_stays_free_of_collectives(mode):
+    sharded = Sharded.named("qkv_grouped", mode)
+    args = jax.device_put(sharded.case.arguments(), sharded.argument_shardings)
+    with jax.set_mesh(sharded.mesh):
+        exported = round_trip(sharded.case.forward_and_backward(sharded.shard_map), *args, platforms=["cpu"])
+        compiled = compile_for(exported.call, *args)
+    sharded.assert_costs_nothing(compiled)
+    assert_all_close(compiled(*args), expected_of(sharded.case))
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
+def test_symbolic_shapes_on_several_devices(mode):
+    sharding = NamedSharding(make_mesh(mode), P(*AXES))
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("2*b, 2*s, 4, 8"), np.float32, sharding=sharding)
+    x = normal((2, 6, 4, 8))
+    y = round_trip(apply_rope, shape, platforms=["cpu"]).call(jax.device_put(x, sharding))
+    assert_close(y, oracle.rotate(x))
+
+
+@functools.cache
+def expected_from(program):
+    return on_one_device(functools.partial(program, "xla"), *PROGRAMS[program])
+
+
+@pytest.mark.parametrize(
+    ("platform", "device_count"), [("cpu", 1), ("cpu", 8), pytest.param("cuda", 1, marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_a_stored_artifact_still_runs(program, platform, device_count):
+    args = PROGRAMS[program]
+    args = jax.device_put(args, shardings_for(args, jax.devices(platform)[:device_count]))
+    compiled = compile_for(stored(program, platform, device_count).call, *args)
+    assert kernel_calls(compiled)
+    actual, expected = (jax.tree.leaves(tree) for tree in (compiled(*args), expected_from(program)))
+    for got, wanted in zip(actual, expected, strict=True):
+        assert_close(got.astype(np.float32), wanted, tolerance=1e-5)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_the_stored_artifacts_cover_every_target(platform):
+    variants = [variant for variant in VARIANTS if variant[0] == platform]
+    covered = {name for program in PROGRAMS for v in variants for name in targets(stored(program, *v))}
+    assert covered == {check.is_custom_call() for check in jax_rope.export_checks()}

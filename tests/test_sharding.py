@@ -1,0 +1,311 @@
+"""Every op on 8 CPU devices: kernels run on the shards, nothing moves, and the values are one device's."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+from helpers import LAYOUTS, assert_all_close, assert_close, compile_for, integers, kernel_calls, normal
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+from sharding_cases import (
+    AXES,
+    CASES,
+    EVERYTHING,
+    MODES,
+    Case,
+    Sharded,
+    collectives,
+    expected_of,
+    in_layout,
+    make_mesh,
+    on_one_device,
+)
+
+from jax_rope import RMSNorm, Rope, apply_rope, apply_rope_qkv, apply_rope_tables
+
+
+def check_values(sharded):
+    compiled = sharded.compile()
+    arguments = jax.device_put(sharded.case.arguments(), sharded.argument_shardings)
+    assert_all_close(compiled(*arguments), expected_of(sharded.case))
+    return compiled
+
+
+def check(sharded):
+    sharded.assert_costs_nothing(check_values(sharded))
+
+
+def put(mesh, x, *spec):
+    return jax.device_put(x, NamedSharding(mesh, P(*spec)))
+
+
+def test_the_search_for_collectives_finds_them():
+    mesh = make_mesh("auto")
+    x = put(mesh, normal((8, 6)), "data")
+    replicated = NamedSharding(mesh, P())
+    assert collectives(compile_for(lambda x: x.sum(0), x)) == [("all-reduce", 6)]
+    assert collectives(compile_for(jnp.negative, x, out_shardings=replicated)) == [("all-gather", 48)]
+    assert collectives(compile_for(jnp.negative, x)) == []
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit", "manual"])
+@pytest.mark.parametrize("name", CASES)
+def test_every_op(name, mode):
+    check(Sharded.named(name, mode))
+
+
+@pytest.mark.parametrize("mode", ["mixed", "manual_and_auto", "manual_and_explicit"])
+@pytest.mark.parametrize(
+    "name", ["default_positions", "inv_freq", "norm", "tables", "qkv_grouped", "cache", "vmap", "apex_thd"]
+)
+def test_meshes_with_axes_of_several_kinds(name, mode):
+    check(Sharded.named(name, mode))
+
+
+@functools.cache
+def with_table_gradients(name):
+    return dataclasses.replace(CASES[name], parameters=CASES[name].tables, tables="")
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [
+        *(("tables", mode) for mode in ["auto", "explicit", "manual"]),
+        ("tables_by_token", "manual_and_auto"),
+        ("tables_by_token", "manual_and_explicit"),
+        ("wall_x", "auto"),
+        ("wall_x_angles", "manual"),
+        ("apex", "mixed"),
+        ("apex_thd", "explicit"),
+        ("apex_2d", "explicit"),
+        ("llmc", "manual"),
+        ("boostr", "explicit"),
+    ],
+)
+def test_table_gradients_take_only_all_reduces(name, mode):
+    compiled = check_values(dataclasses.replace(Sharded.named(name, mode), case=with_table_gradients(name)))
+    assert {kind for kind, _ in collectives(compiled)} == {"all-reduce"}
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [("apex_cached", "auto"), ("llmc", "explicit"), ("wall_x_angles", "explicit"), ("tables", "mixed")],
+)
+def test_table_gradients_that_xla_assembles_from_the_shards(name, mode):
+    check_values(dataclasses.replace(Sharded.named(name, mode), case=with_table_gradients(name)))
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
+@pytest.mark.parametrize("layout", LAYOUTS[1:])
+def test_every_layout(layout, mode):
+    check(Sharded(in_layout(layout), mode, make_mesh(mode), EVERYTHING))
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
+@pytest.mark.parametrize(
+    ("shape", "plan"),
+    [
+        ((8, 1, 1), {"b": "data"}),
+        ((1, 8, 1), {"s": "seq"}),
+        ((1, 1, 8), {"h": "heads", "k": "heads"}),
+        ((2, 3, 1), {"b": "data", "s": "seq"}),
+        ((2, 2, 2), {"s": ("heads", "data"), "h": "seq", "k": "seq"}),
+        ((2, 2, 2), {}),
+    ],
+    ids=["batch", "sequence", "heads", "six_devices", "two_axes_on_one", "replicated"],
+)
+def test_each_way_to_cut_the_arrays(shape, plan, mode):
+    for name in "default_positions", "norm":
+        check(Sharded(CASES[name], mode, make_mesh(mode, shape), plan))
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit", "manual"])
+def test_replicated_k_heads_beside_sharded_q_heads(mode):
+    """What a model does when it has fewer k heads than the mesh axis has devices."""
+    case = Case(CASES["norm"].function, "bshd bstd", "d d", CASES["norm"].data)
+    check(Sharded(case, mode, make_mesh(mode, (2, 1, 4)), {"b": "data", "h": "heads"}))
+
+
+@pytest.mark.parametrize("mode", ["explicit", "manual"])
+@pytest.mark.parametrize("name", ["rope", "qkv_without_norm", "wall_x"])
+def test_q_and_k_share_a_launch_where_the_shards_are_known(name, mode):
+    assert len(kernel_calls(Sharded.named(name, mode).compile())) == 2  # forward, backward
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
+@pytest.mark.parametrize(
+    ("name", "plan"),
+    [
+        ("norm", {"d": "heads"}),
+        ("inv_freq", {"d": "heads", "f": "heads"}),
+        ("tables", {"r": "seq", "s": "seq"}),
+        ("qkv_concat", {"c": "heads"}),
+        ("cache", {"r": "seq", "t": "seq"}),
+        ("paged_cache", {"b": "data", "r": "seq"}),
+    ],
+    ids=["head_width", "frequencies", "table_rows", "concat_heads", "cache_rows", "pages"],
+)
+def test_a_cut_that_needs_communication_is_still_right(name, plan, mode):
+    sharded = Sharded(CASES[name], mode, make_mesh(mode), plan)
+    assert kernel_calls(check_values(sharded))
+
+
+@pytest.mark.parametrize(
+    ("shape", "spec"),
+    [
+        ((3, 5, 3), P(*AXES)),
+        ((2, 5, 2), P(None, AXES)),
+        ((2, 11, 2), P(None, AXES)),
+        ((1, 4, 3), P("data", None, ("seq", "heads"))),
+    ],
+    ids=["every_axis", "fewer_tokens_than_devices", "more_tokens_than_devices", "size_one_axis"],
+)
+@pytest.mark.parametrize("op", ["norm", "inv_freq", "tables", "qkv"])
+def test_sizes_that_the_mesh_does_not_divide(op, shape, spec):
+    """The padding must reach neither the results nor the sums that make the parameters' gradients."""
+    grouped = {"num_heads": shape[2], "packing": "grouped"}
+    function, width, parameter = {
+        "norm": (lambda x, w: apply_rope(x, offset=3, norm=RMSNorm(w)), 8, (8,)),
+        "inv_freq": (lambda x, f: apply_rope(x, offset=3, inv_freq=f), 8, (4,)),
+        "tables": (lambda x, t: apply_rope_tables(x, t, t * t, per="pair"), 8, (11, 4)),
+        "qkv": (
+            lambda x, w: sum(
+                apply_rope_qkv(x.reshape(*shape[:2], -1), k_norm=RMSNorm(w), **grouped)[1:], 0.0
+            ),
+            24,
+            (8,),
+        ),
+    }[op]
+
+    def both(x, parameter, cotangent, place=lambda x: x):
+        # Dividing after the cut turns the zeros that XLA pads the last shards with into infinities.
+        y, pullback = jax.vjp(function, 1 / place(x), parameter)
+        return y, pullback(1 / place(cotangent))
+
+    mesh = make_mesh("auto")
+    args = 1 / normal((*shape, width)), normal(parameter), 1 / normal((*shape, 8), seed=1)
+    unevenly = functools.partial(jax.lax.with_sharding_constraint, shardings=NamedSharding(mesh, spec))
+    placed = [put(mesh, x) for x in args]
+    compiled = compile_for(functools.partial(both, place=unevenly), *placed)
+    assert kernel_calls(compiled)
+    assert_all_close(compiled(*placed), on_one_device(both, *args))
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
+def test_operands_sharded_unlike_each_other(mode):
+    mesh = make_mesh(mode)
+    q, k, positions = normal((4, 6, 4, 8)), normal((4, 6, 2, 8)), integers((4, 6))
+    args = put(mesh, q, "data", "seq"), put(mesh, k, "seq", None, "heads"), put(mesh, positions, None, "data")
+    with jax.set_mesh(mesh):
+        results = jax.jit(lambda q, k, p: apply_rope((q, k), p))(*args)
+    assert_all_close(results, [oracle.rotate(x, positions) for x in (q, k)])
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
+def test_eagerly_with_no_mesh_in_context(mode, implementation):
+    x = normal((4, 6, 2, 8))
+    sharded = put(make_mesh(mode), x, *AXES)
+    y = apply_rope(sharded, implementation=implementation)
+    assert y.sharding.is_equivalent_to(sharded.sharding, 4)
+    assert_close(y, oracle.rotate(x))
+
+
+@pytest.mark.parametrize("mode", ["explicit", "manual"])
+@pytest.mark.parametrize("op", [apply_rope, apply_rope_qkv])
+def test_the_xla_implementation_shards_too(op, mode):
+    def function(x, weight, positions):
+        options = {"norm": RMSNorm(weight)}
+        if op is apply_rope_qkv:
+            options = {"q_norm": RMSNorm(weight), "num_heads": x.shape[2] // 48 * 2}
+            options |= {"num_kv_heads": x.shape[2] // 48, "packing": "grouped"}
+        return op(x, positions, **options, implementation="xla")
+
+    arrays = ("bshd", None) if op is apply_rope else ("bsg", "bshd bskd bskd")
+    case = Case(function, arrays[0], "d", CASES["rope"].data, outputs=arrays[1])
+    compiled = check_values(Sharded(case, mode, make_mesh(mode), EVERYTHING))
+    assert not kernel_calls(compiled)
+    assert {kind for kind, _ in collectives(compiled)} == {"all-reduce"}
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_forward_mode_and_second_derivatives(mode):
+    def tangent(x, weight, positions):
+        return jax.jvp(lambda x: apply_rope(x, positions, norm=RMSNorm(weight)), (x,), (x * x,))[1]
+
+    case = Case(tangent, "bshd", "d", CASES["rope"].data)
+    compiled = check_values(Sharded(case, mode, make_mesh(mode), EVERYTHING))
+    assert {kind for kind, _ in collectives(compiled)} == {"all-reduce"}
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit", "manual"])
+def test_scan_and_checkpoint(mode):
+    """A carry must keep its type, which under shard_map includes the axes that it varies over."""
+
+    def layers(x, weight, positions):
+        layer = jax.checkpoint(lambda x, _: (apply_rope(x, positions, norm=RMSNorm(weight)), None))
+        return jax.lax.scan(layer, x, length=2)[0]
+
+    check(Sharded(Case(layers, "bshd", "d", CASES["rope"].data), mode, make_mesh(mode), EVERYTHING))
+
+
+def test_a_replicated_array_varies_wherever_its_positions_do():
+    case = Case(apply_rope, "", "1shd", (("bs", integers((8, 24))),), outputs="bshd")
+    mesh = make_mesh("manual", (8, 1, 1))
+    (x, positions), (cotangent,) = case.arguments()
+    y, (gradient,) = Sharded(case, "manual", mesh, {"b": "data"}).compile()(
+        [put(mesh, x), put(mesh, positions, "data")], [put(mesh, cotangent, "data")]
+    )
+    assert_all_close(y, oracle.rotate(np.broadcast_to(x, cotangent.shape), positions))
+    assert_close(gradient, oracle.rotate(cotangent, positions, transpose=True).sum(0, keepdims=True))
+
+
+@pytest.mark.parametrize("order", ["contiguous", "zigzag"])
+def test_context_parallelism(order):
+    x, chunks = normal((2, 48, 2, 8)), np.arange(48).reshape(16, 3)
+    tokens = (chunks if order == "contiguous" else np.hstack([chunks[:8], chunks[:7:-1]])).ravel()
+    mesh = make_mesh("manual", (1, 8, 1))
+
+    @jax.shard_map(mesh=mesh, in_specs=P(None, "seq"), out_specs=P(None, "seq"))
+    def rotate(x):
+        shard = jax.lax.axis_index("seq")
+        if order == "contiguous":
+            return apply_rope(x, offset=6 * shard)
+        return apply_rope(x, jnp.concatenate([3 * chunk + jnp.arange(3) for chunk in (shard, 15 - shard)]))
+
+    sharded = put(mesh, x[:, tokens], None, "seq")
+    compiled = compile_for(rotate, sharded)
+    assert kernel_calls(compiled) and not collectives(compiled)
+    assert_close(compiled(sharded), oracle.rotate(x)[:, tokens])
+
+
+def test_a_head_width_cut_by_shard_map_is_refused():
+    mesh, spec = make_mesh("manual"), P(None, None, None, "heads")
+    rotate = jax.shard_map(lambda x: apply_rope(x, None, Rope(8)), mesh=mesh, in_specs=spec, out_specs=spec)
+    with pytest.raises(ValueError, match="8"):
+        rotate(put(mesh, normal((2, 4, 2, 8)), *spec))
+
+
+@pytest.mark.parametrize("name", ["rope", "norm", "tables", "qkv_grouped", "cache"])
+def test_pmap(name):
+    case = CASES[name]
+    inputs, cotangents = case.arguments()
+
+    def stacked(arrays, letters):
+        return [
+            x[:, None] if "b" in axes else np.stack([x] * 8) for x, axes in zip(arrays, letters, strict=True)
+        ]
+
+    def joined(arrays, letters):
+        arrays = jax.device_get(arrays)
+        return [x[:, 0] if "b" in axes else x.sum(0) for x, axes in zip(arrays, letters, strict=False)]
+
+    args = stacked(inputs, case.inputs), stacked(cotangents, case.results)
+    mapped = jax.pmap(case.forward_and_backward(), devices=jax.devices("cpu"))
+    compiled = mapped.lower(*args).compile()
+    assert kernel_calls(compiled) and not collectives(compiled)
+    results, gradients = mapped(*args)
+    assert_all_close((joined(results, case.results), joined(gradients, case.floats)), expected_of(case))

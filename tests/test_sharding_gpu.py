@@ -1,0 +1,33 @@
+"""The CUDA plugin partitions the kernels as the CPU does. The programs are compiled and never run."""
+
+import os
+
+import pytest
+from sharding_cases import MODES
+from workers import run_worker
+
+JOBS = [
+    *(f"qkv_grouped:{mode}" for mode in MODES),
+    *(
+        f"{name}:{mode}"
+        for name in ["rope", "default_positions", "inv_freq", "norm", "tables", "cache", "packed_positions"]
+        for mode in ["auto", "explicit"]
+    ),
+    "grid_positions:auto",
+    "vmap:auto",
+    "wall_x:auto",
+    "paged_cache:explicit",
+]
+# Sharded autotuning would wait for ever for the 7 processes that do not exist.
+NO_AUTOTUNING = "--xla_gpu_shard_autotuning=false --xla_gpu_autotune_level=0"
+
+
+@pytest.mark.parametrize(
+    ("platform", "jobs"),
+    [pytest.param("gpu", JOBS, marks=pytest.mark.gpu), ("cpu", JOBS[:2])],
+    ids=["gpu", "cpu"],
+)
+def test_programs_for_8_devices_hold_no_collective(platform, jobs):
+    flags = f"{os.environ.get('XLA_FLAGS', '')} {NO_AUTOTUNING}".strip()
+    output = run_worker("worker_mock_topology.py", platform, *jobs, XLA_FLAGS=flags)
+    assert all(f"passed {job} on 8 {platform}" in output for job in jobs), output
