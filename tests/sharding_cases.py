@@ -344,6 +344,9 @@ class Sharded:
         passes = sum(target.startswith("jax_rope_rotate") for target in kernel_calls(compiled))
         assert passes >= 1 + case.differentiable, f"only {passes} native passes"
 
+        if self.mode == "manual_and_explicit" and jax.__version_info__ < (0, 11):
+            return  # There JAX gathers the operands of any function, jnp.sin included.
+
         parameters = case.parameters.split() if case.differentiable else []
         shards = [
             math.prod(sharding.shard_shape(shape_of(letters)))

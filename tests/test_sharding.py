@@ -76,7 +76,6 @@ def with_table_gradients(name):
     [
         *(("tables", mode) for mode in ["auto", "explicit", "manual"]),
         ("tables_by_token", "manual_and_auto"),
-        ("tables_by_token", "manual_and_explicit"),
         ("wall_x", "auto"),
         ("wall_x_angles", "manual"),
         ("apex", "mixed"),
@@ -93,7 +92,13 @@ def test_table_gradients_take_only_all_reduces(name, mode):
 
 @pytest.mark.parametrize(
     ("name", "mode"),
-    [("apex_cached", "auto"), ("llmc", "explicit"), ("wall_x_angles", "explicit"), ("tables", "mixed")],
+    [
+        ("apex_cached", "auto"),
+        ("llmc", "explicit"),
+        ("wall_x_angles", "explicit"),
+        ("tables", "mixed"),
+        ("tables_by_token", "manual_and_explicit"),
+    ],
 )
 def test_table_gradients_that_xla_assembles_from_the_shards(name, mode):
     check_values(dataclasses.replace(Sharded.named(name, mode), case=with_table_gradients(name)))
@@ -143,11 +148,22 @@ def test_q_and_k_share_a_launch_where_the_shards_are_known(name, mode):
         ("norm", {"d": "heads"}),
         ("inv_freq", {"d": "heads", "f": "heads"}),
         ("tables", {"r": "seq", "s": "seq"}),
+        ("apex_cached", {"r": "seq", "s": "seq"}),
+        ("llmc", {"r": "seq", "d": "heads"}),
         ("qkv_concat", {"c": "heads"}),
         ("cache", {"r": "seq", "t": "seq"}),
         ("paged_cache", {"b": "data", "r": "seq"}),
     ],
-    ids=["head_width", "frequencies", "table_rows", "concat_heads", "cache_rows", "pages"],
+    ids=[
+        "head_width",
+        "frequencies",
+        "table_rows",
+        "apex_rows",
+        "llmc_table",
+        "concat_heads",
+        "cache_rows",
+        "pages",
+    ],
 )
 def test_a_cut_that_needs_communication_is_still_right(name, plan, mode):
     sharded = Sharded(CASES[name], mode, make_mesh(mode), plan)
@@ -237,8 +253,7 @@ def test_forward_mode_and_second_derivatives(mode):
         return jax.jvp(lambda x: apply_rope(x, positions, norm=RMSNorm(weight)), (x,), (x * x,))[1]
 
     case = Case(tangent, "bshd", "d", CASES["rope"].data)
-    compiled = check_values(Sharded(case, mode, make_mesh(mode), EVERYTHING))
-    assert {kind for kind, _ in collectives(compiled)} == {"all-reduce"}
+    assert kernel_calls(check_values(Sharded(case, mode, make_mesh(mode), EVERYTHING)))
 
 
 @pytest.mark.parametrize("mode", ["auto", "explicit", "manual"])

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_rope._checks import as_floats
+from jax_rope._core import mesh
 
 
 def float_array(name: str, value: ArrayLike, *dims: str | int) -> jax.Array:
@@ -28,18 +29,17 @@ def head_width(name: str, x: jax.Array, multiple_of: int = 2) -> int:
 
 
 def require_rows(name: str, table: jax.Array, count: int) -> None:
-    """Refuses a table that stops before position `count - 1`."""
+    """Refuses a table that stops before position `count - 1`. With symbolic sizes, such rows read as NaN."""
     rows = table.shape[0]
-    if _known(rows, count) and rows < count:
+    if not any(map(jax.export.is_symbolic_dim, (rows, count))) and rows < count:
         raise ValueError(f"{name} has {rows} rows, but {count} positions are read; build a longer table")
 
 
 def first_rows(name: str, table: jax.Array, count: int) -> jax.Array:
     """Returns the rows that `count` positions read, so that preparing a long table costs no more."""
     require_rows(name, table, count)
-    return table[:count] if _known(table.shape[0], count) else table
-
-
-def _known(*sizes: int) -> bool:
-    # Symbolic sizes cannot be compared. A row past the end then gives NaN, as a traced position does.
-    return not any(map(jax.export.is_symbolic_dim, sizes))
+    if table.shape[0] == count:
+        return table
+    # A slice would spread a sharded sequence over all the table's rows, and then exchange them.
+    table = mesh.reshard(table, (None, *mesh.spec_of(table)[1:]), mesh.mesh_of(table))
+    return jnp.take(table, jnp.arange(count), axis=0, unique_indices=True, indices_are_sorted=True)

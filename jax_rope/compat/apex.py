@@ -162,8 +162,9 @@ def fused_apply_rotary_pos_emb_2d(
     rows = max(img_h, img_w)
 
     def side_table(name: str, table: ArrayLike, side: int) -> jax.Array:
-        used = first_rows(name, float_array(name, table, 1, "rows", 1, half).squeeze((0, 2)), side)
-        return jnp.pad(used, ((0, rows - side), (0, 0)))
+        array = float_array(name, table, 1, "rows", 1, half).squeeze((0, 2))
+        require_rows(name, array, side)
+        return jnp.pad(array[:side], ((0, rows - side), (0, 0)))
 
     def both_axes(name: str, by_row: ArrayLike, by_column: ArrayLike) -> jax.Array:
         # One table serves both axes, since each axis reads only its own half of the columns.
