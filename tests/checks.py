@@ -61,7 +61,8 @@ def _positions(kind, layout, b, s, axes, low, high):
     """Random positions of a named shape. An array, or None, stands for itself."""
     if not isinstance(kind, str):
         return kind
-    shape = {"batched": (b, s), "one row": (1, s), "shared": (s,)}[kind if "b" in layout else "shared"]
+    shapes = {"batched": (b, s), "one row": (1, s), "shared": (s,) if axes is None else (1, s)}
+    shape = shapes[kind] if "b" in layout else (s,)
     return integers(shape if axes is None else (max(axes) + 1, *shape), low, high)
 
 

@@ -49,6 +49,13 @@ def strict_promotion(request):
         yield
 
 
+@pytest.fixture(autouse=True, scope="module")
+def release_compiled_programs():
+    """Thousands of live programs slow the garbage collector and can exhaust the process's memory maps."""
+    yield
+    jax.clear_caches()
+
+
 @pytest.fixture(params=["native", "xla"])
 def implementation(request):
     return request.param

@@ -125,3 +125,17 @@ def test_every_run_gives_the_same_bits(implementation):
     first = program(*args)
     for _ in range(4):
         assert_same_bits(program(*args), first)
+
+
+def test_table_gradients_have_the_same_bits_on_every_run(implementation):
+    """Thousands of tokens share each row, so a scatter with atomic additions would vary."""
+    x, table, positions = normal((3, 1031, 2, 16)), normal((3, 8)), integers((3, 1031), 0, 3)
+
+    @jax.jit
+    def program(x, table, positions):
+        options = {"per": "pair", "positions": positions, "implementation": implementation}
+        return with_vjp(lambda cos, sin: apply_rope_tables(x, cos, sin, **options))(x[::-1], table, table)
+
+    first = program(x, table, positions)
+    for _ in range(4):
+        assert_same_bits(program(x, table, positions), first)

@@ -71,6 +71,10 @@ def test_defaults_are_native_half_pairing_over_the_whole_head():
     assert_close(run("native", apply_rope, X), oracle.rotate(X), "float32")
 
 
+def test_thd_is_another_name_for_shd():
+    assert_close(apply_rope(X[0], layout="thd"), oracle.rotate(X[0], layout="shd"))
+
+
 def test_result_has_the_structure_of_x(implementation):
     def result(x):
         return jax.eval_shape(lambda x: apply_rope(x, implementation=implementation), x)

@@ -3,6 +3,7 @@
 The programs have a real model's shapes. They are compiled, never run.
 """
 
+import math
 import re
 
 import jax
@@ -111,13 +112,14 @@ def test_vmap_is_one_kernel_with_no_loop_and_no_broadcast(name):
 
 
 def copies_of(array, compiled):
-    shape = ",".join(map(str, array.shape))
-    return re.findall(rf"\[{shape}\]\S* copy\(.*", compiled.as_text())
+    """The shapes of the program's copies that are as large as `array`, however it was reshaped."""
+    shapes = re.findall(r"\[([\d,]+)\]\S* copy\(", compiled.as_text())
+    return [shape for shape in shapes if math.prod(map(int, shape.split(","))) == array.size]
 
 
 def test_the_search_for_copies_finds_one():
     x = qk()[0]
-    assert copies_of(x, compile_for(lambda x: apply_rope(x, inplace=True), x))
+    assert copies_of(x, compile_for(lambda x: x, x))
 
 
 @pytest.mark.parametrize("name", ["rope", "tables"])

@@ -173,6 +173,8 @@ BAD = {
         "v_cache of another width": (dict(v_cache=ones(2, 9, 2, 16)), "v_cache", "16"),
         "caches of rank 3": (caches(18, 2, 8), "k_cache"),
         "integer caches": (caches(2, 9, 2, 8, dtype="int8"), "k_cache", "int8"),
+        "a scale for a cache that stores none": (dict(k_scale=2.0), "k_scale", "float8_e4m3fn"),
+        "a zero scale": (dict(FLOAT8_CACHES, v_scale=0.0), "v_scale"),
         "scales for other heads": (dict(FLOAT8_CACHES, k_scale=ones(4)), "k_scale"),
     },
     "pack_qkv": {

@@ -1,7 +1,7 @@
 """A short walk through every path of the native kernels, for the sanitizers. Each case is one program.
 
 Widths choose the kernel: half a block of the span and the rest of the head are multiples of 16 bytes, of
-8 bytes, or of neither. Few tokens and many take different launch shapes, and the sizes divide no tile.
+8, of 4, or of none. Few tokens and many take different launch shapes, and the sizes divide no tile.
 """
 
 import jax
@@ -30,6 +30,8 @@ ROPE = {
     "8 bytes, few, in place": dict(BF16, d=96, dim=24, span="front", inplace=True, layout="bhsd"),
     "8 bytes, few, float32": dict(INTERLEAVED, d=22, dim=20, span="back", inverse=True, scale=2.0),
     "8 bytes, many": dict(MANY, dtype="float16", d=72, heads=(11, 2)),
+    "4 bytes, few": dict(BF16, d=20),
+    "4 bytes, many": dict(MANY, **INTERLEAVED, dtype="float16", d=102, dim=100, span="back"),
     "scalar, few, in place": dict(BF16, d=21, dim=6, span="back", inplace=True),
     "scalar, many": dict(MANY, **INTERLEAVED, dtype="float32", d=51, dim=50, span="front"),
     "float64": dict(dtype="float64", d=64, blocks=2, axes=(0,) * 16 + (1,) * 16),
@@ -49,6 +51,7 @@ NORM = {
     "16 bytes, inv_freq by head": dict(d=64, heads=(3, 3), inv_freq=normal((3, 32))),
     "8 bytes, few": dict(BF16, **INTERLEAVED, d=72, layout="shd"),
     "8 bytes, many, partial": dict(MANY, d=96, dim=24, span="front"),
+    "4 bytes": dict(BF16, d=22, dim=20, span="front"),
     "scalar, many": dict(MANY, dtype="float32", d=45, dim=6, span="back"),
     "scalar, identity, five arrays": dict(dtype="float16", d=7, identity=True, heads=(1, 2, 3, 4, 5)),
     "float64, in place": dict(dtype="float64", d=80, norm=Norm("float64"), inplace=True),
@@ -86,6 +89,7 @@ CACHE = {
     ),
     "float8, few": dict(BF16, **FLOAT8, d=128, norm=Norm(), k_scale=np.float32([1e-3, 2]), v_scale=0.1),
     "float8, many": dict(MANY, **FLOAT8, **INTERLEAVED, d=80, packing="grouped", k_scale=0.5, v_scale=4e-3),
+    "scalar, float8": dict(FLOAT8, d=10, k_scale=np.float32([1e-3, 2]), slots=OUTSIDE),
     "scalar, another dtype": dict(d=10, cache_dtype="float16", cache_index=6),
 }
 

@@ -34,6 +34,14 @@ def test_dtypes(implementation, dtype):
     check_rope(implementation, d=32, dtype=dtype, norm=Norm(dtype))
 
 
+@pytest.mark.parametrize("s", [3, 601], ids=["few tokens", "many tokens"])
+@pytest.mark.parametrize("d", [48, 24, 12])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_each_dtype_at_each_vector_width(dtype, d, s):
+    """The kernels are compiled separately for each of these."""
+    check_rope("native", s=s, d=d, dtype=dtype, norm=(Norm(), None))
+
+
 @pytest.mark.parametrize(**named(CASES))
 def test_options(implementation, case):
     check_rope(implementation, **{"norm": Norm(), **case})

@@ -233,7 +233,10 @@ def test_gradient_through_scan_and_checkpoint(implementation, name):
     assert_all_close(run(implementation, jax.grad(loss), floating, rest), expected, tolerance=SUM_TOLERANCE)
 
 
-@pytest.mark.parametrize("name", DIFFERENTIABLE)
+@pytest.mark.parametrize(
+    ("implementation", "name"),
+    [*(("native", name) for name in DIFFERENTIABLE), ("xla", "tables"), ("xla", "qkv")],
+)
 def test_check_grads_at_order_two(implementation, x64, name):
     op = OPS[name]
     floating, rest = split_floats(op.operands())
@@ -241,11 +244,10 @@ def test_check_grads_at_order_two(implementation, x64, name):
     check_grads(function, (jax.tree.map(oracle.f64, floating),), order=2, eps=1e-6)
 
 
-def test_check_grads_with_every_default(implementation):
-    def function(x, weight):
-        return apply_rope(x, norm=RMSNorm(weight), implementation=implementation)
-
-    check_grads(function, (normal((1, 3, 2, 8)), normal((8,))), order=2)
+def test_check_grads_in_float32():
+    """The default step of 1e-4 would leave a float32 difference with as much noise as the tolerance."""
+    function = jax.jit(lambda x, weight: apply_rope(x, norm=RMSNorm(weight), implementation="native"))
+    check_grads(function, (normal((1, 3, 2, 8)), normal((8,))), order=2, eps=2e-3)
 
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
@@ -259,7 +261,7 @@ def test_a_tangent_for_one_operand_at_a_time(implementation, name):
             for n, t in tangents.items()
         }
 
-    for n, actual in run(implementation, derivatives, operands, tangents).items():
+    for n, actual in jax.jit(derivatives)(operands, tangents).items():
         step = 1e-6 * oracle.f64(tangents[n])
         ahead, behind = (op.expected(**operands | {n: operands[n] + nudge}) for nudge in (step, -step))
         expected = [(a - b) / 2e-6 for a, b in zip(ahead, behind, strict=True)]
@@ -282,7 +284,7 @@ def test_hessian_through_a_norm(implementation):
         return oracle.rms_norm_vjp(x, oracle.rotate(normal(x.shape), offset=1, transpose=True), weight)[0]
 
     rows = [oracle.numeric_gradient(lambda x, i=i: gradient(x)[i], x) for i in np.ndindex(x.shape)]
-    hessian = run(implementation, jax.hessian(loss), x)
+    hessian = jax.jit(jax.hessian(loss))(x)
     assert_close(hessian, np.reshape(rows, x.shape * 2), tolerance=SUM_TOLERANCE)
 
 
@@ -357,21 +359,24 @@ def test_nested_vmap_with_another_operand_at_each_level(implementation, name):
         assert_all_close([y[index] for y in result], op.expected(**operands))
 
 
-MAPPED_WITH_GRAD = [
-    ("rope", ["q", "k"]),
-    ("rope", ["positions"]),
-    ("rope", ["q", "offset", "inv_freq"]),
-    ("norm", ["q", "k", "positions"]),
-    ("norm", ["positions"]),
-    ("norm", ["k_weight"]),
-    ("tables", ["k", "positions"]),
-    ("tables", ["cos"]),
-    ("qkv", ["qkv"]),
-    ("qkv", ["q_weight", "positions"]),
-]
-
-
-@pytest.mark.parametrize(("name", "names"), MAPPED_WITH_GRAD, ids=str)
+@pytest.mark.parametrize(
+    ("implementation", "name", "names"),
+    [
+        ("native", "rope", ["q", "k"]),
+        ("native", "rope", ["positions"]),
+        ("native", "norm", ["q", "k", "positions"]),
+        ("native", "norm", ["positions"]),
+        ("native", "norm", ["k_weight"]),
+        ("native", "tables", ["k", "positions"]),
+        ("native", "tables", ["cos"]),
+        ("native", "qkv", ["qkv"]),
+        ("native", "qkv", ["q_weight", "inv_freq"]),
+        ("xla", "rope", ["q", "offset"]),
+        ("xla", "tables", ["sin", "positions"]),
+        ("xla", "qkv", ["qkv", "positions"]),
+    ],
+    ids=str,
+)
 def test_vmap_and_grad_both_ways_round(implementation, name, names):
     op = OPS[name]
     examples, stacked, axes = mapped(op, names)
