@@ -41,9 +41,10 @@ SIZES = {
     "f": 6,  # pairs
     "r": 40,  # rows of a table or a cache
     "c": 32,  # packed heads in concat order
-    "g": 32 * 12,  # packed channels in grouped order
+    "G": 32,  # packed heads in grouped order
+    "g": 32 * 12,  # the same, with their channels
 }
-EVERYTHING = {"b": "data", "s": "seq", "h": "heads", "k": "heads", "g": "heads"}
+EVERYTHING = {"b": "data", "s": "seq", "h": "heads", "k": "heads", "g": "heads", "G": "heads"}
 
 QUICK = {"xla_backend_optimization_level": 0}  # skips LLVM's passes, which come after partitioning
 
@@ -152,6 +153,14 @@ def decode_paged(q, k, v, k_cache, v_cache, positions, slots):
     return apply_rope_and_cache((q, k, v), k_cache, v_cache, positions, slots=slots)
 
 
+def decode_to_float8(q, k, v, cache, scale, index):
+    cache, scales = cache.astype(jnp.float8_e4m3fn), {"k_scale": 1 + scale**2, "v_scale": 0.5}
+    q, *caches = apply_rope_and_cache(
+        (q, k, v), cache, -cache, index[:, None] + np.int32([[0, 1]]), cache_index=index, **scales
+    )
+    return q, [cache.astype(jnp.float32) for cache in caches]
+
+
 def packed_sequences(x, cu_seqlens):
     return apply_rope(x, packed_positions(cu_seqlens, x.shape[0]), layout="shd")
 
@@ -206,11 +215,27 @@ CASES = {
     "tables_by_token": Case(functools.partial(apply_rope_tables, per="channel"), "bshd", tables="bsd bsd"),
     "qkv_grouped": Case(split("grouped"), "bsg", "d d", (POSITIONS,), outputs=QKV),
     "qkv_concat": Case(split("concat"), "bscd", "d d", (POSITIONS,), outputs=QKV),
+    "qkv_heads_first": Case(
+        lambda qkv, p: apply_rope_qkv(
+            qkv,
+            p,
+            layout="bhsd",
+            num_heads=qkv.shape[1] // 2,
+            num_kv_heads=qkv.shape[1] // 4,
+            packing="grouped",
+        ),
+        "bGsd",
+        data=(POSITIONS,),
+        outputs="bhsd bksd bksd",
+    ),
     "qkv_without_norm": Case(
         lambda qkv: apply_rope_qkv(qkv, **packed_options(qkv, "grouped")), "bsg", outputs=QKV, whole="s"
     ),
     "cache": Case(
         decode, "btg brkd brkd", "d", (indices("bt"), ROWS), outputs="bthd brkd brkd", differentiable=False
+    ),
+    "float8_cache": Case(
+        decode_to_float8, "bthd btkd btkd brkd", "k", (ROWS,), outputs="bthd brkd brkd", differentiable=False
     ),
     "paged_cache": Case(
         decode_paged,
@@ -328,6 +353,11 @@ class Sharded:
     def argument_shardings(self):
         return self.shardings(self.case.inputs), self.shardings(self.case.results)
 
+    @property
+    def always_gathers(self):
+        """Whether JAX itself gathers the operands of any function here, `jnp.sin` included."""
+        return self.mode == "manual_and_explicit" and jax.__version_info__ < (0, 11)
+
     def compile(self):
         """Compiles from shapes alone, so the devices need not exist."""
         shapes = jax.tree.map(
@@ -344,8 +374,8 @@ class Sharded:
         passes = sum(target.startswith("jax_rope_rotate") for target in kernel_calls(compiled))
         assert passes >= 1 + case.differentiable, f"only {passes} native passes"
 
-        if self.mode == "manual_and_explicit" and jax.__version_info__ < (0, 11):
-            return  # There JAX gathers the operands of any function, jnp.sin included.
+        if self.always_gathers:
+            return
 
         parameters = case.parameters.split() if case.differentiable else []
         shards = [

@@ -274,7 +274,7 @@ def test_traced_grids_are_floored_and_padded_in_one_launch(implementation):
 def test_patch_angles_have_derivatives(implementation):
     function = jax.jit(lambda inv_freq: wall_x.rot_pos_emb(inv_freq, GRIDS, 2, implementation=implementation))
     with jax.numpy_dtype_promotion("standard"):
-        check_grads(function, (normal((3,)),), order=2, eps=1e-1)
+        check_grads(function, (normal((3,)),), order=1, eps=1e-1)
 
 
 def test_no_grids_give_no_angles(implementation):

@@ -250,10 +250,13 @@ def test_the_xla_implementation_shards_too(op, mode):
 @pytest.mark.parametrize("mode", MODES)
 def test_forward_mode_and_second_derivatives(mode):
     def tangent(x, weight, positions):
-        return jax.jvp(lambda x: apply_rope(x, positions, norm=RMSNorm(weight)), (x,), (x * x,))[1]
+        return jax.jvp(lambda x: apply_rope(x, positions, norm=RMSNorm(weight)), (x,), (x * x,))
 
-    case = Case(tangent, "bshd", "d", CASES["rope"].data)
-    assert kernel_calls(check_values(Sharded(case, mode, make_mesh(mode), EVERYTHING)))
+    case = Case(tangent, "bshd", "d", CASES["rope"].data, outputs="bshd bshd")
+    sharded = Sharded(case, mode, make_mesh(mode), EVERYTHING)
+    compiled = check_values(sharded)
+    assert kernel_calls(compiled)
+    assert sharded.always_gathers or {kind for kind, _ in collectives(compiled)} == {"all-reduce"}
 
 
 @pytest.mark.parametrize("mode", ["auto", "explicit", "manual"])
@@ -265,6 +268,45 @@ def test_scan_and_checkpoint(mode):
         return jax.lax.scan(layer, x, length=2)[0]
 
     check(Sharded(Case(layers, "bshd", "d", CASES["rope"].data), mode, make_mesh(mode), EVERYTHING))
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
+def test_a_heads_axis_that_cuts_through_the_groups(mode):
+    """Two groups over four devices: k and v cannot stay put, but their values must be right."""
+    qkv, mesh = normal((2, 4, 8, 8)), make_mesh(mode, (2, 1, 4))
+    split = functools.partial(apply_rope_qkv, num_heads=4, num_kv_heads=2, packing="grouped")
+    q, k, v = oracle.split_qkv(qkv, 4, 2, "grouped")
+    for packed in qkv, qkv.reshape(2, 4, 64):
+        assert_all_close(jax.jit(split)(put(mesh, packed, *AXES)), (oracle.rotate(q), oracle.rotate(k), v))
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit", "manual"])
+def test_donated_caches_are_updated_in_place(mode):
+    sharded = Sharded.named("cache", mode)
+    inputs, _ = jax.device_put(sharded.case.arguments(), sharded.argument_shardings)
+    step = sharded.shard_map(lambda *inputs: list(sharded.case.function(*inputs)))
+    compiled = compile_for(step, *inputs, donate_argnums=(1, 2))
+    shard = inputs[1].addressable_shards[0].data
+    assert compiled.memory_analysis().alias_size_in_bytes == 2 * shard.nbytes
+    assert compiled.memory_analysis().temp_size_in_bytes < shard.nbytes
+    assert_all_close(compiled(*inputs), expected_of(sharded.case))
+
+
+def test_vmap_with_an_spmd_axis_name():
+    mapped = jax.vmap(functools.partial(apply_rope, layout="shd"), spmd_axis_name="data")
+    check(Sharded(Case(mapped, "bshd", data=CASES["rope"].data), "auto", make_mesh("auto"), EVERYTHING))
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
+@pytest.mark.parametrize(
+    "name", ["norm", "tables", "qkv_grouped", "wall_x_angles", "apex_thd", "apex_2d", "llmc", "boostr"]
+)
+def test_eagerly_with_gradients(name, mode):
+    sharded = Sharded.named(name, mode)
+    with jax.set_mesh(sharded.mesh):
+        arguments = jax.device_put(sharded.case.arguments(), sharded.argument_shardings)
+        actual = sharded.case.forward_and_backward()(*arguments)
+    assert_all_close(actual, expected_of(sharded.case))
 
 
 def test_a_replicated_array_varies_wherever_its_positions_do():
