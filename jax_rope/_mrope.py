@@ -122,7 +122,7 @@ def _sequence_positions(types: np.ndarray, pending: dict[int, deque], row: int) 
                 block[0] = np.minimum(block[0].astype(np.float32) * np.float32(step), 2.0**32)
             positions[:, token : token + block.shape[1]] = start + block
             token += block.shape[1]
-            start += block.max() + 1
+            start += int(block.max()) + 1
     return positions
 
 

@@ -229,7 +229,7 @@ class Rope(Record):
             )
         if np.ndim(seq_len):
             raise ValueError(f"seq_len must be a scalar, got shape {np.shape(seq_len)}")
-        if isinstance(seq_len, jax.core.Tracer) or jax.export.is_symbolic_dim(seq_len):
+        if isinstance(seq_len, jax.core.Tracer) or jax.export.is_symbolic_dim(seq_len):  # type: ignore[arg-type]
             return self._frequencies(jnp.asarray(seq_len).astype(jnp.float32))
         return self._frequencies(real(seq_len, "seq_len", at_least=0)).astype(np.float32)
 

@@ -24,8 +24,6 @@ from jax_rope._fields import Record, each, flag, real, whole
 
 __all__ = ["NTK", "Dynamic", "Linear", "Llama3", "LongRope", "Proportional", "Schedule", "YaRN"]
 
-_schedule = dataclasses.dataclass(frozen=True, repr=False)
-
 
 class Schedule(Record, abc.ABC):
     """The base class of the schedules, for annotations and `isinstance`."""
@@ -53,7 +51,7 @@ def _ntk_exponents(pairs: int) -> np.ndarray:
     return -np.arange(pairs) / max(pairs - 1, 1)
 
 
-@_schedule
+@dataclasses.dataclass(frozen=True, repr=False)
 class Linear(Schedule):
     """Position interpolation: every frequency is divided by `factor`.
 
@@ -70,7 +68,7 @@ class Linear(Schedule):
         return frequencies / self.factor
 
 
-@_schedule
+@dataclasses.dataclass(frozen=True, repr=False)
 class NTK(Schedule):
     """Static NTK-aware scaling: theta becomes `theta * alpha ** (R / (R - 2))`.
 
@@ -89,7 +87,7 @@ class NTK(Schedule):
         return frequencies * self.alpha ** _ntk_exponents(len(frequencies))
 
 
-@_schedule
+@dataclasses.dataclass(frozen=True, repr=False)
 class Dynamic(Schedule):
     """`NTK` with `alpha = 1 + factor * (seq_len / original_length - 1)` beyond the original length.
 
@@ -117,7 +115,7 @@ class Dynamic(Schedule):
         return frequencies.astype(dtype) * alpha ** _ntk_exponents(len(frequencies)).astype(dtype)
 
 
-@_schedule
+@dataclasses.dataclass(frozen=True, repr=False)
 class Llama3(Schedule):
     """Llama 3.1's schedule: slow pairs are divided by `factor`, fast ones kept, the rest blended.
 
@@ -146,7 +144,7 @@ class Llama3(Schedule):
         return frequencies * (kept + (1 - kept) / self.factor)
 
 
-@_schedule
+@dataclasses.dataclass(frozen=True, repr=False)
 class YaRN(Schedule):
     """YaRN: a ramp from kept to divided frequencies, and a scale on the rotated channels.
 
@@ -220,7 +218,7 @@ class YaRN(Schedule):
         return self._magnitude(self.mscale_all_dim or 0) ** 2
 
 
-@_schedule
+@dataclasses.dataclass(frozen=True, repr=False)
 class LongRope(Schedule):
     """LongRoPE (Phi-3): one divisor for each pair, from one list for short contexts and one for long.
 
@@ -275,7 +273,7 @@ class LongRope(Schedule):
         return math.sqrt(1 + math.log(max(self.factor, 1), self.original_length))
 
 
-@_schedule
+@dataclasses.dataclass(frozen=True, repr=False)
 class Proportional(Schedule):
     """Gemma-4's p-RoPE: only the fastest pairs turn, and the rest get frequency zero.
 

@@ -54,7 +54,7 @@ def column_block_then_row_block(dim: int, theta: float, sections: Sequence[int])
 
 def column_and_row_in_turn(dim: int, theta: float, sections: Sequence[int]) -> Fields:
     frequencies = [frequency for frequency in _frequencies(dim // 2, theta) for _ in range(2)]
-    return {"axes": (1, 0) * _pairs_per_axis(dim), "frequencies": frequencies}
+    return {"axes": (1, 0) * _pairs_per_axis(dim), "frequencies": frequencies, "theta": Rope.theta}
 
 
 def even_rows_then_odd_columns(dim: int, theta: float, sections: Sequence[int]) -> Fields:

@@ -56,13 +56,12 @@ def build(config: Config, family: Family, parameters: Config, overrides: Config)
 
 def _head_dim(config: Config, family: Family) -> int:
     keys = family.spellings("head_dim")
-    splits = family.null_head_dim_splits and keys[0] in config
-    head_dim = read(config, keys, whole, None if splits else family.head_dim, at_least=1)
-    if head_dim is not None:
+    stated = read(config, keys, whole, None, at_least=1) if keys else None
+    default = None if family.null_head_dim_splits and "head_dim" in config else family.head_dim
+    if head_dim := stated or (default(config) if callable(default) else default):
         return head_dim
     hidden_size = read(config, family.spellings("hidden_size"), whole, at_least=1)
-    heads = read(config, family.spellings("num_attention_heads"), whole, at_least=1)
-    return family.attention_width * hidden_size // heads
+    return hidden_size // read(config, family.spellings("num_attention_heads"), whole, at_least=1)
 
 
 def _rotary_width(config: Config, family: Family, parameters: Config, head_dim: int) -> int:

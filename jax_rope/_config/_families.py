@@ -7,6 +7,7 @@ from jax_rope._config import _rules as rules
 from jax_rope._config._family import Family
 from jax_rope._config._rules import FULL, SLIDING
 
+NO_HEAD_DIM: dict[str, tuple[str, ...]] = {"head_dim": ()}  # The width is hidden / heads, whatever is stated.
 INTERLEAVED = Family(pairing="interleaved")
 MLA = INTERLEAVED.but(
     head_dim=64, keys={"head_dim": ("qk_rope_head_dim",)}, span="back", latent=True, scales_softmax=True
@@ -81,16 +82,18 @@ GEMMA4 = Family(head_dim=256, layers={SLIDING: _own(1e4), FULL: _own(1e6, 0.25, 
 # Each key lists the model types that share a row.
 _ROWS: dict[str, Family] = {
     # The whole head, half pairing.
-    "arcee chameleon cohere_asr_v2_encoder deepseek_ocr2_encoder deepseek_ocr2_text diffllama": Family(),
+    "arcee chameleon cohere_asr_v2_encoder deepseek_ocr2_encoder diffllama": Family(),
     "doge dots1 esmc eurobert falcon_h1 gradium_phonon_tts granite4_vision_text": Family(),
     "granite_docling_text granitemoe granitemoeshared hyperclovax idefics jais2": Family(),
     "kyutai_speech_to_text lasr_encoder mimi ministral moshi olmo olmo2 olmoe pocket_tts": Family(),
-    "pocket_tts_audio_tokenizer qwen2_moe qwen3_moe starcoder2 unlimited_ocr_text": Family(),
-    "voxtral_realtime_text": Family(),
+    "pocket_tts_audio_tokenizer qwen2_moe qwen3_moe starcoder2 voxtral_realtime_text": Family(),
+    "deepseek_ocr2_text unlimited_ocr_text": Family(keys=NO_HEAD_DIM),
     "aria_text granite llama": Family(omitted_when_nested=_sizes(4096, 32, 2048)),
     "mistral": Family(omitted_when_nested=_sizes(4096, 32, 131072)),
     "qwen2": Family(omitted_when_nested=_sizes(4096, 32, 32768)),
-    "mllama_text_model": Family(theta=5e5, omitted_when_nested=_sizes(4096, 32, 131072)),
+    "mllama_text_model": Family(
+        theta=5e5, omitted_when_nested=_sizes(4096, 32, 131072), layer_rule=rules.self_attention_layers
+    ),
     "nomic_bert": Family(theta=1e3),
     "jina_embeddings_v3": Family(theta=2e4),
     "gte": Family(theta=1.6e5),
@@ -102,7 +105,8 @@ _ROWS: dict[str, Family] = {
     "seed_oss": Family(head_dim=128, null_head_dim_splits=True),
     "gemma gemma2 t5_gemma_module vaultgemma": Family(head_dim=256),
     "muse_glimmer_assistant": Family(theta=5e5, head_dim=128),
-    "minicpm5_moe molmo3_text": Family(theta=5e6, head_dim=128),
+    "molmo3_text": Family(theta=5e6, head_dim=128),
+    "minicpm5_moe": Family(theta=5e6, head_dim=128, null_head_dim_splits=True),
     "hy_v3": Family(theta=11_158_840.0, head_dim=128),
     "jetmoe": Family(head_dim=128, keys={"head_dim": ("kv_channels", "head_dim")}),
     "dbrx": Family(
@@ -122,11 +126,19 @@ _ROWS: dict[str, Family] = {
     ),
     "granitemoehybrid": Family(switched_off=rules.needs("position_embedding_type", "rope")),
     "olmo_hybrid": Family(switched_off=rules.null_theta),
-    "zamba2": Family(attention_width=2, switched_off=rules.needs("use_mem_rope", True)),
+    "zamba2": Family(
+        head_dim=rules.doubled_head,
+        keys={"head_dim": ("attention_head_dim", "head_dim")},
+        switched_off=rules.needs("use_mem_rope", True),
+    ),
     # Scaled by default, or in a way of their own.
     "apertus apertus1p5_text": Family(theta=1.2e7, parameters=_llama3(8)),
     "cwm": Family(theta=1e6, head_dim=128, parameters=_llama3(16)),
-    "higgs_audio_v2": Family(head_dim=128, parameters=_llama3(32, 0.125, 0.5, 1024) | {"rope_theta": 5e5}),
+    "higgs_audio_v2": Family(
+        head_dim=128,
+        null_head_dim_splits=True,
+        parameters=_llama3(32, 0.125, 0.5, 1024) | {"rope_theta": 5e5},
+    ),
     "gpt_oss": GPT_OSS,
     "openai_privacy_filter": GPT_OSS.but(pairing="interleaved"),
     "ministral3": Family(head_dim=128, parameters=_mistral_yarn(1e6, 16, 16384)),
@@ -136,8 +148,8 @@ _ROWS: dict[str, Family] = {
     ),
     "phimoe": Family(theta=1e6, rope_types={"longrope": "longrope_with_mscale"}),
     # Part of the head.
-    "bamba dots3_note_audio_encoder glm4_moe glmasr_encoder nemotron": Family(partial=0.5),
-    "persimmon phi recurrent_gemma": Family(partial=0.5),
+    "bamba glm4_moe glmasr_encoder nemotron persimmon phi recurrent_gemma": Family(partial=0.5),
+    "dots3_note_audio_encoder": Family(partial=0.5, keys=NO_HEAD_DIM),
     "stablelm": Family(partial=0.25),
     "nemotron3_diarization_audio": Family(partial=1.0),
     "nemotron3_5_transcribe_asr_audio": Family(partial=1.0, parameters={"partial_rotary_factor": 0.5}),
@@ -177,7 +189,7 @@ _ROWS: dict[str, Family] = {
     "minicpm3": MLA.but(head_dim=32, pairing="half"),
     "longcat_flash": MLA.but(theta=1e7),
     "bailing_hybrid": MLA.but(
-        parameters={"rope_theta": 6e6},
+        theta=6e6,
         keys={**MLA.keys, "max_position_embeddings": ("model_max_length", "max_position_embeddings")},
     ),
     "dots3_note_text": MLA.but(
@@ -188,12 +200,14 @@ _ROWS: dict[str, Family] = {
             FULL: {},
             SLIDING: {
                 "theta": 5e4,
+                "head_dim": rules.sliding_tail,
                 "keys": {"rope_theta": ("swa_rope_theta",), "head_dim": ("swa_qk_rope_head_dim",)},
             },
         },
     ),
     # Some layers have no RoPE.
-    "afmoe flint kolibri1_1 lara_mini": SLIDING_ONLY.but(head_dim=128),
+    "afmoe flint lara_mini": SLIDING_ONLY.but(head_dim=128),
+    "kolibri1_1": SLIDING_ONLY.but(head_dim=128, layers={SLIDING: {}, FULL: {}, "indexed_attention": {}}),
     "cohere2": SLIDING_ONLY.but(pairing="interleaved", omitted_when_nested=_sizes(8192, 64, 8192)),
     "cohere2_moe": SLIDING_ONLY.but(
         pairing="interleaved", head_dim=128, layer_rule=rules.sliding_and_dense_layers
@@ -207,8 +221,8 @@ _ROWS: dict[str, Family] = {
         layer_rule=rules.listed_or_periodic,
         implied_layer_types=rules.chunked_where_rotated,
     ),
-    "muse_glimmer_text": Family(head_dim=128, layer_rule=rules.nonzero_listed_thetas),
-    "muse_spark_text": Family(
+    "muse_glimmer_text": SLIDING_ONLY.but(head_dim=128, layer_rule=rules.nonzero_listed_thetas),
+    "muse_spark_text": SLIDING_ONLY.but(
         head_dim=64, parameters={"rope_theta": 5e5}, layer_rule=rules.nonzero_listed_thetas
     ),
     "beam": Family(head_dim=128, layers={SLIDING: {}, FULL: {"optional": True}}),
@@ -302,8 +316,10 @@ _ROWS: dict[str, Family] = {
     "pixtral": TOWER.but(arrange=arrangements.even_rows_then_odd_columns),
     "kimi_k25_vision": TOWER.but(arrange=arrangements.column_and_row_in_turn),
     "gemma4_vision": TOWER.but(theta=100.0, head_dim=64, arrange=arrangements.column_block_then_row_block),
-    "llama4_vision_model": TOWER.but(pairing="interleaved", arrange=arrangements.columns_then_rows),
-    "dinov3_vit": TOWER.but(theta=100.0, arrange=arrangements.rows_then_columns_in_turns),
+    "llama4_vision_model": TOWER.but(
+        pairing="interleaved", keys=NO_HEAD_DIM, arrange=arrangements.columns_then_rows
+    ),
+    "dinov3_vit": TOWER.but(theta=100.0, keys=NO_HEAD_DIM, arrange=arrangements.rows_then_columns_in_turns),
 }
 
 FAMILIES = {name: family for names, family in _ROWS.items() for name in names.split()}

@@ -18,7 +18,7 @@ class Layer(NamedTuple):
 class Family:
     # What applies where the config is silent.
     theta: float = 10_000.0
-    head_dim: int | None = None  # None: hidden_size / num_attention_heads
+    head_dim: int | Callable[[Config], int] | None = None  # None: hidden_size / num_attention_heads
     rotary_dim: int | None = None
     original_length: int | None = None  # None: max_position_embeddings
     # For a config with no rope_parameters or rope_scaling at all.
@@ -34,7 +34,6 @@ class Family:
     # The default partial_rotary_factor. None: the family ignores that key unless the rope is scaled.
     partial: float | None = None
     null_head_dim_splits: bool = False  # `"head_dim": null` means hidden / heads, not the default
-    attention_width: int = 1  # the attention's input, in multiples of hidden_size
     reads_rope_interleave: bool = False
     # Returns why this config has no RoPE at all, if so.
     switched_off: Callable[[Config], str | None] | None = None

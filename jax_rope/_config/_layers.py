@@ -21,6 +21,10 @@ _ATTENTION_TYPES = (
     "hybrid",
 )
 _TYPES_WITHOUT_ROPE = ("conv", "linear_attention", "mamba")
+_PARAMETER_KEYS = frozenset(("rope_type", "type", "rope_theta"))
+# Where a config does not count its layers, this many show any pattern among them.
+_ENOUGH_LAYERS = 64
+_ORIGINAL_LENGTH = "original_max_position_embeddings"
 _TOP_LEVEL_PARAMETERS = ("rope_theta", "partial_rotary_factor")
 
 
@@ -37,8 +41,10 @@ class Stack:
     def __init__(self, config: Config, overrides: Config) -> None:
         self.config, self.family = identify(config, pairing_given="pairing" in overrides)
         self.overrides = overrides
-        self.shared, self.by_type = _split_parameters(self.config)
-        self.listed: Sequence[str] = read(self.config, "layer_types", each, (), item=text)
+        self.shared, self.by_type = _split_parameters(self.config, self.family)
+        listed = read(self.config, "layer_types", each, (), item=text)
+        # Dory lists each layer's MLP as well.
+        self.listed: Sequence[str] = [kind for kind in listed if kind != "mlp"]
         if not self.listed and self.family.implied_layer_types:
             self.listed = self.family.implied_layer_types(self.config)
         self.named = [*self.family.layers, *self.by_type]
@@ -58,9 +64,9 @@ class Stack:
         ropes = {layer: self.rope(layer) for layer in layers}
         if kind is None and number is None and not self._may_be_null():
             # Such a model has one rope, which some of its layers skip.
-            ropes = {layer: rope for layer, rope in ropes.items() if rope.dim} or {
-                Layer(): self.rope(Layer())
-            }
+            ropes = {layer: rope for layer, rope in ropes.items() if rope.dim}
+            if not ropes:
+                return self.rope(Layer())
         if len(set(ropes.values())) == 1:
             return next(iter(ropes.values()))
         kinds = _unique(layer.type for layer in ropes)
@@ -90,8 +96,8 @@ class Stack:
         defaults = {} if given else without_nulls(family.parameters)
         top = {name: _top_level(config, family, name, layer) for name in _TOP_LEVEL_PARAMETERS}
         parameters = without_nulls(top) | defaults if family.own_entry else defaults | without_nulls(top)
-        if not self.by_type:  # Phi-3 keeps this outside, and there it wins.
-            given |= without_nulls({key: config.get(key) for key in ["original_max_position_embeddings"]})
+        if not self.by_type and config.get(_ORIGINAL_LENGTH) is not None:
+            given[_ORIGINAL_LENGTH] = config[_ORIGINAL_LENGTH]  # Phi-3 keeps it outside, and there it wins.
         return build(config, family, parameters | given | without_nulls(replaced), self.overrides)
 
     def _specialise(self, kind: str, layer: Layer) -> tuple[Config, Family]:
@@ -118,7 +124,9 @@ class Stack:
         if own is None and (family.optional or (self._may_be_null() and kind in self.by_type)):
             return None
         if family.own_entry:
-            if own is None and (self.by_type or self.shared.keys() - {"rope_type"}):
+            if own is None and (
+                self.by_type or self.shared.keys() & {"rope_theta", "factor", "partial_rotary_factor"}
+            ):
                 raise ValueError(
                     f"this family needs an entry for each layer type, and rope_parameters has no {kind!r}"
                 )
@@ -136,12 +144,12 @@ class Stack:
         return optional or (not self.family.layers and None in self.by_type.values())
 
     def _count(self) -> int:
-        """The number of layers, if the rope can depend on a layer's index and the config gives it; else 0."""
+        """The number of layers, if the rope can depend on a layer's index; else 0."""
         lists = [self.config.get(key) for key in ("layer_rope_theta", "no_rope_layers", "rope_theta")]
         longest = max((len(values) for values in lists if isinstance(values, list | tuple)), default=0)
         if not (longest or self.family.layer_rule or self.config.get("per_layer_config")):
             return 0
-        return read(self.config, "num_hidden_layers", whole, longest)
+        return read(self.config, "num_hidden_layers", whole, longest or _ENOUGH_LAYERS)
 
     def _of_type(self, kind: str) -> list[Layer]:
         valid = _unique([*self.listed, *self.family.layer_aliases, *(self.named or _ATTENTION_TYPES)])
@@ -160,25 +168,28 @@ class Stack:
         return [Layer(kind, number) for kind in kinds]
 
 
-def _split_parameters(config: Config) -> tuple[Config, Mapping[str, Config | None]]:
+def _split_parameters(config: Config, family: Family) -> tuple[Config, Mapping[str, Config | None]]:
     """The parameters for all layers, and those keyed by layer type. rope_scaling replaces its own kind."""
     shared: Config = {}
     by_type: dict[str, Config | None] = {}
     for key in ("rope_parameters", "rope_scaling"):
         parameters = read(config, key, mapping, {})
-        if any(isinstance(value, Mapping) for value in parameters.values()):
-            by_type = {
-                kind: value if value is None else _tidy(value)
-                for kind, value in parameters.items()
-                if isinstance(value, Mapping) or (value is None and not kind.startswith("rope_"))
-            }
-        else:
-            shared = _tidy(parameters) or shared
+        entries = {
+            kind: _tidy(value)
+            for kind, value in parameters.items()
+            if isinstance(value, Mapping) and (kind in family.layers or value.keys() & _PARAMETER_KEYS)
+        }
+        if entries:
+            kinds = (*family.layers, *_ATTENTION_TYPES)
+            by_type = {kind: None for kind in kinds if kind in parameters} | entries
+        elif without_nulls(parameters):
+            shared = _tidy(parameters)
     return shared, by_type
 
 
 def _tidy(parameters: Config) -> Config:
-    tidied = without_nulls(parameters)
+    # A null factor asks YaRN to derive it, whereas a missing one is a mistake.
+    tidied = {key: value for key, value in parameters.items() if value is not None or key == "factor"}
     if "type" in tidied:
         tidied.setdefault("rope_type", tidied.pop("type"))
     return tidied

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from jax_rope._config._families import FAMILIES, REFUSED, UNLISTED, UNLISTED_LATENT
 from jax_rope._config._family import Family
-from jax_rope._config._parents import ALIASES, DEFAULT_TEXT, FIXED_TEXT, FLAT, TOWERS
+from jax_rope._config._parents import ALIASES, DEFAULT_TEXT, FIXED_TEXT, FLAT, TEXT_DEFAULTS, TOWERS
 from jax_rope._config._source import Config, find, mapping, read, text, without_nulls
 
 _NESTING_KEYS = ("text_config", "thinker_config", "vlm_config")
@@ -17,7 +17,7 @@ def identify(config: Config, pairing_given: bool) -> tuple[Config, Family]:
     name, config, nested = _descend(read(config, "model_type", text, None), config, nested=False)
     if name in FAMILIES:
         family = FAMILIES[name]
-    elif pairing_given:
+    elif pairing_given and name not in REFUSED:
         family = UNLISTED if config.get("qk_rope_head_dim") is None else UNLISTED_LATENT
     else:
         raise ValueError(_why_unknown(name, config))
@@ -27,8 +27,13 @@ def identify(config: Config, pairing_given: bool) -> tuple[Config, Family]:
             "Rope.identity()"
         )
     if nested:
-        config = {**config, **family.omitted_when_nested, **without_nulls(config)}
+        config = _with_defaults(config, family.omitted_when_nested)
     return config, family
+
+
+def _with_defaults(config: Config, defaults: Config) -> Config:
+    # Other nulls stay, since a few have a meaning.
+    return {**config, **defaults, **without_nulls(config)}
 
 
 def _descend(name: str | None, config: Config, nested: bool) -> tuple[str | None, Config, bool]:
@@ -37,6 +42,7 @@ def _descend(name: str | None, config: Config, nested: bool) -> tuple[str | None
         parent = name or ""
         child = read(config, _NESTING_KEYS, mapping, None)
         if child is not None:
+            child = _with_defaults(child, TEXT_DEFAULTS.get(parent, {}))
             own_name = read(child, "model_type", text, None)
             return _descend(
                 FIXED_TEXT.get(parent) or own_name or DEFAULT_TEXT.get(parent), child, nested=True

@@ -29,7 +29,6 @@ DEFAULT_TEXT = {
     for names, family in {
         "aya_vision cohere2_vision": "cohere2",
         "kimi_k25": "deepseek_v3",
-        "exaone4_5": "exaone4",
         "paligemma": "gemma",
         "shieldgemma2": "gemma3_text",
         "glm46v glmga": "glm4v_text",
@@ -54,6 +53,12 @@ DEFAULT_TEXT = {
     for name in names.split()
 }
 
+# These put their own values under those of the nested config.
+TEXT_DEFAULTS = {
+    "voxtral": {"rope_theta": 1e8, "head_dim": 128},
+    "voxtral_realtime": {"rope_theta": 1e6, "head_dim": 128},
+}
+
 # Their older files hold the language model's keys at the top level.
 FLAT = ("ernie4_5_vl_moe", "fuyu", "glm4v", "glm4v_moe", "paddleocr_vl", "qwen2_5_vl", "qwen2_vl")
 
@@ -61,4 +66,4 @@ FLAT = ("ernie4_5_vl_moe", "fuyu", "glm4v", "glm4v_moe", "paddleocr_vl", "qwen2_
 TOWERS = {name: f"{name}_vision" for name in FIXED_TEXT if f"{name}_vision" in FAMILIES}
 
 # Other names that transformers accepts.
-ALIASES = {"EvollaModel": "evolla", "kimi_k2": "deepseek_v3"}
+ALIASES = {"EvollaModel": "evolla", "exaone4_5_text": "exaone4", "kimi_k2": "deepseek_v3"}

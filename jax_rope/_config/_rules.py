@@ -1,4 +1,4 @@
-"""Rules by which families leave RoPE out of some layers, or out of the whole model."""
+"""The parts of the family table that need code: mostly, which layers or models have no RoPE."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -73,6 +73,20 @@ def nonzero_listed_thetas(config: Config, layer: Layer) -> Config | None:
 def listed_layers_scaled(config: Config, layer: Layer) -> Config | None:
     scaled = read(config, "rope_scaling_layers", each, None, item=whole)
     return {} if scaled is None or layer.number in scaled else {"rope_type": "default"}
+
+
+def self_attention_layers(config: Config, layer: Layer) -> Config | None:
+    crossing = read(config, "cross_attention_layers", each, range(3, 40, 5), item=whole)
+    return None if layer.number in crossing else {}
+
+
+def doubled_head(config: Config) -> int:
+    """Zamba2 attends over the hidden state joined with the embeddings."""
+    return 2 * read(config, "hidden_size", whole) // read(config, "num_attention_heads", whole, at_least=1)
+
+
+def sliding_tail(config: Config) -> int:
+    return read(config, "swa_head_dim", whole, 256) - read(config, "swa_qk_nope_head_dim", whole, 192)
 
 
 def needs(key: str, value: Any, *, by_default: bool = False) -> Callable[[Config], str | None]:

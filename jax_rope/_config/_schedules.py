@@ -6,7 +6,7 @@ from typing import Any
 
 from jax_rope import scaling
 from jax_rope._config._family import Family
-from jax_rope._config._source import REQUIRED, Config, read, text
+from jax_rope._config._source import REQUIRED, Config, find, read, text
 from jax_rope._fields import each, flag, real, whole
 
 
@@ -19,7 +19,7 @@ class _Settings:
     def get(
         self, key: str, convert: Callable[..., Any] = real, default: Any = REQUIRED, **limits: Any
     ) -> Any:
-        if default is REQUIRED and key not in self.parameters:
+        if default is REQUIRED and self.parameters.get(key) is None:
             raise ValueError(
                 f"rope_type {self.parameters['rope_type']!r} needs {key!r} in the config's rope_parameters "
                 "(or rope_scaling); add it, or pass scaling="
@@ -51,14 +51,13 @@ def _dynamic_or_alpha(settings: _Settings) -> scaling.Schedule:
 
 
 def _llama3(settings: _Settings) -> scaling.Schedule:
-    factors = map(settings.get, ("factor", "low_freq_factor", "high_freq_factor"))
-    factor, low, high = factors
+    factor, low, high = map(settings.get, ("factor", "low_freq_factor", "high_freq_factor"))
     return scaling.Llama3(factor, low, high, settings.original_length())
 
 
 def _yarn(settings: _Settings, attention_factor: float | None = None) -> scaling.Schedule:
     schedule = scaling.YaRN(
-        settings.stretch(),
+        settings.stretch() if "factor" in settings.parameters else settings.get("factor"),
         settings.original_length(),
         beta_fast=settings.get("beta_fast", default=None) or scaling.YaRN.beta_fast,
         beta_slow=settings.get("beta_slow", default=None) or scaling.YaRN.beta_slow,
@@ -136,7 +135,7 @@ def read_schedule(config: Config, family: Family, parameters: Config) -> scaling
             f"rope_type {name!r} is not known; the known ones are {', '.join(_STANDARD)}. To state the "
             "schedule yourself, pass scaling= (or scaling=None with frequencies=)"
         )
-    if "rope_type" not in parameters and parameters.keys() & {"factor", "long_factor"}:
+    if "rope_type" not in parameters and find(parameters, "factor", "long_factor")[1] is not None:
         raise ValueError(
             "the config's rope_parameters (or rope_scaling) has a factor but no 'rope_type'; add it"
         )

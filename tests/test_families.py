@@ -1,0 +1,135 @@
+"""Every accepted family against what transformers' own attention layers did (tools/record_families.py)."""
+
+import contextlib
+import json
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import oracle
+import pytest
+from helpers import run
+
+from jax_rope import Rope, apply_rope, grid_positions
+from jax_rope._config import describe
+from jax_rope._config._families import FAMILIES, REFUSED
+from jax_rope._config._parents import DEFAULT_TEXT, FIXED_TEXT
+
+FIXTURES = Path(__file__).parent / "fixtures"
+CASES = defaultdict(list)
+for line in (FIXTURES / "families.jsonl").read_text().splitlines():
+    recorded = json.loads(line)
+    for family in recorded["families"]:
+        CASES[family].append(recorded | {"config": recorded["config"] | {"model_type": family}})
+PARENTS = json.loads((FIXTURES / "parents.json").read_text())
+
+# These repeat tools/transformers_probe.py.
+POSITIONS = np.array([[1, 37, 610, 5003], [5, 2, 4001, 77], [3, 900, 11, 2500]])
+SEQ_LEN = 5004
+GRID, GRID_TOKENS = (4, 6), [1, 8, 15, 22]
+
+
+def positions_for(config, rope):
+    name = config["model_type"]
+    if "axial" not in FAMILIES[name].rope_types:
+        return POSITIONS[: max(rope.axes) + 1, None] if rope.axes else POSITIONS[0]
+    rows, columns = (6, 6) if name == "llama4_vision_model" else GRID
+    merge = 2 if name.startswith(("qwen", "glm", "ernie")) else 1
+    grid = np.asarray(grid_positions(np.array([[1, rows, columns]]), merge))[:, None, GRID_TOKENS]
+    if name == "dinov3_vit":  # Patch centres in [-1, 1].
+        return ((2 * grid + 1) / np.reshape(GRID, (2, 1, 1)) - 1).astype(np.float32)
+    return grid + 1 if name == "llama4_vision_model" else grid
+
+
+def by_oracle(x, positions, rope):
+    fields = {name: getattr(rope, name) for name in ("dim", "pairing", "span", "blocks", "axes")}
+    return oracle.rotate(x, positions, inv_freq=rope.inv_freq(SEQ_LEN), scale=rope.attention_factor, **fields)
+
+
+def assert_turns_as_recorded(config, rope, seen, turn=by_oracle):
+    if seen is None:
+        assert rope == Rope.identity()
+        return
+    part, channels = slice(seen["start"], seen["start"] + seen["width"]), np.arange(seen["width"])
+    x = np.ones((1, 4, 1, seen["head"]), np.float32)
+    x[..., part] = np.cos(channels**2 + 0.5)
+    positions = positions_for(config, rope)
+    y = np.array(turn(x, positions, rope))[0, :, 0]
+    weights = np.sin(np.outer(channels**2 + 1, [0.7, 1.9])) / np.sqrt(len(channels))
+    error = np.abs(y[:, part] @ weights - np.reshape(seen["digest"], (4, 2)))
+    # transformers forms its angles in float32, so its own error grows with the position.
+    reach = np.abs(positions).reshape(-1, 4).max(axis=0)
+    np.testing.assert_array_less(error.max(axis=1), 5e-6 + 1e-7 * reach)
+    y[:, part] = 1
+    np.testing.assert_array_equal(y, 1)
+    assert rope.softmax_scale_factor == pytest.approx(seen.get("softmax", 1), abs=1e-6)
+
+
+def check(case):
+    config = case["config"]
+    ropes = []
+    for number, (kind, index) in enumerate(case["layers"]):
+        rope = Rope.from_config(config, layer_type=kind, layer=number)
+        if (rope, index) not in ropes:
+            assert_turns_as_recorded(config, rope, None if index is None else case["rotations"][index])
+        ropes.append((rope, index))
+        if kind and "attention" in kind and kind != "linear_attention":
+            with contextlib.suppress(ValueError):  # The index alone may be too little, but never misleads.
+                assert Rope.from_config(config, layer=number) == rope
+    return [rope for rope, _ in ropes]
+
+
+def test_every_accepted_family_has_records():
+    assert set(CASES) == set(FAMILIES)
+    accepted = {name for name, text in (FIXED_TEXT | DEFAULT_TEXT).items() if text not in REFUSED}
+    assert {case["config"]["model_type"] for case in PARENTS} == accepted
+
+
+@pytest.mark.parametrize("family", sorted(CASES))
+def test_each_layer_turns_as_in_transformers(family):
+    for case in CASES[family]:
+        try:
+            ropes = check(case)
+        except (AssertionError, ValueError) as error:
+            error.add_note(f"{case['variant']}: {case['config']}")
+            raise
+        turning = set(ropes) - {Rope.identity()}
+        if len(turning) == 1 and not any(FAMILIES[family].layers.values()):
+            assert {Rope.from_config(case["config"])} == turning
+        if case["variant"] == "sparse_saved":
+            namespace = {}
+            exec(describe(case["config"]), namespace)
+            assert turning <= {value for value in namespace.values() if isinstance(value, Rope)}
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "gemma4_vision", "glm4v_text", "nanochat", "pixtral"])
+def test_the_ops_turn_as_in_transformers(family, implementation):
+    def turn(x, positions, rope):
+        return run(
+            implementation, lambda x, at: apply_rope(x, at, rope, implementation=implementation), x, positions
+        )
+
+    case = next(case for case in CASES[family] if case["variant"] == "sparse")
+    assert_turns_as_recorded(case["config"], Rope.from_config(case["config"]), case["rotations"][0], turn)
+
+
+@pytest.mark.parametrize("wrong", [{"pairing": "half"}, {"theta": 10_001.0}, {"span": "front"}])
+def test_the_records_tell_a_wrong_rope_from_the_right_one(wrong):
+    case = next(case for case in CASES["deepseek_v3"] if case["variant"] == "sparse")
+    with pytest.raises(AssertionError):
+        assert_turns_as_recorded(
+            case["config"], Rope.from_config(case["config"], **wrong), case["rotations"][0]
+        )
+
+
+@pytest.mark.parametrize("case", PARENTS, ids=lambda case: case["config"]["model_type"])
+def test_a_composite_config_gives_its_text_models_rope(case):
+    for kind in set(case["text"].get("layer_types") or [None]):
+        assert Rope.from_config(case["config"], layer_type=kind) == Rope.from_config(
+            case["text"], layer_type=kind
+        )
+
+
+def test_the_docs_list_every_family():
+    page = (Path(__file__).parents[1] / "docs" / "models.md").read_text()
+    assert not [name for name in (*FAMILIES, *REFUSED) if f"`{name}`" not in page]
