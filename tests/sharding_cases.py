@@ -384,9 +384,10 @@ class Sharded:
         ]
         moved = collectives(compiled)
         assert {kind for kind, _ in moved} <= {"all-reduce"}, moved
-        # XLA sums over one mesh axis at a time, and a parameter may serve each activation.
-        assert len(moved) <= len(AXES) * max(len(shards), bool(shards) * len(case.activations.split())), moved
-        assert all(size <= sum(shards) for _, size in moved), (moved, shards)
+        # XLA sums over one mesh axis at a time, and may join arrays. Each activation adds its own sum.
+        sums = max(1, len(case.activations.split()))
+        assert len(moved) <= len(AXES) * max(len(shards), bool(shards) * sums), moved
+        assert all(size <= sums * sum(shards) for _, size in moved), (moved, shards)
 
         arrays = case.results + (case.floats if case.differentiable else [])
         actual = jax.tree.leaves(compiled.output_shardings)

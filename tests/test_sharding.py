@@ -180,14 +180,16 @@ def test_a_cut_that_needs_communication_is_still_right(name, plan, mode):
     ],
     ids=["every_axis", "fewer_tokens_than_devices", "more_tokens_than_devices", "size_one_axis"],
 )
-@pytest.mark.parametrize("op", ["norm", "inv_freq", "tables", "qkv"])
+@pytest.mark.parametrize("op", ["norm", "inv_freq", "tables", "table_rows", "qkv"])
 def test_sizes_that_the_mesh_does_not_divide(op, shape, spec):
     """The padding must reach neither the results nor the sums that make the parameters' gradients."""
     grouped = {"num_heads": shape[2], "packing": "grouped"}
+    rows = integers(shape[:2], high=11)
     function, width, parameter = {
         "norm": (lambda x, w: apply_rope(x, offset=3, norm=RMSNorm(w)), 8, (8,)),
         "inv_freq": (lambda x, f: apply_rope(x, offset=3, inv_freq=f), 8, (4,)),
         "tables": (lambda x, t: apply_rope_tables(x, t, t * t, per="pair"), 8, (11, 4)),
+        "table_rows": (lambda x, t: apply_rope_tables(x, t, t * t, per="pair", positions=rows), 8, (11, 4)),
         "qkv": (
             lambda x, w: sum(
                 apply_rope_qkv(x.reshape(*shape[:2], -1), k_norm=RMSNorm(w), **grouped)[1:], 0.0
