@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import jax
 from jax import Array
 from jax.typing import ArrayLike
 
 from jax_rope._angles import WHOLE_HEAD, RopeArguments, plan_rope, rope_arguments
-from jax_rope._checks import as_floats, known_implementation
+from jax_rope._checks import Implementation, as_floats, known_implementation
 from jax_rope._core.op import Operands
-from jax_rope._core.plan import Angles, Stream, Turn
+from jax_rope._core.plan import Angles, Forms, Stream, Turn
 from jax_rope._core.primitive import evaluate
 from jax_rope._core.rotation import Rotate, plain_part
 from jax_rope._layout import Layout, checked_layout, shared_tokens
@@ -19,7 +19,6 @@ from jax_rope._norm import RMSNorm, checked_norm, plan_norm
 from jax_rope._rope import Rope
 
 Arrays = TypeVar("Arrays")
-Implementation = Literal["native", "xla"] | None
 
 
 def apply_rope(
@@ -52,6 +51,7 @@ def apply_rope(
             `"thd"` is another name for `"shd"`.
         norm: An `RMSNorm` to apply first. For a tuple, one (or `None`) for each array.
         inv_freq: `[R/2]` or `[H, R/2]` in float32 or float64, in place of the rope's own. Differentiable.
+            As everywhere in JAX, float64 stays float64 only with `jax_enable_x64`.
         seq_len: The length that `Dynamic` and `LongRope` scaling depend on. May be traced.
         scale: Multiplies the span. By default `rope.attention_factor`; pass 1.0 to turn cached keys further.
         inverse: Undo the same call: turn by the opposite angle and divide by the scale.
@@ -109,7 +109,8 @@ def rotate_arrays(
         static, weight = plan_norm(norm, array.shape[-1], layout, "norm")
         streams.append((Stream(norm=static),))
         parts.append(plain_part(layout.place(array, layout.letters), [weight]))
-    results = evaluate(Rotate(implementation, turn, tuple(streams), inplace), Operands(angles, tuple(parts)))
+    op = Rotate(implementation, turn, tuple(streams), Forms(layout.form, layout.form), inplace)
+    results = evaluate(op, Operands(angles, tuple(parts)))
     return [layout.restore(result, array) for [result], array in zip(results, arrays, strict=True)]
 
 

@@ -11,17 +11,17 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_rope import _checks
-from jax_rope._angles import WHOLE_HEAD, RopeArguments, plan_rope, rope_arguments
-from jax_rope._apply import Implementation
+from jax_rope._angles import WHOLE_HEAD, RopeArguments, rope_arguments
+from jax_rope._checks import Implementation
 from jax_rope._core import mesh
 from jax_rope._core.cache_write import RotateAndCache
 from jax_rope._core.op import Operands, Part, flatten
-from jax_rope._core.plan import StreamSides
+from jax_rope._core.plan import Forms, Stream, StreamSides
 from jax_rope._core.primitive import bind
-from jax_rope._layout import Layout, Tokens, shared_tokens
+from jax_rope._layout import Layout, Tokens
 from jax_rope._norm import RMSNorm, checked_norm
 from jax_rope._packing import Packing, PackingName, to_groups
-from jax_rope._qkv import layout_with_heads, merge_groups, plan_packed, plan_streams, reorder
+from jax_rope._qkv_plan import layout_with_heads, plan_packed, plan_separate, restore_heads
 from jax_rope._rope import Rope
 
 
@@ -153,46 +153,39 @@ def _apply_and_cache(
 ) -> tuple[Array, Array, Array]:
     layout = Layout("bshd" if "b" in given.letters else "shd")
     if packing is None:
-        shared_tokens(inputs, given.letters, "qkv")
-        inputs = [reorder(array, given.letters, layout.letters) for array in inputs]
-        tokens, heads = Tokens(layout, inputs[0].shape), [array.shape[-2] for array in inputs[:2]]
-        if any(stated not in (None, count) for stated, count in zip(stated_heads, heads, strict=True)):
-            raise ValueError(
-                f"num_heads and num_kv_heads are {stated_heads}, but q and k have {heads}. Leave them out."
-            )
-        widths = [array.shape[-1] for array in inputs[:2]]
-        turn, angles = plan_rope(arguments, tokens, widths, heads)
-        streams, weights = plan_streams([1, 1, 1], norms, widths, layout)
-        arrays, members = [layout.place(array, layout.letters) for array in inputs], [[0], [1], [2]]
+        plan = plan_separate(inputs, arguments, norms, stated_heads, given, layout)
     else:
-        packed, tokens, turn, angles, streams, weights = plan_packed(
-            inputs[0], arguments, norms, packing, given, layout
-        )
-        arrays, members = [packed], [[0, 1, 2]]
+        plan = plan_packed(inputs[0], arguments, norms, packing, given, layout)
+    rows, consecutive = _place_index(index, plan.tokens, paged)
 
-    rows, consecutive = _place_index(index, tokens, paged)
-    sides: list[Any] = [StreamSides(weights[0])]
-    buffers: list[Any] = [None]
-    for i, (cache, letter) in enumerate(zip(caches, "kv", strict=True), 1):
-        source = arrays[i if packing is None else 0]
-        head_shape = (source.shape[-3], streams[i].heads, source.shape[-1])
-        buffers.append(_place_cache(cache.array, letter, head_shape, tokens, paged))
-        sides.append(StreamSides(weights[i], rows, _place_scale(cache.scale, letter, head_shape, layout)))
-    if caches[0].array.shape[:-2] != caches[1].array.shape[:-2]:
-        raise ValueError(
-            f"k_cache and v_cache must have the same rows, got shapes {[c.array.shape for c in caches]}."
-        )
+    def with_cache(
+        cache: _Cache | None, letter: str, source: Array, stream: Stream, side: StreamSides
+    ) -> Any:
+        if cache is None:
+            return side, None
+        head_shape = (source.shape[-3], stream.heads, source.shape[-1])
+        buffer = _place_cache(cache.array, letter, head_shape, plan.tokens, paged)
+        return StreamSides(side.weight, rows, _place_scale(cache.scale, letter, head_shape, layout)), buffer
 
-    def of(values: Sequence[Any], member: list[int]) -> tuple[Any, ...]:
-        return tuple(values[i] for i in member)
+    parts, destinations = [], zip((None, *caches), "qkv", strict=True)
+    for streams, part in zip(plan.streams, plan.parts, strict=True):
+        pairs = [
+            with_cache(*next(destinations), part.arrays, *each)
+            for each in zip(streams, part.sides, strict=True)
+        ]
+        parts.append(Part(part.arrays, *zip(*pairs, strict=True)))
+    shapes = [cache.array.shape for cache in caches]
+    if shapes[0][:-2] != shapes[1][:-2]:
+        raise ValueError(f"k_cache and v_cache must have the same rows, got shapes {shapes}.")
 
-    op = RotateAndCache(
-        implementation, turn, tuple(of(streams, m) for m in members), paged=paged, consecutive=consecutive
+    forms = Forms(plan.form, layout.form, Layout("bshd"[-len(shapes[0]) :]).form)
+    op = RotateAndCache(implementation, plan.turn, plan.streams, forms, paged=paged, consecutive=consecutive)
+    q, *updated = flatten(bind(op, Operands(plan.angles, tuple(parts))))
+    k_cache, v_cache = (
+        mesh.reshape(new, old.array.shape, mesh.spec_of(old.array))
+        for new, old in zip(updated, caches, strict=True)
     )
-    parts = tuple(Part(array, of(sides, m), of(buffers, m)) for array, m in zip(arrays, members, strict=True))
-    q, *updated = flatten(bind(op, Operands(angles, parts)))
-    k_cache, v_cache = (_restore_cache(new, old.array) for new, old in zip(updated, caches, strict=True))
-    return reorder(merge_groups(q, layout), layout.letters, given.letters), k_cache, v_cache
+    return restore_heads(q, layout, given), k_cache, v_cache
 
 
 def _place_index(index: Array, tokens: Tokens, paged: bool) -> tuple[Array, bool]:
@@ -238,7 +231,3 @@ def _place_scale(
             f"{letter}_scale has shape {scale.shape}, but must be a scalar or have shape ({groups * in_group},)."
         )
     return layout.place(to_groups(scale, 0, (groups, in_group, 1)), "hid")
-
-
-def _restore_cache(new: Array, old: Array) -> Array:
-    return mesh.reshape(new, old.shape, mesh.spec_of(old))

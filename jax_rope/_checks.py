@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Collection
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ import numpy as np
 
 INT32 = np.iinfo(np.int32)
 FLOAT_DTYPES = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)))
-IMPLEMENTATIONS = (None, "native", "xla")
+Implementation = Literal["native", "xla"] | None
 
 
 def concrete(value: Any) -> np.ndarray | None:
@@ -88,6 +88,9 @@ def as_positions(value: Any, name: str) -> Any:
             f"{name} must be integers, float32 or float64, got {array.dtype}. Make them as int32 or float32 "
             "from the start: 16-bit floats cannot tell neighbouring positions apart."
         )
+    narrowed = isinstance(array, np.ndarray) and array.dtype != jax.dtypes.canonicalize_dtype(array.dtype)
+    if narrowed and 2**24 < np.abs(array).max(initial=0) < 2**53 and np.array_equal(array, np.rint(array)):
+        return as_integers(array.astype(np.int64), name)  # Without x64, JAX would round these to float32.
     return array
 
 
@@ -127,4 +130,4 @@ def one_of(value: Any, name: str, choices: Collection[str | None]) -> Any:
 
 
 def known_implementation(value: Any) -> str | None:
-    return one_of(value, "implementation", IMPLEMENTATIONS)
+    return one_of(value, "implementation", (None, "native", "xla"))

@@ -1,6 +1,7 @@
 """Moves arrays between a caller's layout and the canonical six dimensions. No step moves any data."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -9,7 +10,7 @@ from jax import Array, lax
 
 from jax_rope._checks import one_of
 from jax_rope._core import mesh
-from jax_rope._core.plan import FIRST_ROW
+from jax_rope._core.plan import FIRST_ROW, Form
 
 LAYOUTS = ("bshd", "bhsd", "sbhd", "shd", "thd", "hsd", "bsd", "sbd", "sd")
 
@@ -46,6 +47,9 @@ class Layout:
         rows = self.letters[:-1]
         return ("" if "b" in rows else "b") + rows + ("" if "h" in rows else "h")
 
+    def without_heads(self) -> "Layout":
+        return Layout(self.letters.replace("h", ""))
+
     def axis(self, letter: str) -> int:
         return FIRST_ROW + self.rows.index(letter)
 
@@ -58,6 +62,13 @@ class Layout:
         order = [letters.index(letter) for letter in canonical if letter in letters]
         missing = [dim for dim, letter in enumerate(canonical) if letter not in letters]
         return lax.expand_dims(jnp.transpose(array, order), missing)
+
+    @property
+    def form(self) -> Form:
+        # A dimension ends at each letter that is present, but inner heads belong with the row before them.
+        canonical = f"a{self.rows}id"
+        ends = [canonical.index(letter) + 1 + (letter == self.rows[-1]) for letter in self.letters]
+        return tuple(end - start for start, end in itertools.pairwise([0, *ends]))
 
     def restore(self, array: Array, like: Array) -> Array:
         """Undo `place` on a result, which takes `like`'s Explicit sharding of the head width."""

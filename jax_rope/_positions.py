@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_rope._apply import Implementation
 from jax_rope._checks import (
     INT32,
+    Implementation,
     as_floats,
     as_integers,
     concrete,
@@ -149,7 +149,7 @@ def _count_patches(grids: np.ndarray, merge: int) -> int:
     if bad.any():
         raise ValueError(
             f"grid_thw[{bad.argmax()}] is {grids[bad.argmax()].tolist()}, but sizes must not be negative, and height and "
-            f"width must be multiples of the merge size, {merge}. Resize or pad that image."
+            f"width must be multiples of merge_size={merge}. Resize or pad that image."
         )
     return sum(frames * height * width for frames, height, width in grids.tolist())
 

@@ -12,7 +12,8 @@ from jax.typing import ArrayLike
 
 from jax_rope import _checks
 from jax_rope._angles import check_span, plan_turn
-from jax_rope._apply import Arrays, Implementation, as_arrays, like, rotate_arrays
+from jax_rope._apply import Arrays, as_arrays, like, rotate_arrays
+from jax_rope._checks import Implementation
 from jax_rope._core.plan import Angles
 from jax_rope._layout import Tokens, checked_layout, shared_tokens
 

@@ -5,6 +5,7 @@ products are exact, so nothing depends on `jax_enable_x64` or on whether the com
 """
 
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -18,36 +19,48 @@ _TURNS_PER_RADIAN = (0x28B, 0xE60, 0xDB9, 0x391, 0x054, 0xA7F)  # 1 / 2π in bas
 
 
 def exact_cos_sin(
-    positions: ArrayLike, frequencies: ArrayLike, offset: ArrayLike | None = None
+    positions: ArrayLike, frequencies: ArrayLike, offset: ArrayLike | None = None, shape: tuple | None = None
 ) -> tuple[Array, Array]:
-    """Return cos and sin of `(positions + offset) * frequencies`, float64 if any of them has 64 bits."""
+    """Return cos and sin of `(positions + offset) * frequencies`, float64 if any of them has 64 bits.
+
+    Broadcasting to `shape` in here makes each gradient a single sum, and so a single all-reduce on a mesh.
+    """
     terms = (positions,) if offset is None else (positions, offset)
     arrays = [jnp.asarray(value) for value in (frequencies, *terms)]
     rank = max(array.ndim for array in arrays)
     arrays = [lax.expand_dims(array, range(rank - array.ndim)) for array in arrays]
     if any(array.dtype.itemsize == 8 for array in arrays):
         arrays = [array.astype(np.float64) for array in arrays]
-    return _cos_sin(arrays[0], tuple(arrays[1:]))
+    return _cos_sin(shape, arrays[0], tuple(arrays[1:]))
 
 
-@jax.custom_jvp
-def _cos_sin(frequencies: Array, terms: tuple[Array, ...]) -> tuple[Array, Array]:
+def _widen(array: Array, shape: tuple | None) -> Array:
+    return array if shape is None else jnp.broadcast_to(array, shape)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _cos_sin(shape: tuple | None, frequencies: Array, terms: tuple[Array, ...]) -> tuple[Array, Array]:
     if frequencies.dtype == np.float64:
-        return _cos_sin_float64(frequencies, sum(terms[1:], terms[0]))
+        cos, sin = _cos_sin_float64(frequencies, sum(terms[1:], terms[0]))
+        return _widen(cos, shape), _widen(sin, shape)
     limbs = _turns_per_position(frequencies)
     phases = [_phase(_pieces(term), limbs) for term in terms]
     angle = sum(phases[1:], phases[0]).astype(np.float32) * (2 * math.pi / 2**32)
     angle = jnp.where(_finite(frequencies, *terms), angle, math.nan)
-    return jnp.cos(angle), jnp.sin(angle)
+    return _widen(jnp.cos(angle), shape), _widen(jnp.sin(angle), shape)
 
 
-def _cos_sin_jvp(primals: tuple, tangents: tuple) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+def _cos_sin_jvp(
+    shape: tuple | None, primals: tuple, tangents: tuple
+) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
     (frequencies, terms), (frequency_tangent, term_tangents) = primals, tangents
-    cos, sin = _cos_sin(frequencies, terms)
+    cos, sin = _cos_sin(shape, frequencies, terms)
     dtype, zero = frequencies.dtype, jax.custom_derivatives.SymbolicZero
-    rates = [tangent * frequencies for tangent in term_tangents if not isinstance(tangent, zero)]
+    rates = [
+        _widen(tangent, shape) * frequencies for tangent in term_tangents if not isinstance(tangent, zero)
+    ]
     if not isinstance(frequency_tangent, zero):
-        rates.append(sum(term.astype(dtype) for term in terms) * frequency_tangent)
+        rates.append(sum(term.astype(dtype) for term in terms) * _widen(frequency_tangent, shape))
     rate = sum(rates[1:], rates[0])
     return (cos, sin), (-sin * rate, cos * rate)
 

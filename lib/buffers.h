@@ -39,12 +39,22 @@ using DTypes = std::initializer_list<DType>;
 
 class Buffer {
  public:
+  using Shape = ffi::Span<const int64_t>;
+
   Buffer(ffi::AnyBuffer buffer, const char* name, DTypes allowed)
       : name(name), data(static_cast<char*>(buffer.untyped_data())), shape_(buffer.dimensions()) {
     const auto is_it = [&](DType candidate) { return xla_type(candidate) == buffer.element_type(); };
     const DType* found = std::find_if(allowed.begin(), allowed.end(), is_it);
     require(found != allowed.end(), *this, " has the unsupported element type ", buffer.element_type());
     dtype = *found;
+  }
+
+  void reshape(Shape shape) {
+    int64_t count = 1, own = 1;
+    for (int64_t size : shape_) own *= size;
+    for (int64_t size : shape) require(size > 0 && !__builtin_mul_overflow(count, size, &count), "'shapes' has a bad size");
+    require(count == own, *this, " does not hold the ", count, " elements that 'shapes' gives it");
+    shape_ = shape;
   }
 
   int rank() const { return static_cast<int>(shape_.size()); }
@@ -81,19 +91,28 @@ class Buffer {
     return dtype == DType::kU32 ? ffi::DataType::U32 : ffi::DataType::S64;
   }
 
-  ffi::Span<const int64_t> shape_;
+  Shape shape_;
 };
 
+// The optional attribute `shapes` gives every operand and then every result another shape, all of one rank.
 struct Call {
   ffi::RemainingArgs args;
   ffi::RemainingRets results;
   ffi::Dictionary attributes;
+  Buffer::Shape shapes = attributes.contains("shapes") ? attribute<Buffer::Shape>("shapes") : Buffer::Shape();
+
+  Buffer shaped(Buffer buffer, size_t number) const {
+    const size_t count = args.size() + results.size(), rank = shapes.size() / count;
+    require(shapes.size() % count == 0, "'shapes' needs equally many sizes for each buffer");
+    if (rank) buffer.reshape({shapes.begin() + number * rank, rank});
+    return buffer;
+  }
 
   Buffer arg(int64_t index, const char* name, DTypes allowed) const {
     require(static_cast<size_t>(index) < args.size(), name, " is operand ", index, " of only ", args.size());
     const auto buffer = args.get<ffi::AnyBuffer>(index);
     require(buffer.has_value(), name, " is not a buffer");
-    return Buffer(*buffer, name, allowed);
+    return shaped(Buffer(*buffer, name, allowed), index);
   }
 
   Buffer result(int64_t index, const char* name, DTypes allowed) const {
@@ -101,7 +120,7 @@ struct Call {
             results.size());
     auto buffer = results.get<ffi::AnyBuffer>(index);
     require(buffer.has_value(), name, " is not a buffer");
-    return Buffer(**buffer, name, allowed);
+    return shaped(Buffer(**buffer, name, allowed), args.size() + index);
   }
 
   template <class T>

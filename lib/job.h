@@ -40,15 +40,8 @@ struct HeadView : View {
   }
 };
 
-// Tokens share out a pool of partial sums of the weight's gradient, laid out with these extents and strides.
-struct SlotPool {
-  int32_t extent[kTokenDims] = {1, 1, 1, 1};
-  View slots;
-
-  JAX_ROPE_INLINE int32_t size() const { return extent[0] * extent[1] * extent[2] * extent[3]; }
-};
-
-JAX_ROPE_INLINE Token token_number(int64_t number, const int32_t (&extent)[kTokenDims]) {
+template <class Integer>
+JAX_ROPE_INLINE Token token_number(Integer number, const int32_t (&extent)[kTokenDims]) {
   Token token;
   for (int d = 0; d < kTokenDims; ++d) {
     token.index[d] = static_cast<int32_t>(number % extent[d]);
@@ -56,6 +49,15 @@ JAX_ROPE_INLINE Token token_number(int64_t number, const int32_t (&extent)[kToke
   }
   return token;
 }
+
+// Tokens share out a pool of partial sums of the weight's gradient, laid out with these extents and strides.
+struct SlotPool {
+  int32_t extent[kTokenDims] = {1, 1, 1, 1};
+  View slots;
+
+  JAX_ROPE_INLINE int32_t size() const { return extent[0] * extent[1] * extent[2] * extent[3]; }
+  JAX_ROPE_INLINE int64_t offset(int32_t slot) const { return slots.offset(token_number(slot, extent)); }
+};
 
 struct Job {
   int32_t extent[kTokenDims];
@@ -70,7 +72,7 @@ struct Job {
   const int32_t* axes;  // For each pair, or for each channel of a per-channel table.
   int32_t axis_count;
   bool transposed, per_channel, lookup, normed, consecutive;
-  double scale, eps, weight_offset;
+  double scale, eps, weight_offset, per_width;
   int64_t position_axis_stride;
   View weight;
 
@@ -88,6 +90,7 @@ struct Job {
   View weight_gradient;  // The pool of each token. Only the first `summed_dims` dimensions share one.
   SlotPool pool;
   int32_t summed_dims;
+  View weight_total;  // If present, a second step adds up each pool into it. The slots are then one after another.
 
   JAX_ROPE_INLINE int64_t tokens() const { return int64_t{extent[0]} * extent[1] * extent[2] * extent[3]; }
 
@@ -97,8 +100,11 @@ struct Job {
     return count;
   }
 
+  JAX_ROPE_INLINE int64_t pools() const { return tokens() / tokens_per_pool(); }
+  JAX_ROPE_INLINE Token first_in_pool(int64_t number) const { return token_number(number * tokens_per_pool(), extent); }
+
   JAX_ROPE_INLINE char* gradient_slot(const Token& token, int32_t slot) const {
-    return weight_gradient.at(token) + pool.slots.offset(token_number(slot, pool.extent));
+    return weight_gradient.at(token) + pool.offset(slot);
   }
 
   // In place, the channels outside the span are already where they belong.
@@ -118,9 +124,8 @@ struct Job {
   }
 
   JAX_ROPE_INLINE double position(const Token& token, int32_t axis) const {
-    const uint64_t added = offset ? fetch(offset.at(token), offset.dtype) : 0;
     const double value = decode_wide(fetch_position(token, axis), positions.dtype);
-    return offset ? value + decode_wide(added, offset.dtype) : value;
+    return offset ? value + decode_wide(fetch(offset.at(token), offset.dtype), offset.dtype) : value;
   }
 
   JAX_ROPE_INLINE bool inside_table(const Token& token) const {
@@ -142,14 +147,10 @@ struct Job {
     return axis * table_axis_stride + table_row(token, axis) * table_columns();
   }
 
-  JAX_ROPE_INLINE uint64_t fetch_cache_index(const Token& token) const {
-    return cache_index ? fetch(cache_index.at(token), cache_index.dtype) : 0;
-  }
-
   // Returns null for a token that is not to be stored.
-  JAX_ROPE_INLINE char* target_of(const Token& token, uint64_t index_bits) const {
+  JAX_ROPE_INLINE char* target_of(const Token& token) const {
     if (!cache_index) return target.at(token);
-    const uint64_t first = decode_integer(index_bits, cache_index.dtype), rows = cache_rows;
+    const uint64_t first = decode_integer(fetch(cache_index.at(token), cache_index.dtype), cache_index.dtype), rows = cache_rows;
     const uint64_t row = first + (consecutive ? sequence_index.offset(token) : 0);
     return first < rows && row < rows ? target.at(token) + row * cache_row_stride : nullptr;
   }
@@ -159,14 +160,6 @@ struct Job {
     return *reinterpret_cast<const float*>(cache_scale.at(token) + cache_scale.head_offset(head, group));
   }
 
-  JAX_ROPE_INLINE uint64_t fetch_weight(const Token& token, int32_t channel) const {
-    return weight ? fetch(weight.at(token) + int64_t{channel} * size_of(weight.dtype), weight.dtype) : 0;
-  }
-
-  template <class Real>
-  JAX_ROPE_INLINE Real decode_weight(uint64_t bits) const {
-    return weight ? decode_float<Real>(bits, weight.dtype) + static_cast<Real>(weight_offset) : 1;
-  }
 };
 
 }  // namespace jax_rope

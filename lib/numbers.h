@@ -109,7 +109,7 @@ JAX_ROPE_INLINE uint8_t to_f8(float value) {
   return choose(magnitude > kFloatInfinity, 0x7F, rounded) | (bits >> 24 & 0x80);
 }
 
-// Reading an element is two steps, so that a GPU thread can start several loads before it waits for any.
+// Returns the bits of one element, for a `decode_` function.
 JAX_ROPE_INLINE uint64_t fetch(const char* address, DType dtype) {
   uint64_t bits = 0;
   if (size_of(dtype) == 4) bits = *reinterpret_cast<const uint32_t*>(address);

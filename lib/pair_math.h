@@ -64,25 +64,24 @@ JAX_ROPE_INLINE PairMix<Real> pair_mix(CosSin<Real> a, CosSin<Real> b, Real scal
 }
 
 template <class Real>
-JAX_ROPE_INLINE Real inverse_rms(Real sum_of_squares, Real per_channel, Real eps) {
+JAX_ROPE_INLINE Real inverse_rms(Real sum_of_squares, Real per_width, Real eps) {
 #ifdef __CUDA_ARCH__
-  return rsqrt(sum_of_squares * per_channel + eps);
+  return rsqrt(sum_of_squares * per_width + eps);
 #else
-  return 1 / std::sqrt(sum_of_squares * per_channel + eps);
+  return 1 / std::sqrt(sum_of_squares * per_width + eps);
 #endif
 }
 
-// The norm's backward pass for one head, from its sums of x * x and of x * weighted, where `weighted` is the
-// cotangent of the norm's result times the weight.
+// The norm's backward pass for one head, from its sums of x * x and of x * cotangent * weight.
 template <class Real>
 struct NormPullback {
   Real inverse, radial;
 
-  JAX_ROPE_INLINE NormPullback(Real sum_of_squares, Real dot, Real per_channel, Real eps)
-      : inverse(inverse_rms(sum_of_squares, per_channel, eps)),
-        radial(dot * per_channel * inverse * inverse * inverse) {}
+  JAX_ROPE_INLINE NormPullback(Real sum_of_squares, Real dot, Real per_width, Real eps)
+      : inverse(inverse_rms(sum_of_squares, per_width, eps)),
+        radial(dot * per_width * inverse * inverse * inverse) {}
 
-  JAX_ROPE_INLINE Real operator()(Real x, Real weighted) const { return weighted * inverse - x * radial; }
+  JAX_ROPE_INLINE Real operator()(Real x, Real cotangent, Real weight) const { return cotangent * inverse * weight - x * radial; }
 };
 
 }  // namespace jax_rope

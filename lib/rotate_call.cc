@@ -76,7 +76,7 @@ class StreamReader {
     job_.positions.dtype = DType::kS64;  // That of the sequence index.
   }
 
-  void append_to(std::vector<Job>& jobs, double eps, double weight_offset) {
+  void append_to(std::vector<StridedStream>& streams, double eps, double weight_offset) {
     attach_rows(kSource, source_, fields_.source_head);
     fields_.cache_index == kAbsent ? read_target() : read_cache();
     if (fields_.turns && settings_.dim) read_span();
@@ -86,7 +86,11 @@ class StreamReader {
     require(
         (fields_.weight_gradient != kAbsent) == (fields_.weight != kAbsent && fields_.norm_input != kAbsent),
         "a weight's gradient goes with a weight and a norm input");
-    if (!source_.empty()) append_jobs(job_, dimensions_, row(settings_.head_row), dim(kInner), jobs);
+    require(fields_.weight_total == kAbsent || fields_.weight_gradient != kAbsent, "a total needs partial sums");
+    if (source_.empty()) return;
+    require(dimensions_[row(settings_.head_row)].size * fields_.heads <= INT32_MAX, source_, " has too many heads");
+    require(streams.empty() || streams[0].dimensions.size() == dimensions_.size(), source_, " differs in rank from the first stream");
+    streams.push_back({job_, std::move(dimensions_)});
   }
 
  private:
@@ -201,7 +205,8 @@ class StreamReader {
     const uint64_t free_dims = bit(kPositionAxis) | (job_.lookup ? bit(kInner) : 0);
     const Buffer cos = attach_side(kCos, angles.cos, "cos", kFloats, job_.table_columns(), free_dims);
     const Buffer sin = attach_side(kSin, angles.sin, "sin", kFloats, job_.table_columns(), free_dims);
-    for (int d = 0; d < cos.rank(); ++d) require(cos.size(d) == sin.size(d), cos, " does not match ", sin);
+    require(cos.size(kPositionAxis) == sin.size(kPositionAxis) && (!job_.lookup || cos.size(kInner) == sin.size(kInner)),
+            cos, " does not match ", sin);
     require(cos.size(kPositionAxis) <= INT32_MAX, cos, " has too many axes");
     job_.axis_count = static_cast<int32_t>(cos.size(kPositionAxis));
     job_.table_axis_stride = cos.stride(kPositionAxis) / size_of(cos.dtype);
@@ -215,6 +220,7 @@ class StreamReader {
   void read_norm(double eps, double weight_offset) {
     job_.normed = true;
     job_.eps = eps;
+    job_.per_width = 1.0 / std::max(job_.width, 1);
     job_.weight_offset = weight_offset;
     if (fields_.weight != kAbsent) {
       attach_side(kWeight, fields_.weight, "the weight", kFloats, job_.width);
@@ -246,6 +252,14 @@ class StreamReader {
         dimensions_[d].stride[kWeightGradient] = sums.size(d) == 1 ? 0 : sums.stride(d);
       }
     }
+    if (fields_.weight_total == kAbsent) return;
+    const Buffer total = call_.result(fields_.weight_total, "the weight's total gradient", kFloats);
+    attach(kWeightTotal, total, job_.width);
+    
+    for (int d = 0; d <= dim(kInner); ++d) {
+      require(total.size(d) == (d < dim(kPositionAxis) ? sums.size(d) : 1) && (d == dim(kInner) || total.size(d) == sums.size(d)), total, " is not the sum of ", sums);
+      dimensions_[d].stride[kWeightTotal] = total.size(d) == 1 ? 0 : total.stride(d);
+    }
   }
 
   const Call& call_;
@@ -261,7 +275,7 @@ void require_results_written(const Call& call, const std::vector<StreamFields>& 
   for (int64_t number = 0; number < static_cast<int64_t>(call.results.size()); ++number) {
     int64_t heads = 0, sums = 0;
     for (const StreamFields& stream : streams) {
-      sums += stream.weight_gradient == number;
+      sums += (stream.weight_gradient == number) + (stream.weight_total == number);
       if (stream.target != number) continue;
       require(stream.target_head == heads, "the streams of result ", number, " must follow one another");
       heads += stream.heads;
@@ -284,13 +298,14 @@ std::vector<Job> read_rotate_call(const Call& call) {
           "'streams' must have ", kStreamFields, " entries for each stream, and 'norms' 2");
   memcpy(streams.data(), numbers.begin(), numbers.size() * sizeof(int64_t));
 
-  std::vector<Job> jobs;
-  jobs.reserve(streams.size());
+  std::vector<StridedStream> strided;
+  strided.reserve(streams.size());
   for (size_t i = 0; i < streams.size(); ++i) {
-    StreamReader(call, settings, streams[i]).append_to(jobs, norms[2 * i], norms[2 * i + 1]);
+    StreamReader(call, settings, streams[i]).append_to(strided, norms[2 * i], norms[2 * i + 1]);
   }
   require_results_written(call, streams);
-  return jobs;
+  const int first_row = strided.empty() ? 0 : static_cast<int>(strided[0].dimensions.size()) + 1 + kFirstRow;
+  return make_jobs(std::move(strided), first_row + static_cast<int>(settings.head_row));
 }
 
 }  // namespace jax_rope

@@ -5,7 +5,7 @@
 //
 // Attributes. Buffers are named by their number, or -1 if absent.
 //   angles        i64[6]    the operands positions, offset, frequencies, cos, sin and axes
-//   streams       i64[12 n] for each stream, the fields of `StreamFields`
+//   streams       i64[13 n] for each stream, the fields of `StreamFields`
 //   norms         f64[2 n]  for each stream, eps and weight_offset
 //   dim, half     i64       the span's width, and the distance from a channel to its partner
 //   seq_row       i64       which row is the sequence
@@ -19,6 +19,7 @@
 //   second consecutive   bool      a cache index is that of the sequence's first token widened       i64[]
 //   optional: for each operand and then each result, a bit for each dimension to be
 //                           treated as having size 1
+//   shapes        i64[]     optional: see `Call`
 #pragma once
 
 #include <vector>
@@ -34,6 +35,7 @@ struct StreamFields {
   int64_t heads, turns, normed, weight;
   int64_t norm_input;       // An operand shaped as the target.
   int64_t weight_gradient;  // A result: partial sums, with slots in place of the inner heads.
+  int64_t weight_total;     // Optionally, a result in any float dtype: the sum over those slots.
   int64_t cache_index, cache_scale;
 };
 

@@ -1,4 +1,4 @@
-// Reduces a stream's buffers, which may have any number of dimensions, to jobs of at most `kTokenDims`.
+// Reduces streams, whose buffers may have any number of dimensions, to jobs of at most `kTokenDims`.
 #pragma once
 
 #include <array>
@@ -22,6 +22,7 @@ enum Role {
   kCos,
   kSin,
   kWeightGradient,
+  kWeightTotal,
   kRoles
 };
 
@@ -32,8 +33,13 @@ struct Dimension {
   std::array<int64_t, kRoles> stride = {};
 };
 
-// `dimensions` are outermost first. `groups` and `inner` number the two that hold heads. `job` is complete
-// but for its extents, head counts and strides.
-void append_jobs(Job job, std::vector<Dimension> dimensions, int groups, int inner, std::vector<Job>& jobs);
+struct StridedStream {
+  Job job;                            // Complete but for its extents, head counts and strides.
+  std::vector<Dimension> dimensions;  // Outermost first. The last holds the heads inside a group.
+};
+
+// The streams have equally many dimensions, of which number `groups` holds their groups of heads. Their tokens are
+// numbered alike, so that a kernel can take several streams of one token together.
+std::vector<Job> make_jobs(std::vector<StridedStream> streams, int groups);
 
 }  // namespace jax_rope

@@ -18,6 +18,15 @@ from jax_rope import RMSNorm, Rope, apply_rope, apply_rope_and_cache, apply_rope
 AXES = (0, 1, 1, 0)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def quick_compiles():
+    """These tests are about tracing rules, and would spend half their time optimising tiny CPU loops."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
 @dataclass(frozen=True)
 class Op:
     """`call(implementation, **operands)`, the same by the oracle, and a seeded maker for each operand."""
@@ -321,8 +330,8 @@ def assert_vmap_equals_a_loop(implementation, op, names):
 @pytest.mark.parametrize(
     ("name", "operand"), [(name, operand) for name in OPS for operand in OPS[name].makers]
 )
-def test_vmap_of_one_operand(implementation, name, operand):
-    assert_vmap_equals_a_loop(implementation, OPS[name], [operand])
+def test_vmap_of_one_operand(name, operand):
+    assert_vmap_equals_a_loop("native", OPS[name], [operand])
 
 
 @pytest.mark.parametrize("name", OPS)

@@ -79,9 +79,12 @@ class RotateAndCache(RotationOp):
     def call(self, operands: Operands) -> Call:
         call = RotateCall()
         for (streams, part), types in zip(self.each_part(operands), self.result_types(operands), strict=True):
-            source, head = call.arg(part.arrays), 0
+            source, head = call.arg(part.arrays, self.forms.array), 0
             for stream, side, cache, aval in zip(streams, part.sides, part.buffers, types, strict=True):
-                target = call.result(aval, reusing=None if cache is None else call.arg(cache))
+                if cache is None:
+                    target = call.result(aval, self.forms.stream)
+                else:
+                    target = call.result(aval, self.forms.cache, reusing=call.arg(cache, self.forms.cache))
                 call.stream(stream, source=source, source_head=head, target=target, **side._asdict())
                 head += stream.heads
         return call.finish(self.turn, operands.shared, paged=self.paged, consecutive=self.consecutive)

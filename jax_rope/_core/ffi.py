@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
@@ -55,17 +55,18 @@ def _emit(call: Call, *, partitioned: bool) -> list[Array]:
 
 
 def launch(call: Call) -> list[Array]:
-    results = _emit(call, partitioned=False)
-    for shape, dtype in dict.fromkeys((results[i].shape, results[i].dtype) for i in call.sums):
-        # One variadic reduction is one kernel; separate sums are one each.
-        alike = [i for i in call.sums if (results[i].shape, results[i].dtype) == (shape, dtype)]
-        zeros = [np.zeros((), dtype)] * len(alike)
-        sums = lax.reduce(
-            [results[i] for i in alike], zeros, lambda a, b: list(map(lax.add, a, b)), [len(shape) - 2]
+    sizes = [size for buffer in (*call.args, *call.results) for size in buffer.shape]
+    passed = call
+    if call.outer_shapes and not any(map(jax.export.is_symbolic_dim, sizes)):
+        shapes = iter(call.outer_shapes)
+        passed = dataclasses.replace(
+            call,
+            args=[arg.reshape(next(shapes)) for arg in call.args],
+            results=[jax.ShapeDtypeStruct(next(shapes), result.dtype) for result in call.results],
+            attributes={**call.attributes, "shapes": np.array(sizes, np.int64)},
         )
-        for i, total in zip(alike, sums, strict=True):
-            results[i] = lax.expand_dims(total, [-2])
-    return results
+    results = zip(_emit(passed, partitioned=False), call.results, strict=True)
+    return [value.reshape(like.shape) for i, (value, like) in enumerate(results) if i not in call.scratch]
 
 
 def launch_partitioned(call: Call, *, devices: int) -> list[Array]:

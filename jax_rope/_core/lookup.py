@@ -16,7 +16,12 @@ def read_rows(table: Array, positions: Array, seq_axis: int) -> Array:
     inside = (positions >= 0) & (positions < table.shape[-2])
     rows = jnp.where(inside, positions, 0).astype(np.int32)
     values = _gather(table.astype(compute_dtype(table.dtype)), rows, seq_axis)
-    return jnp.where(inside.all(POSITION_AXIS, keepdims=True), values, float("nan"))
+    wanted = inside.all(POSITION_AXIS, keepdims=True)
+    # True for every token, but not for the padding of an uneven shard, which XLA's scatter would add to row 0.
+    for dim, size in enumerate(wanted.shape):
+        if isinstance(size, int) and size > 1:
+            wanted &= lax.broadcasted_iota(np.int32, wanted.shape, dim) < size
+    return jnp.where(wanted, values, float("nan"))
 
 
 def _take(array: Array, indices: Array, axis: int = -2) -> Array:

@@ -48,11 +48,14 @@ def _lower(ctx: Any, *values: Any, op: Op, tree: Any, platform: str | None) -> A
     else:
         function = op.composed() or partial(_on_auto_mesh, op, devices)
 
+    def flat_function(*leaves: Any) -> list[Any]:  # Sums over shards are taken in the compute dtype.
+        pairs = zip(flatten(function(tree.unflatten(leaves))), ctx.avals_out, strict=True)
+        return [result.astype(aval.dtype) for result, aval in pairs]
+
     if not keep_types:  # The compiler then infers the sharding of what lies between operands and results.
         ctx = ctx.replace(avals_in=[jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in])
-    with jax.sharding.use_abstract_mesh(_NO_MESH):
-        with jax.sharding.use_abstract_mesh(device_mesh if keep_types else _NO_MESH):
-            results = mlir.lower_fun(lambda *leaves: flatten(function(tree.unflatten(leaves))))(ctx, *values)
+    with jax.sharding.use_abstract_mesh(device_mesh if keep_types else _NO_MESH):
+        results = mlir.lower_fun(flat_function)(ctx, *values)
     return [lower_with_sharding_in_types(ctx, *pair) for pair in zip(results, ctx.avals_out, strict=True)]
 
 

@@ -69,13 +69,15 @@ def _varying(tree: Any) -> frozenset[Any]:
 
 
 def _vary_alike(part: Part, shared: Any) -> Part:
-    wanted = _varying((part, shared))
+    return _vary(part, _varying((part, shared)))
 
+
+def _vary(tree: Any, wanted: frozenset[Any]) -> Any:
     def vary(array: Array) -> Array:
         missing = tuple(sorted(wanted - _varying(array)))
         return lax.pcast(array, missing, to="varying") if missing else array
 
-    return jax.tree.map(vary, part)
+    return jax.tree.map(vary, tree)
 
 
 def _align_specs(op: Op, operands: Operands) -> Operands:
@@ -114,10 +116,15 @@ def _align_specs(op: Op, operands: Operands) -> Operands:
 
 def typed_reference(op: Op, operands: Operands) -> Results:
     """Run `op.reference` on aligned operands, so that it need not know about Explicit axes."""
+    # Cast here, so that a gradient is summed over shards while it is small.
+    alike = _varying(operands.parts[0]).intersection(*map(_varying, operands.parts))
+    operands = operands._replace(shared=_vary(operands.shared, alike))
     if not any(any(spec_of(leaf)) for leaf in jax.tree.leaves(operands)):
         return op.reference(operands)
     mesh = mesh_of(operands)
     types = op.result_types(jax.tree.map(jax.typeof, operands))
     shardings = [[NamedSharding(mesh, PartitionSpec(*spec_of(aval))) for aval in group] for group in types]
     with jax.sharding.use_abstract_mesh(mesh):
-        return jax.sharding.auto_axes(op.reference, axes=mesh.explicit_axes, out_sharding=shardings)(operands)
+        # Without the checkpoint, residuals would leave `auto_axes` with its mesh in their types.
+        function = jax.sharding.auto_axes(op.reference, axes=mesh.explicit_axes, out_sharding=shardings)
+        return jax.checkpoint(function, prevent_cse=False)(operands)

@@ -88,6 +88,12 @@ def why_unusable(platform: str | None) -> str | None:
     return _cuda.why_unusable() or None
 
 
+def status(platform: str) -> str:
+    if reason := why_unusable(platform):
+        return f"unavailable, as {reason}"
+    return f"loaded ({importlib.import_module(f'jax_rope._{platform}').variant()})"
+
+
 def require(platform: str | None) -> None:
     if reason := why_unusable(platform):
         raise ValueError(

@@ -51,6 +51,14 @@ class Call:
     aliases: Mapping[int, int] = dataclasses.field(default_factory=dict)
     sums: Sequence[int] = ()
     """Results that the kernel leaves as partial sums: along axis -2, and any leading axis of size 1."""
+    scratch: Sequence[int] = ()
+    """Results that only the kernel uses."""
+    outer_shapes: Sequence[tuple[Any, ...]] = ()
+    """If given, the shapes in which to pass the args and then the results, where no mesh splits them.
+
+    XLA's CPU backend copies a buffer that is reshaped next to a custom call. These undo the callers' reshapes,
+    and the attribute `shapes` tells the kernel the canonical ones.
+    """
 
 
 @dataclasses.dataclass(frozen=True)

@@ -63,6 +63,16 @@ class Stream:
     norm: Norm | None = None
 
 
+Form = tuple[int, ...]
+"""How a caller's array is shaped: for each of its dimensions, how many canonical ones it spans."""
+
+
+class Forms(NamedTuple):
+    array: Form
+    stream: Form
+    cache: Form = ()
+
+
 class StreamSides(NamedTuple):
     weight: Any = None
     cache_index: Any = None

@@ -43,6 +43,8 @@ class _PositionOp(Op):
     def _locate(self, ends: Array) -> tuple[Array, Array]:
         """Return every token's index and the number of the run that holds it."""
         token = jnp.arange(self.tokens, dtype=np.int32)
+        if jax.export.is_symbolic_dim(ends.shape[0]):  # `searchsorted` needs a constant length.
+            return token, (ends[None] <= token[:, None]).sum(-1, dtype=np.int32)
         return token, jnp.searchsorted(ends, token, side="right")
 
 

@@ -1,6 +1,5 @@
 """The rotation, the norm and the cache write in plain `jax.numpy`, on canonical operands."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,9 +25,9 @@ def rows_for_tokens(turn: Turn, angles: Angles, like: Any) -> Angles:
         return angles
 
     def rows(table: Array) -> Array:
-        if angles.positions is None:
-            return jnp.swapaxes(table[..., : like.shape[turn.seq_axis], :], turn.seq_axis, -2)
-        return read_rows(table, angles.positions, turn.seq_axis)
+        # Slicing the first rows would spread a sharded sequence over the whole table, and exchange rows.
+        positions = sequence_index(turn, like) if angles.positions is None else angles.positions
+        return read_rows(table, positions, turn.seq_axis)
 
     return Angles(cos=rows(angles.cos), sin=rows(angles.sin))
 
@@ -37,10 +36,10 @@ def split_and_rotate(
     turn: Turn, streams: Sequence[Stream], angles: Angles, x: Array, sides: Sequence[StreamSides]
 ) -> list[Array]:
     tables = _cos_sin(turn, angles, x) if turn.dim else None
-    bounds = itertools.pairwise(itertools.accumulate((stream.heads for stream in streams), initial=0))
+    pieces = lax.split(x, [stream.heads for stream in streams], x.ndim - 2)
     results = []
-    for stream, side, (first, end) in zip(streams, sides, bounds, strict=True):
-        heads = _normalise(stream, x[..., first:end, :], side.weight)
+    for stream, side, piece in zip(streams, sides, pieces, strict=True):
+        heads = _normalise(stream, piece, side.weight)
         results.append(
             _rotate(turn, heads, *tables, x.dtype) if tables and stream.turns else heads.astype(x.dtype)
         )
@@ -68,7 +67,8 @@ def _cos_sin(turn: Turn, angles: Angles, x: Array) -> tuple[Array, Array]:
             sequence_index(turn, x) if angles.positions is None else _by_column(turn, angles.positions)
         )
         frequencies = angles.frequencies.astype(dtype) if dtype == np.float64 else angles.frequencies
-        cos, sin = exact_cos_sin(positions, frequencies, angles.offset)
+        shape = (*x.shape[:-2], *frequencies.shape[-2:])
+        cos, sin = exact_cos_sin(positions, frequencies, angles.offset, shape)
     return cos.astype(dtype) * turn.scale, sin.astype(dtype) * turn.scale
 
 
@@ -83,15 +83,20 @@ def _normalise(stream: Stream, heads: Array, weight: Array | None) -> Array:
 def _rotate(turn: Turn, heads: Array, cos: Array, sin: Array, dtype: Any) -> Array:
     def partners(array: Array, count: int) -> list[Array]:
         blocks = array.reshape(*array.shape[:-1], turn.dim // (2 * turn.half), count, turn.half)
-        return [blocks[..., 0, :], blocks[..., count - 1, :]]
+        members = jnp.unstack(blocks, axis=-2)
+        return [members[0], members[-1]]
 
     start = turn.start(heads.shape[-1])
-    a, b = partners(heads[..., start : start + turn.dim].astype(cos.dtype), 2)
+    # Unlike those of slices, a split's gradients are joined rather than added, so they too keep their bits.
+    before, span, after = lax.split(
+        heads, [start, turn.dim, heads.shape[-1] - start - turn.dim], heads.ndim - 1
+    )
+    a, b = partners(span.astype(cos.dtype), 2)
     (cos_a, cos_b), (sin_a, sin_b) = (partners(table, 2 if turn.per_channel else 1) for table in (cos, sin))
     if turn.transposed:
         sin_a, sin_b = -sin_b, -sin_a
     span = jnp.stack([a * cos_a - b * sin_a, b * cos_b + a * sin_b], -2).reshape(*heads.shape[:-1], turn.dim)
-    pieces = heads[..., :start], span, heads[..., start + turn.dim :]
+    pieces = before, span, after
     return jnp.concatenate([piece.astype(dtype) for piece in pieces if piece.shape[-1] != 0], -1)
 
 

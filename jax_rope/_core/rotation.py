@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from jax_rope._core import mesh, reference
 from jax_rope._core.op import Call, Op, Operands, Part, Results
-from jax_rope._core.plan import RANK, Angles, Stream, StreamSides, Turn, compute_dtype
+from jax_rope._core.plan import RANK, Angles, Forms, Stream, StreamSides, Turn, compute_dtype
 from jax_rope._core.primitive import define
 from jax_rope._core.wire import RotateCall
 
@@ -26,10 +26,11 @@ class RotationOp(Op):
     turn: Turn
     streams: tuple[tuple[Stream, ...], ...]
     """For each part, its streams."""
+    forms: Forms
     inplace: bool = False
 
     def as_op(self, cls: type["RotationOp"]) -> Any:
-        return cls(self.implementation, self.turn, self.streams, self.inplace)
+        return cls(self.implementation, self.turn, self.streams, self.forms, self.inplace)
 
     def each_part(self, operands: Operands) -> Iterator[tuple[tuple[Stream, ...], Part]]:
         return zip(self.streams, operands.parts, strict=True)
@@ -75,44 +76,56 @@ class Rotate(RotationOp):
     def call(self, operands: Operands) -> Call:
         call = RotateCall()
         for streams, part in self.each_part(operands):
-            source, head = call.arg(part.arrays), 0
+            source, head = call.arg(part.arrays, self.forms.array), 0
             for stream, side, aval in zip(
                 streams, part.sides, stream_types(streams, part.arrays), strict=True
             ):
-                target = call.result(aval, reusing=source if self.inplace else None)
+                target = call.result(aval, self.forms.stream, reusing=source if self.inplace else None)
                 call.stream(stream, source=source, source_head=head, target=target, weight=side.weight)
                 head += stream.heads
         return call.finish(self.turn, operands.shared)
 
 
 @define("jax_rope_rotate_backward")
+@dataclasses.dataclass(frozen=True)
 class Backward(RotationOp):
     """The backward pass of `Rotate`.
 
-    A part's arrays are the cotangents of its streams and, if it has a norm, its input. Its results are the input's
-    cotangent, then one for each weight, in the compute dtype and not yet summed over `vmap` dimensions.
+    A part's arrays are the cotangents of its streams and, if it has a norm, its input. Its results are the
+    input's cotangent, then one for each weight, not yet summed over `vmap` dimensions. A weight's is in the
+    compute dtype while any sum is still to come, and otherwise in the weight's own.
     """
+
+    sharded: bool = False
+    tiled: bool = False
+
+    def for_shards(self, operands: Operands, *, tiled: bool) -> tuple[Self, Operands]:
+        op, operands = super().for_shards(operands, tiled=tiled)
+        return dataclasses.replace(op, sharded=True, tiled=tiled), operands
 
     def result_types(self, operands: Operands) -> Results:
         return [self._part_types(streams, part) for streams, part in self.each_part(operands)]
 
     def _part_types(self, streams: Sequence[Stream], part: Part) -> list[Any]:
         like = part.first
-        joined = mesh.retyped(
-            like, (*like.shape[:-2], sum(stream.heads for stream in streams), like.shape[-1])
-        )
-        weight_shape = (*like.shape[:-RANK], *[1] * (RANK - 1), like.shape[-1])
-        weight = mesh.retyped(like, weight_shape, compute_dtype(like.dtype))
-        return [joined, *(weight for side in part.sides if side.weight is not None)]
+        types = [
+            mesh.retyped(like, (*like.shape[:-2], sum(stream.heads for stream in streams), like.shape[-1]))
+        ]
+        shape = (*like.shape[:-RANK], *[1] * (RANK - 1), like.shape[-1])
+        for weight in jax.tree.leaves(part.sides):
+            final = weight.shape == shape and not self.sharded
+            types.append(mesh.retyped(like, shape, weight.dtype if final else compute_dtype(like.dtype)))
+        return types
 
     def reference(self, operands: Operands) -> Results:
         return [self._pull_back(streams, operands.shared, part) for streams, part in self.each_part(operands)]
 
     def _pull_back(self, streams: Sequence[Stream], angles: Angles, part: Part) -> list[Any]:
         cotangents, x = part.arrays
-        weight_type = self._part_types(streams, part)[-1]
-        sides = jax.tree.map(
-            lambda w: jnp.broadcast_to(w.astype(weight_type.dtype), weight_type.shape), part.sides
+        weights, tree = jax.tree.flatten(part.sides)
+        types = self._part_types(streams, part)[1:]
+        sides = tree.unflatten(
+            jnp.broadcast_to(w.astype(t.dtype), t.shape) for w, t in zip(weights, types, strict=True)
         )
         if x is None:  # The rotation is linear, so any point will do.
             x = jnp.concatenate(cotangents, -2)
@@ -126,25 +139,20 @@ class Backward(RotationOp):
         for streams, part in self.each_part(operands):
             cotangents, x = part.arrays
             joined, *weight_types = self._part_types(streams, part)
-            sources, norm_input, head = [call.arg(array) for array in cotangents], call.arg(x), 0
-            target = call.result(joined, reusing=sources[0] if self.inplace else None)
+            sources = [call.arg(array, self.forms.stream) for array in cotangents]
+            norm_input, head = call.arg(x, self.forms.array), 0
+            target = call.result(joined, self.forms.array, reusing=sources[0] if self.inplace else None)
             for stream, side, source in zip(streams, part.sides, sources, strict=True):
-                weighted = side.weight is not None
+                fields: dict[str, Any] = {"norm_input": norm_input} if stream.norm else {}
+                if side.weight is not None:
+                    slots, dtype = self._slots(joined), compute_dtype(joined.dtype)
+                    fields |= call.weight_gradient(weight_types.pop(0), slots, dtype, total=not self.tiled)
                 call.stream(
-                    stream,
-                    source=source,
-                    target=target,
-                    target_head=head,
-                    weight=side.weight,
-                    norm_input=norm_input if stream.norm else call.arg(None),
-                    weight_gradient=call.partial_sums(weight_types[0], self._slots(joined))
-                    if weighted
-                    else None,
+                    stream, source=source, target=target, target_head=head, weight=side.weight, **fields
                 )
                 head += stream.heads
-        return call.finish(
-            dataclasses.replace(self.turn, transposed=not self.turn.transposed), operands.shared
-        )
+        transposed = dataclasses.replace(self.turn, transposed=not self.turn.transposed)
+        return call.finish(transposed, operands.shared)
 
     def _slots(self, like: Any) -> Any:
         mapped = math.prod(like.shape[:-RANK])

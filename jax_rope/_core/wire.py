@@ -1,6 +1,8 @@
 """Spells a rotation as the buffers and attributes of the `rotate` handler. `lib/rotate_call.h` reads them."""
 
 import dataclasses
+import itertools
+import math
 from typing import Any
 
 import jax
@@ -8,9 +10,16 @@ import numpy as np
 from jax import Array
 
 from jax_rope._core.op import Call
-from jax_rope._core.plan import FIRST_ROW, Angles, Norm, Stream, Turn
+from jax_rope._core.plan import FIRST_ROW, RANK, Angles, Form, Norm, Stream, Turn
 
-_ABSENT = -1
+ABSENT = -1
+
+
+def _outer_shape(shape: tuple[Any, ...], form: Form | None) -> tuple[Any, ...]:
+    if form is None:  # Dimensions of size 1 are what makes XLA copy an operand that it only reads.
+        return tuple(size for size in shape if size != 1)
+    sizes = iter(shape[-RANK:])
+    return (*shape[:-RANK], *(math.prod(itertools.islice(sizes, count)) for count in form))
 
 
 @dataclasses.dataclass
@@ -19,28 +28,33 @@ class RotateCall:
 
     args: list[Array] = dataclasses.field(default_factory=list)
     results: list[jax.ShapeDtypeStruct] = dataclasses.field(default_factory=list)
+    arg_shapes: list[tuple[Any, ...]] = dataclasses.field(default_factory=list)
+    result_shapes: list[tuple[Any, ...]] = dataclasses.field(default_factory=list)
     aliases: dict[int, int] = dataclasses.field(default_factory=dict)
     sums: list[int] = dataclasses.field(default_factory=list)
+    scratch: list[int] = dataclasses.field(default_factory=list)
     streams: list[int] = dataclasses.field(default_factory=list)
     norms: list[float] = dataclasses.field(default_factory=list)
 
-    def arg(self, array: Any) -> int:
+    def arg(self, array: Any, form: Form | None = None) -> int:
         if array is None:
-            return _ABSENT
+            return ABSENT
         self.args.append(array)
+        self.arg_shapes.append(_outer_shape(array.shape, form))
         return len(self.args) - 1
 
-    def result(self, like: Any, *, reusing: int | None = None) -> int:
+    def result(self, like: Any, form: Form | None = None, *, reusing: int | None = None) -> int:
         self.results.append(jax.ShapeDtypeStruct(like.shape, like.dtype))
+        self.result_shapes.append(_outer_shape(like.shape, form))
         if reusing is not None:
             self.aliases[reusing] = len(self.results) - 1
         return len(self.results) - 1
 
-    def partial_sums(self, like: Any, slots: Any) -> int:
-        self.sums.append(
-            self.result(jax.ShapeDtypeStruct((*like.shape[:-2], slots, like.shape[-1]), like.dtype))
-        )
-        return self.sums[-1]
+    def weight_gradient(self, like: Any, slots: Any, dtype: Any, *, total: bool) -> dict[str, int]:
+        """Add the results for a weight's gradient, and return the arguments of `stream` that name them."""
+        partial = self.result(jax.ShapeDtypeStruct((*like.shape[:-2], slots, like.shape[-1]), dtype))
+        (self.scratch if total else self.sums).append(partial)
+        return {"weight_gradient": partial, "weight_total": self.result(like, (RANK,)) if total else ABSENT}
 
     def stream(
         self,
@@ -51,25 +65,14 @@ class RotateCall:
         source_head: int = 0,
         target_head: int = 0,
         weight: Array | None = None,
-        norm_input: int = _ABSENT,
-        weight_gradient: int | None = None,
+        norm_input: int = ABSENT,
+        weight_gradient: int = ABSENT,
+        weight_total: int = ABSENT,
         cache_index: Array | None = None,
         cache_scale: Array | None = None,
     ) -> None:
-        self.streams += [
-            source,
-            source_head,
-            target,
-            target_head,
-            stream.heads,
-            stream.turns,
-            stream.norm is not None,
-        ]
-        self.streams += [
-            self.arg(weight),
-            norm_input,
-            _ABSENT if weight_gradient is None else weight_gradient,
-        ]
+        self.streams += [source, source_head, target, target_head, stream.heads, stream.turns]
+        self.streams += [stream.norm is not None, self.arg(weight), norm_input, weight_gradient, weight_total]
         self.streams += [self.arg(cache_index), self.arg(cache_scale)]
         self.norms += stream.norm or Norm(0.0, 0.0)
 
@@ -92,4 +95,7 @@ class RotateCall:
             "paged": paged,
             "consecutive": consecutive,
         }
-        return Call("rotate", self.args, self.results, attributes, self.aliases, self.sums)
+        shapes = self.arg_shapes + self.result_shapes
+        return Call(
+            "rotate", self.args, self.results, attributes, self.aliases, self.sums, self.scratch, shapes
+        )

@@ -13,79 +13,69 @@ namespace {
 
 // Below this many elements, waking another thread costs more than it saves.
 constexpr int64_t kElementsPerPiece = 1 << 17;
+constexpr int64_t kMaxPieces = 256;
 // Finding a position costs about as much as turning this many elements.
 constexpr int64_t kElementsPerPosition = 32;
 
-using Pieces = std::vector<std::function<void()>>;
+// Pieces that threads take in turn. Whichever thread finishes the last one runs the closing steps.
+struct Work {
+  std::vector<std::function<void()>> pieces, closing;
+  int64_t elements = 0;
+  std::atomic<size_t> taken = 0, finished = 0;
 
-template <class Problem>
-void add_pieces(Pieces& pieces, void (*kernel)(const Problem&, int64_t, int64_t), const Problem& problem,
-                int64_t tasks, int64_t elements) {
-  const auto shared = std::make_shared<const Problem>(problem);
-  const int64_t step = ceil_div(tasks, std::clamp<int64_t>(elements / kElementsPerPiece, 1, 256));
-  for (int64_t first = 0; first < tasks; first += step) {
-    pieces.push_back([=] { kernel(*shared, first, std::min(first + step, tasks)); });
+  template <class Problem>
+  void add(void (*kernel)(const Problem&, int64_t, int64_t), const Problem& problem, int64_t tasks, int64_t size) {
+    const auto shared = std::make_shared<const Problem>(problem);
+    const int64_t step = ceil_div(tasks, std::clamp<int64_t>(size / kElementsPerPiece, 1, kMaxPieces));
+    for (int64_t first = 0; first < tasks; first += step) {
+      pieces.push_back([=] { kernel(*shared, first, std::min(first + step, tasks)); });
+    }
+    elements += size;
+  }
+
+  void help() {
+    for (size_t i; (i = taken++) < pieces.size();) {
+      pieces[i]();
+      if (++finished < pieces.size()) continue;
+      for (const auto& step : closing) step();
+    }
+  }
+};
+
+void plan_rotate(const Call& call, Work& work) {
+  for (const Job& job : read_rotate_call(call)) {
+    work.add(rotate, job, count_tasks(job), job.tokens() * job.heads * job.width);
+    if (job.weight_total) work.closing.push_back([job] { add_up_slots(job); });
   }
 }
 
-// `plan` fills in the pieces and returns how many elements they cover. Threads then take them in turn, this
-// one too.
-template <class Plan>
-ffi::Future run(ffi::ThreadPool pool, const Plan& plan) {
-  struct Queue {
-    Pieces pieces;
-    std::atomic<size_t> next = 0;
-  };
-  const auto queue = std::make_shared<Queue>();
-  int64_t elements = 0;
-  const ffi::Error error = catch_errors([&] { elements = plan(queue->pieces); });
-  const int64_t wanted = error.success() ? elements / kElementsPerPiece / 2 : 1;
+template <auto kRead, auto kKernel>
+void plan_positions(const Call& call, Work& work) {
+  const auto problem = kRead(call);
+  const int64_t tasks = problem.batch * problem.tokens;
+  work.add(kKernel, problem, tasks, tasks * kElementsPerPosition);
+}
+
+template <void (*kPlan)(const Call&, Work&)>
+ffi::Future handle(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results, ffi::Dictionary attributes) {
+  const auto work = std::make_shared<Work>();
+  const ffi::Error error = catch_errors([&] { kPlan({args, results, attributes}, *work); });
+  const int64_t wanted = error.success() ? work->elements / kElementsPerPiece / 2 : 1;
   const int64_t threads = wanted > 1 ? std::clamp<int64_t>(pool.num_threads(), 1, wanted) : 1;
 
   ffi::CountDownPromise done(threads);
   ffi::Future future(done);
-  const auto work = [queue, done]() mutable {
-    done.CountDown(catch_errors([&] {
-      for (size_t i; (i = queue->next++) < queue->pieces.size();) queue->pieces[i]();
-    }));
-  };
-  if (error.failure()) {
-    done.CountDown(error);
-    return future;
-  }
-  for (int64_t i = 1; i < threads; ++i) pool.Schedule(std::function<void()>(work));
-  std::function<void()>{work}();
+  std::function<void()> help = [work, done]() mutable { done.CountDown(catch_errors([&] { work->help(); })); };
+  for (int64_t i = 1; i < threads; ++i) pool.Schedule(std::function<void()>(help));
+  error.success() ? help() : void(done.CountDown(error));
   return future;
-}
-
-ffi::Future handle_rotate(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results,
-                          ffi::Dictionary attributes) {
-  return run(pool, [&](Pieces& pieces) {
-    int64_t total = 0;
-    for (const Job& job : read_rotate_call({args, results, attributes})) {
-      const int64_t elements = job.tokens() * job.heads * job.width;
-      add_pieces(pieces, rotate, job, count_tasks(job), elements);
-      total += elements;
-    }
-    return total;
-  });
-}
-
-template <auto kRead, auto kKernel>
-ffi::Future handle_positions(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results,
-                             ffi::Dictionary attributes) {
-  return run(pool, [&](Pieces& pieces) {
-    const auto problem = kRead({args, results, attributes});
-    const int64_t tasks = problem.batch * problem.tokens;
-    add_pieces(pieces, kKernel, problem, tasks, tasks * kElementsPerPosition);
-    return tasks * kElementsPerPosition;
-  });
 }
 
 auto binding() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs(); }
 
-constexpr auto handle_packed = handle_positions<read_packed_call, packed_positions>;
-constexpr auto handle_grid = handle_positions<read_grid_call, grid_positions>;
+constexpr auto handle_rotate = handle<plan_rotate>;
+constexpr auto handle_packed = handle<plan_positions<read_packed_call, packed_positions>>;
+constexpr auto handle_grid = handle<plan_positions<read_grid_call, grid_positions>>;
 
 }  // namespace
 

@@ -9,6 +9,9 @@ namespace jax_rope::cpu {
 int64_t count_tasks(const Job& job);
 void rotate(const Job& job, int64_t first_task, int64_t end_task);
 
+// Writes the job's `weight_total`, once all its tasks are done.
+void add_up_slots(const Job& job);
+
 // Names the widest vector instructions that `rotate` uses on this machine.
 const char* instruction_set();
 

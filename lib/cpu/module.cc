@@ -3,5 +3,5 @@
 
 NB_MODULE(_cpu, module) {
   jax_rope::export_handlers(module);
-  module.def("instruction_set", jax_rope::cpu::instruction_set);
+  module.def("variant", jax_rope::cpu::instruction_set);
 }

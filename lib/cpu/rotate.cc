@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <memory>
+#include <vector>
 
 #include "cpu/kernels.h"
 #include "cpu/rows.h"
@@ -52,7 +53,7 @@ class Rotator {
         token.index[0] = first + t;
         prepare(tokens[t] = token, t);
         sources[t] = job_.source.at(token);
-        targets[t] = job_.target_of(token, job_.fetch_cache_index(token));
+        targets[t] = job_.target_of(token);
       }
       for_each_head([&](int32_t head, int32_t group) {
         const int64_t from = job_.source.head_offset(head, group), to = job_.target.head_offset(head, group);
@@ -189,7 +190,7 @@ class Rotator {
     }
     widen(source, from, values, width);
     if (job_.normed) {
-      const Real inverse = inverse_rms<Real>(dot(values, values, width), Real{1} / width, job_.eps);
+      const Real inverse = inverse_rms<Real>(dot(values, values, width), job_.per_width, job_.eps);
       const Real* weight = weights(t);
       for (int64_t c = 0; c < width; ++c) values[c] *= inverse * weight[c];
     }
@@ -208,11 +209,11 @@ class Rotator {
     widen(input, job_.source.dtype, x, width);
     turn_span(turned + job_.start, turned + job_.start, 0);
     for (int64_t c = 0; c < width; ++c) weighted[c] = turned[c] * weight[c];
-    const NormPullback<Real> pull(dot(x, x, width), dot(x, weighted, width), Real{1} / width, job_.eps);
+    const NormPullback<Real> pull(dot(x, x, width), dot(x, weighted, width), job_.per_width, job_.eps);
 #pragma GCC ivdep
     for (int64_t c = 0; c < width; ++c) {
-      sums[c] += turned[c] * x[c] * pull.inverse;
-      weighted[c] = pull(x[c], weighted[c]);
+      sums[c] += turned[c] * pull.inverse * x[c];
+      weighted[c] = pull(x[c], turned[c], weight[c]);
     }
     narrow(weighted, target, job_.target.dtype, width);
   }
@@ -259,12 +260,30 @@ Variant best_variant() {
   return {"baseline", rotate_baseline};
 }
 
+template <class Real>
+void add_up_slots_as(const Job& job) {
+  std::vector<Real> total(job.width);
+  for (int64_t pool = 0; pool < job.pools(); ++pool) {
+    const Token token = job.first_in_pool(pool);
+    const Real* slot = reinterpret_cast<const Real*>(job.weight_gradient.at(token));
+    std::fill(total.begin(), total.end(), Real{0});
+    for (int32_t i = 0; i < job.pool.size(); ++i, slot += job.width) {
+      for (int32_t c = 0; c < job.width; ++c) total[c] += slot[c];
+    }
+    narrow(total.data(), job.weight_total.at(token), job.weight_total.dtype, job.width);
+  }
+}
+
 }  // namespace
+
+void add_up_slots(const Job& job) {
+  job.source.dtype == DType::kF64 ? add_up_slots_as<double>(job) : add_up_slots_as<float>(job);
+}
 
 const char* instruction_set() { return best_variant().name; }
 
 int64_t count_tasks(const Job& job) {
-  if (job.weight_gradient) return job.tokens() / job.tokens_per_pool() * job.pool.size();
+  if (job.weight_gradient) return job.pools() * job.pool.size();
   return job.tokens() / job.extent[0] * ceil_div<int64_t>(job.extent[0], tile_tokens(job));
 }
 

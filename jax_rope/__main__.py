@@ -1,0 +1,71 @@
+"""`python -m jax_rope`: says what is loaded and checks it, or prints the `Rope` of a model's config."""
+
+import argparse
+import importlib.metadata
+import platform
+import sys
+
+import jax
+import numpy as np
+
+import jax_rope
+from jax_rope._checks import Implementation
+from jax_rope._config import describe
+from jax_rope._core import native
+
+_TOLERANCE = 1e-5
+
+
+def _rotation_error(device: jax.Device, implementation: Implementation) -> float:
+    x = np.random.default_rng(0).uniform(-1, 1, (1, 3, 2, 128)).astype(np.float32)
+    positions = np.array([0, 1, 131_071], np.int32)
+    pairs = x[..., :64] + 1j * x[..., 64:].astype(np.float64)
+    expected = pairs * np.exp(1j * positions[:, None, None] * np.float64(jax_rope.Rope(128).inv_freq()))
+    found = jax_rope.apply_rope(jax.device_put(x, device), positions, implementation=implementation)
+    return float(np.abs(np.asarray(found) - np.concatenate([expected.real, expected.imag], -1)).max())
+
+
+def _check(device: jax.Device, implementation: Implementation) -> bool:
+    label = f"{device.platform} ({device.device_kind}), {implementation}"
+    try:
+        error = _rotation_error(device, implementation)
+    except Exception as failure:  # Whatever went wrong is the report, and the other checks should still run.
+        print(f"{label}: FAILED: {failure}")
+        return False
+    print(f"{label}: {'ok' if error < _TOLERANCE else 'FAILED'}, largest error {error:.1e}")
+    return error < _TOLERANCE
+
+
+def _report() -> bool:
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("jax", "jaxlib", "numpy"))
+    print(f"jax_rope {jax_rope.__version__}, {versions}, Python {platform.python_version()}")
+    for name in native.PLATFORMS:
+        print(f"{name.upper()} kernels: {native.status(name)}")
+    passed = []
+    for device in dict.fromkeys([jax.local_devices(backend="cpu")[0], jax.local_devices()[0]]):
+        has_kernels = device.platform == "cpu" or "cuda" in device.client.platform_version.lower()
+        passed += [not has_kernels or _check(device, "native"), _check(device, "xla")]
+    if jax.default_backend() == "cpu":
+        print("JAX sees no GPU. To use one, install 'jax[cuda13]'.")
+    return all(passed)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m jax_rope",
+        description="Check the installed kernels or, given a config, print its Rope as code.",
+    )
+    parser.add_argument("config", nargs="?", help="a model's config.json, or its folder")
+    config = parser.parse_args().config
+    if config is None:
+        return 0 if _report() else 1
+    try:
+        print(describe(config))
+    except (OSError, TypeError, ValueError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,82 @@
+// Channels as a thread holds them: vectors that move in one instruction, made of words of two channels.
+#pragma once
+
+#include <type_traits>
+
+#include "numbers.h"
+
+namespace jax_rope::cuda {
+
+template <DType kDType>
+struct Word {
+  uint32_t bits;
+
+  __device__ __forceinline__ float2 unpack() const {
+    if constexpr (kDType == DType::kF16) return __half22float2(bit_cast<__half2>(bits));
+    return {bit_cast<float>(bits << 16), bit_cast<float>(bits & 0xFFFF0000u)};
+  }
+
+  __device__ __forceinline__ void pack(float2 values) {
+    if constexpr (kDType == DType::kF16) bits = bit_cast<uint32_t>(__float22half2_rn(values));
+    if constexpr (kDType == DType::kBF16) bits = bit_cast<uint32_t>(__float22bfloat162_rn(values));
+  }
+};
+
+template <>
+struct Word<DType::kF32> {
+  float2 values;
+
+  __device__ __forceinline__ float2 unpack() const { return values; }
+  __device__ __forceinline__ void pack(float2 new_values) { values = new_values; }
+};
+
+template <>
+struct Word<DType::kF8> {
+  uint16_t bits;
+
+  __device__ __forceinline__ void pack(float2 values) { bits = to_f8(values.x) | to_f8(values.y) << 8; }
+};
+
+template <DType kElement, int kChannels>
+struct Vector {
+  static constexpr DType kDType = kElement;
+  static constexpr int kSize = kChannels, kWords = kChannels / 2, kBytes = kChannels * size_of(kElement);
+  using Bits = std::conditional_t<kBytes == 16, uint4, std::conditional_t<kBytes == 8, uint2, uint32_t>>;
+  static_assert(sizeof(Bits) == kBytes);
+
+  Word<kElement> words[kWords];
+
+  __device__ __forceinline__ void load(const char* data, uint32_t index) {
+    *this = bit_cast<Vector>(reinterpret_cast<const Bits*>(data)[index]);
+  }
+
+  __device__ __forceinline__ static void prefetch(const char* data, uint32_t index) {
+    asm volatile("prefetch.global.L2 [%0];" : : "l"(reinterpret_cast<const Bits*>(data) + index));
+  }
+
+  __device__ __forceinline__ void store(char* data, uint32_t index) const {
+    reinterpret_cast<Bits*>(data)[index] = bit_cast<Bits>(*this);
+  }
+
+  __device__ __forceinline__ float sum_of_squares() const {
+    float sum = 0;
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) {
+      const float2 x = words[w].unpack();
+      sum += x.x * x.x + x.y * x.y;
+    }
+    return sum;
+  }
+};
+
+// Calls `body` with a value of the vector type that has this dtype and width.
+template <int kBytes, class Body>
+void with_vector(DType dtype, const Body& body) {
+  if (dtype == DType::kBF16) body(Vector<DType::kBF16, kBytes / 2>{});
+  if (dtype == DType::kF16) body(Vector<DType::kF16, kBytes / 2>{});
+  if constexpr (kBytes >= 8) {
+    if (dtype == DType::kF32) body(Vector<DType::kF32, kBytes / 4>{});
+  }
+}
+
+}  // namespace jax_rope::cuda
