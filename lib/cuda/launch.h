@@ -113,6 +113,7 @@ struct Launch {
   // A block of the backward pass is one slot, and loops over its share of its pool's tiles. A tile has threads for
   // `token_rows` tokens, which step through the rest.
   uint32_t token_rows, tiles[kTiledDims - 1], tiles_per_pool, slots;
+  uint32_t queue_start;  // In bytes of shared memory.
   uint32_t prefetch;  // KNOB
   SlotPool pool;
 };
@@ -121,6 +122,9 @@ struct Launch {
 JAX_ROPE_INLINE constexpr uint32_t mix_bytes_per_vector(uint32_t channels) {
   return channels * sizeof(Mix<float>) + (channels > 2 ? 16 : 0);
 }
+
+// In the backward pass, a thread has this many tokens' loads in flight: two vectors each of cotangent and input.
+constexpr int kQueueStages = 3, kVectorsInStage = 4;
 
 // Which kernel runs a `Launch`, and on how many threads.
 struct KernelShape {

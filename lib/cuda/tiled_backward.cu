@@ -1,6 +1,6 @@
-// The backward pass of a norm and rotation. A thread steps through the tokens of one head, loading the next while it
-// works on this one, and keeps running sums of the weight's gradient in registers. The order of every sum is fixed,
-// so each run gives the same bits.
+// The backward pass of a norm and rotation. A thread steps through the tokens of one head, with the next few on
+// their way into shared memory, and keeps running sums of the weight's gradient in registers. The order of every
+// sum is fixed, so each run gives the same bits.
 #include "cuda/kernels.h"
 #include "cuda/mixes.cuh"
 #include "cuda/warp.cuh"
@@ -14,60 +14,71 @@ __device__ __forceinline__ Tile tile_number(const Launch& launch, uint32_t numbe
   return Tile(launch, {{token_tile % launch.tiles[0], outer % launch.tiles[1], outer / launch.tiles[1]}}, head_tile);
 }
 
-template <class Vec, bool kNext>
+// One thread's loads in flight. They land in shared memory, so they take no registers until they are needed.
+template <class Vec, int kStages>
+class LoadQueue {
+ public:
+  __device__ __forceinline__ explicit LoadQueue(const Launch& launch)
+      : first_(reinterpret_cast<char*>(shared_memory) + launch.queue_start + threadIdx.x * Vec::kBytes) {}
+
+  __device__ __forceinline__ void request(uint32_t stage, int array, const char* data, uint32_t row, const Lane& lane) const {
+    Vec::copy_to_shared(place(stage, 2 * array), data, row + lane.a);
+    Vec::copy_to_shared(place(stage, 2 * array + 1), data, row + lane.b);
+  }
+
+  __device__ __forceinline__ void close_stage() const { asm volatile("cp.async.commit_group;" : : : "memory"); }
+
+  __device__ __forceinline__ void wait_for_oldest() const { asm volatile("cp.async.wait_group %0;" : : "n"(kStages - 1) : "memory"); }
+
+  __device__ __forceinline__ void read(uint32_t stage, int array, Share<Vec>& share) const {
+    share.a.load(place(stage, 2 * array), 0);
+    share.b.load(place(stage, 2 * array + 1), 0);
+  }
+
+ private:
+  __device__ __forceinline__ char* place(uint32_t stage, int vector) const {
+    return first_ + (stage * kVectorsInStage + vector) * blockDim.x * Vec::kBytes;
+  }
+
+  char* const first_;
+};
+
+template <class Vec, int kStages>
 class Backward {
  public:
   __device__ __forceinline__ explicit Backward(const Launch& launch)
       : launch_(launch), stream_(stream_of_thread(launch)), lane_(launch, stream_) {}
 
-  // Each thread decodes a few weights into shared memory, rather than all of its own. Absent channels get 0.
-  __device__ __forceinline__ void read_weights(const Tile& tile) {
-#pragma unroll 1
-    for (uint32_t c = own_thread(); stream_.normed && c < stream_.width; c += own_threads()) {
-      Weight weight;
-      weight.fetch(stream_, tile, c);
-      own_memory()[c] = weight.value(stream_);
-    }
-    __syncthreads();
-    const float2* words = reinterpret_cast<const float2*>(own_memory());
-#pragma unroll
-    for (int w = 0; stream_.normed && w < Vec::kWords; ++w) {
-      if (lane_.has_a) weights_.a[w] = words[lane_.a * Vec::kWords + w];
-      if (lane_.has_b) weights_.b[w] = words[lane_.b * Vec::kWords + w];
-    }
-  }
-
-  __device__ __forceinline__ void run(const Tile& tile) {
+  __device__ __forceinline__ void run(const Tile& tile, bool is_first) {
     const Head head(stream_, tile, lane_, 0, 1);
     const uint32_t step = launch_.token_rows, end = head.exists && lane_.token < step ? tile.tokens : 0;
     const auto cursor = [&](const Rows& rows) {
       return Cursor{rows.data, tile.offset(rows.stride, lane_.token) + head.offset(rows), step * rows.stride.along[0]};
     };
     Cursor source = cursor(stream_.source), input = cursor(stream_.norm_input), target = cursor(stream_.target);
-    const auto prefetch = [&](uint32_t token, uint32_t ahead) {
-      if (token + ahead * step >= end) return;
-      Share<Vec>::prefetch(source.data, source.row + ahead * source.step, lane_);
-      if (input.data) Share<Vec>::prefetch(input.data, input.row + ahead * input.step, lane_);
-    };
-    const auto load = [&](uint32_t token, Share<Vec>& cotangent, Share<Vec>& x) {
-      if (token < end) cotangent.load(source.data, source.row, lane_);
-      if (token < end && input.data) x.load(input.data, input.row, lane_);
-      if (launch_.prefetch) prefetch(token, launch_.prefetch);
+    const LoadQueue<Vec, kStages> queue(launch_);
+    const auto request = [&](uint32_t stage, uint32_t token) {
+      if (token < end) queue.request(stage, 0, source.data, source.row, lane_);
+      if (token < end && input.data) queue.request(stage, 1, input.data, input.row, lane_);
+      queue.close_stage();
       source.row += source.step, input.row += input.step;
     };
-    Share<Vec> next_cotangent, next_x;
-#pragma unroll 1
-    for (uint32_t ahead = kNext; ahead < launch_.prefetch; ++ahead) prefetch(lane_.token, ahead);
-    if (kNext) load(lane_.token, next_cotangent, next_x);
-    __syncthreads();  // What shared memory held has now been read.
+#pragma unroll
+    for (uint32_t stage = 0; stage < kStages; ++stage) request(stage, lane_.token + stage * step);
+    if (is_first) read_weights(tile);
+    __syncthreads();  // The weights, or the last tile's mixes, have now been read.
     fill_mixes<Vec, false, false, 4>(launch_, tile);
     __syncthreads();
 #pragma unroll 1
-    for (uint32_t token = lane_.token; token < tile.tokens + lane_.token; token += step, target.row += target.step) {
-      Share<Vec> cotangent = next_cotangent, x = next_x;
-      kNext ? load(token + step, next_cotangent, next_x) : load(token, cotangent, x);
+    for (uint32_t token = lane_.token, stage = 0; token < tile.tokens + lane_.token; token += step) {
+      Share<Vec> cotangent, x;
+      queue.wait_for_oldest();
+      if (token < end) queue.read(stage, 0, cotangent);
+      if (token < end && input.data) queue.read(stage, 1, x);
       if (input.data || lane_.in_span) pull_back(token, token < end, input.data, x, cotangent);
       if (token < end) cotangent.store(target.data, target.row, lane_);
+      request(stage, token + kStages * step);
+      target.row += target.step, stage = stage + 1 < kStages ? stage + 1 : 0;
     }
   }
 
@@ -108,6 +119,23 @@ class Backward {
   }
   __device__ __forceinline__ float* own_memory() const {
     return reinterpret_cast<float*>(shared_memory) + stream_.first_thread * 2 * Vec::kSize;
+  }
+
+  // Each thread decodes a few weights into shared memory, rather than all of its own. Absent channels get 0.
+  __device__ __forceinline__ void read_weights(const Tile& tile) {
+#pragma unroll 1
+    for (uint32_t c = own_thread(); stream_.normed && c < stream_.width; c += own_threads()) {
+      Weight weight;
+      weight.fetch(stream_, tile, c);
+      own_memory()[c] = weight.value(stream_);
+    }
+    __syncthreads();
+    const float2* words = reinterpret_cast<const float2*>(own_memory());
+#pragma unroll
+    for (int w = 0; stream_.normed && w < Vec::kWords; ++w) {
+      if (lane_.has_a) weights_.a[w] = words[lane_.a * Vec::kWords + w];
+      if (lane_.has_b) weights_.b[w] = words[lane_.b * Vec::kWords + w];
+    }
   }
 
   template <bool kInterleaved>
@@ -162,26 +190,32 @@ class Backward {
 
 }  // namespace
 
-template <class Vec, int kRegisters = 128, bool kNext = true>
+template <class Vec, int kRegisters = 112, int kStages = 3>
 __global__ void __maxnreg__(kRegisters) tiled_backward(const __grid_constant__ Launch launch) {
   const uint32_t slot = blockIdx.x % launch.slots, first = blockIdx.x / launch.slots * launch.tiles_per_pool;
-  Backward<Vec, kNext> backward(launch);
-  backward.read_weights(tile_number(launch, first));
+  Backward<Vec, kStages> backward(launch);
 #pragma unroll 1
   for (uint32_t number = slot; number < launch.tiles_per_pool; number += launch.slots) {
-    backward.run(tile_number(launch, first + number));
+    backward.run(tile_number(launch, first + number), number == slot);
   }
   backward.write_sums(tile_number(launch, first), slot);
 }
 
+cudaError_t launch_tiled_old(const Launch& launch, const KernelShape& shape, cudaStream_t stream);  // KNOB
 cudaError_t launch_tiled_backward(const Launch& launch, const KernelShape& shape, cudaStream_t stream) {
   void (*kernel)(Launch) = nullptr;
   const auto choose = [&](auto vector) { kernel = tiled_backward<decltype(vector)>; };
   shape.vector_bytes == 16 ? with_vector<16>(shape.dtype, choose) : with_vector<8>(shape.dtype, choose);
   using V = Vector<DType::kBF16, 8>; const int v = getenv("K_BREGS") ? atoi(getenv("K_BREGS")) : 0;  // KNOB
-  if (v == 1) kernel = tiled_backward<V, 168, true>;  // KNOB
-  if (v == 2) kernel = tiled_backward<V, 128, false>;  // KNOB
-  if (v == 3) kernel = tiled_backward<V, 96, false>;  // KNOB
+  if (v == 1) return launch_tiled_old(launch, shape, stream);  // KNOB
+  if (v == 1122) kernel = tiled_backward<V, 112, 2>;  // KNOB
+  if (v == 1124) kernel = tiled_backward<V, 112, 4>;  // KNOB
+  if (v == 962) kernel = tiled_backward<V, 96, 2>;  // KNOB
+  if (v == 963) kernel = tiled_backward<V, 96, 3>;  // KNOB
+  if (v == 964) kernel = tiled_backward<V, 96, 4>;  // KNOB
+  if (v == 802) kernel = tiled_backward<V, 80, 2>;  // KNOB
+  if (v == 803) kernel = tiled_backward<V, 80, 3>;  // KNOB
+  cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, 160 << 10);  // KNOB
   kernel<<<shape.grid[0], shape.threads, shape.shared_bytes, stream>>>(launch);
   return cudaGetLastError();
 }

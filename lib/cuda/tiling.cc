@@ -147,7 +147,8 @@ class Planner {
     const int64_t blocks = tiles / per_pool * launch_.slots;
     shape_.grid[0] = blocks, shape_.grid[1] = shape_.grid[2] = 1;
     // Shared memory first passes the weights round, and last gathers every thread's sums.
-    shape_.shared_bytes = std::max<uint32_t>(shape_.shared_bytes, shape_.threads * 2 * vector_ * sizeof(float));
+    launch_.queue_start = std::max<uint32_t>(shape_.shared_bytes, shape_.threads * 2 * vector_ * sizeof(float));
+    shape_.shared_bytes = launch_.queue_start + shape_.threads * (knob("K_BREGS", 3) == 1 ? 0 : knob("K_BREGS", 3) % 10) * kVectorsInStage * shape_.vector_bytes;
     return std::max(tiles, blocks) <= INT32_MAX;
   }
 

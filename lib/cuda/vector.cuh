@@ -54,6 +54,17 @@ struct Vector {
     asm volatile("prefetch.global.L2 [%0];" : : "l"(reinterpret_cast<const Bits*>(data) + index));
   }
 
+  // Only starts the copy. It joins the thread's open `cp.async` group.
+  __device__ __forceinline__ static void copy_to_shared(char* to, const char* data, uint32_t index) {
+    const uint32_t address = __cvta_generic_to_shared(to);
+    const Bits* from = reinterpret_cast<const Bits*>(data) + index;
+    if constexpr (kBytes == 16) {
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" : : "r"(address), "l"(from) : "memory");
+    } else {
+      asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" : : "r"(address), "l"(from), "n"(kBytes) : "memory");
+    }
+  }
+
   __device__ __forceinline__ void store(char* data, uint32_t index) const {
     reinterpret_cast<Bits*>(data)[index] = bit_cast<Bits>(*this);
   }

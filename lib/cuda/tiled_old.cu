@@ -1,0 +1,187 @@
+// The backward pass of a norm and rotation. A thread steps through the tokens of one head, loading the next while it
+// works on this one, and keeps running sums of the weight's gradient in registers. The order of every sum is fixed,
+// so each run gives the same bits.
+#include "cuda/kernels.h"
+#include "cuda/mixes.cuh"
+#include "cuda/warp.cuh"
+
+namespace jax_rope::cuda {
+namespace {
+
+__device__ __forceinline__ Tile tile_number(const Launch& launch, uint32_t number) {
+  const uint32_t head_tile = number % launch.head_tiles.value, token_tile = number / launch.head_tiles.value;
+  const uint32_t outer = token_tile / launch.tiles[0];
+  return Tile(launch, {{token_tile % launch.tiles[0], outer % launch.tiles[1], outer / launch.tiles[1]}}, head_tile);
+}
+
+template <class Vec, bool kNext>
+class Backward {
+ public:
+  __device__ __forceinline__ explicit Backward(const Launch& launch)
+      : launch_(launch), stream_(stream_of_thread(launch)), lane_(launch, stream_) {}
+
+  // Each thread decodes a few weights into shared memory, rather than all of its own. Absent channels get 0.
+  __device__ __forceinline__ void read_weights(const Tile& tile) {
+#pragma unroll 1
+    for (uint32_t c = own_thread(); stream_.normed && c < stream_.width; c += own_threads()) {
+      Weight weight;
+      weight.fetch(stream_, tile, c);
+      own_memory()[c] = weight.value(stream_);
+    }
+    __syncthreads();
+    const float2* words = reinterpret_cast<const float2*>(own_memory());
+#pragma unroll
+    for (int w = 0; stream_.normed && w < Vec::kWords; ++w) {
+      if (lane_.has_a) weights_.a[w] = words[lane_.a * Vec::kWords + w];
+      if (lane_.has_b) weights_.b[w] = words[lane_.b * Vec::kWords + w];
+    }
+  }
+
+  __device__ __forceinline__ void run(const Tile& tile) {
+    const Head head(stream_, tile, lane_, 0, 1);
+    const uint32_t step = launch_.token_rows, end = head.exists && lane_.token < step ? tile.tokens : 0;
+    const auto cursor = [&](const Rows& rows) {
+      return Cursor{rows.data, tile.offset(rows.stride, lane_.token) + head.offset(rows), step * rows.stride.along[0]};
+    };
+    Cursor source = cursor(stream_.source), input = cursor(stream_.norm_input), target = cursor(stream_.target);
+    const auto prefetch = [&](uint32_t token, uint32_t ahead) {
+      if (token + ahead * step >= end) return;
+      Share<Vec>::prefetch(source.data, source.row + ahead * source.step, lane_);
+      if (input.data) Share<Vec>::prefetch(input.data, input.row + ahead * input.step, lane_);
+    };
+    const auto load = [&](uint32_t token, Share<Vec>& cotangent, Share<Vec>& x) {
+      if (token < end) cotangent.load(source.data, source.row, lane_);
+      if (token < end && input.data) x.load(input.data, input.row, lane_);
+      if (launch_.prefetch) prefetch(token, launch_.prefetch);
+      source.row += source.step, input.row += input.step;
+    };
+    Share<Vec> next_cotangent, next_x;
+#pragma unroll 1
+    for (uint32_t ahead = kNext; ahead < launch_.prefetch; ++ahead) prefetch(lane_.token, ahead);
+    if (kNext) load(lane_.token, next_cotangent, next_x);
+    __syncthreads();  // What shared memory held has now been read.
+    fill_mixes<Vec, false, false, 4>(launch_, tile);
+    __syncthreads();
+#pragma unroll 1
+    for (uint32_t token = lane_.token; token < tile.tokens + lane_.token; token += step, target.row += target.step) {
+      Share<Vec> cotangent = next_cotangent, x = next_x;
+      kNext ? load(token + step, next_cotangent, next_x) : load(token, cotangent, x);
+      if (input.data || lane_.in_span) pull_back(token, token < end, input.data, x, cotangent);
+      if (token < end) cotangent.store(target.data, target.row, lane_);
+    }
+  }
+
+  __device__ __forceinline__ void write_sums(const Tile& tile, uint32_t slot) const {
+    const bool wanted = stream_.weight_gradient.data;
+    float2* row = reinterpret_cast<float2*>(own_memory() + stream_.lanes.divide(own_thread()) * stream_.width);
+    __syncthreads();
+#pragma unroll
+    for (int w = 0; wanted && w < Vec::kWords; ++w) {
+      if (lane_.has_a) row[lane_.a * Vec::kWords + w] = sums_.a[w];
+      if (lane_.has_b) row[lane_.b * Vec::kWords + w] = sums_.b[w];
+    }
+    __syncthreads();
+    if (!wanted) return;
+    char* to = stream_.weight_gradient.data + tile.offset(stream_.weight_gradient.stride, 0) + launch_.pool.offset(slot);
+    for (uint32_t c = own_thread(); c < stream_.width; c += own_threads()) {
+      float total = 0;
+      for (uint32_t r = 0; r < stream_.lanes.divide(own_threads()); ++r) total += own_memory()[r * stream_.width + c];
+      reinterpret_cast<float*>(to)[c] = total;
+    }
+  }
+
+ private:
+  // A float for each of a lane's channels.
+  struct Floats {
+    float2 a[Vec::kWords] = {}, b[Vec::kWords] = {};
+  };
+
+  struct Cursor {
+    char* data;
+    uint32_t row, step;
+  };
+
+  // Of this thread's stream.
+  __device__ __forceinline__ uint32_t own_thread() const { return threadIdx.x - stream_.first_thread; }
+  __device__ __forceinline__ uint32_t own_threads() const {
+    return ceil_div<uint32_t>(stream_.lanes.value * stream_.head_rows.value * launch_.token_rows, kWarp) * kWarp;
+  }
+  __device__ __forceinline__ float* own_memory() const {
+    return reinterpret_cast<float*>(shared_memory) + stream_.first_thread * 2 * Vec::kSize;
+  }
+
+  template <bool kInterleaved>
+  __device__ __forceinline__ void turn(uint32_t token, Floats& values) const {
+#pragma unroll
+    for (int w = 0; w < Vec::kWords; ++w) {
+      WordMixes<Vec>(launch_, lane_, token, w).template apply<kInterleaved>(values.a[w], values.b[w]);
+    }
+  }
+
+  // Replaces the cotangent with the input's. Under a norm, the whole warp must call it.
+  __device__ __forceinline__ void pull_back(uint32_t token, bool exists, bool normed, const Share<Vec>& x, Share<Vec>& cotangent) {
+    Floats values;
+#pragma unroll
+    for (int w = 0; w < Vec::kWords; ++w) values.a[w] = cotangent.a.words[w].unpack(), values.b[w] = cotangent.b.words[w].unpack();
+    if (exists && lane_.in_span) launch_.angles.half.value == 1 ? turn<true>(token, values) : turn<false>(token, values);
+    if (normed) pull_through_norm(exists, x, values);
+#pragma unroll
+    for (int w = 0; w < Vec::kWords; ++w) cotangent.a.words[w].pack(values.a[w]), cotangent.b.words[w].pack(values.b[w]);
+  }
+
+  __device__ __forceinline__ void pull_through_norm(bool exists, const Share<Vec>& x, Floats& values) {
+    float totals[2] = {x.sum_of_squares(lane_), 0};
+    const auto add_dot = [&](float2 value, float2 weight, float2 x) {
+      totals[1] = fmaf(value.y * weight.y, x.y, fmaf(value.x * weight.x, x.x, totals[1]));
+    };
+#pragma unroll
+    for (int w = 0; w < Vec::kWords; ++w) {
+      add_dot(values.a[w], weights_.a[w], x.a.words[w].unpack());
+      add_dot(values.b[w], weights_.b[w], x.b.words[w].unpack());
+    }
+    sum_over_lanes(totals, stream_.lanes.value);
+    if (!exists) return;
+
+    const NormPullback<float> pull(totals[0], totals[1], stream_.per_width, stream_.eps);
+    const auto finish = [&](float2& value, float2 weight, float2 x, float2& sum) {
+      sum = {sum.x + value.x * pull.inverse * x.x, sum.y + value.y * pull.inverse * x.y};
+      value = {pull(x.x, value.x, weight.x), pull(x.y, value.y, weight.y)};
+    };
+#pragma unroll
+    for (int w = 0; w < Vec::kWords; ++w) {
+      finish(values.a[w], weights_.a[w], x.a.words[w].unpack(), sums_.a[w]);
+      finish(values.b[w], weights_.b[w], x.b.words[w].unpack(), sums_.b[w]);
+    }
+  }
+
+  const Launch& launch_;
+  const Stream& stream_;
+  const Lane lane_;
+  Floats weights_, sums_;
+};
+
+}  // namespace
+
+template <class Vec, int kRegisters = 128, bool kNext = true>
+__global__ void __maxnreg__(kRegisters) tiled_old(const __grid_constant__ Launch launch) {
+  const uint32_t slot = blockIdx.x % launch.slots, first = blockIdx.x / launch.slots * launch.tiles_per_pool;
+  Backward<Vec, kNext> backward(launch);
+  backward.read_weights(tile_number(launch, first));
+#pragma unroll 1
+  for (uint32_t number = slot; number < launch.tiles_per_pool; number += launch.slots) {
+    backward.run(tile_number(launch, first + number));
+  }
+  backward.write_sums(tile_number(launch, first), slot);
+}
+
+cudaError_t launch_tiled_old(const Launch& launch, const KernelShape& shape, cudaStream_t stream) {
+  void (*kernel)(Launch) = nullptr;
+  const auto choose = [&](auto vector) { kernel = tiled_old<decltype(vector)>; };
+  shape.vector_bytes == 16 ? with_vector<16>(shape.dtype, choose) : with_vector<8>(shape.dtype, choose);
+  using V = Vector<DType::kBF16, 8>; const int v = getenv("K_BREGS") ? atoi(getenv("K_BREGS")) : 0;  // KNOB
+  if (v == 2) kernel = tiled_old<V, 128, false>;  // KNOB
+  kernel<<<shape.grid[0], shape.threads, shape.shared_bytes, stream>>>(launch);
+  return cudaGetLastError();
+}
+
+}  // namespace jax_rope::cuda
