@@ -15,9 +15,9 @@
 //   transposed    bool      apply the transpose of the rotation
 //   per_channel   bool      tables have a column for each channel, rather than for each pair
 //   lookup        bool      tables keep their rows in place of the inner heads, and are read at the positions
-//   paged         bool      a cache index counts across a cache's first two rows, rather than along its
-//   second consecutive   bool      a cache index is that of the sequence's first token widened       i64[]
-//   optional: for each operand and then each result, a bit for each dimension to be
+//   paged         bool      a cache index counts across a cache's first two rows, not along its second
+//   consecutive   bool      a cache index is that of the sequence's first token
+//   widened       i64[]     optional: for each operand and then each result, a bit for each dimension to be
 //                           treated as having size 1
 //   shapes        i64[]     optional: see `Call`
 #pragma once

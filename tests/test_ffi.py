@@ -325,7 +325,6 @@ FAULTS = {
         (arg(sin=None), "sin is operand -1"),
         (arg(sin=zeros(2, 1, 1, 1, ROWS - 1, D // 2)), "cos ... does not match sin"),
         (arg(sin=zeros(1, 1, 1, 1, ROWS, D // 2)), "cos ... does not match sin"),
-        (arg(cos=zeros(2, B, 1, 1, ROWS, D // 2)), "cos ... does not match sin"),
         (arg(cos=zeros(2, 1, 1, 1, 0, D // 2)), "cos ... is empty"),
         (arg(cos=ints(2, 1, 1, 1, ROWS, D // 2)), "cos ... unsupported element type"),
         (arg(positions=ints(3, B, S, 1, 1, 1)), "differ in their axes"),

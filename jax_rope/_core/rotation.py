@@ -18,7 +18,7 @@ from jax_rope._core.primitive import define
 from jax_rope._core.wire import RotateCall
 
 # Enough partial sums of a weight's gradient to fill a GPU, and few enough that adding them up costs little.
-_GRADIENT_SLOTS = 1024
+_GRADIENT_SLOTS = 512
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,6 @@
 namespace jax_rope::cuda {
 
 constexpr int kWarp = 32;
-constexpr int kMaxThreads = 448;
 constexpr int kStreams = 3;
 constexpr int kNormedStreams = 2;  // Only the first two may have a norm.
 constexpr int kTiledDims = 3;
@@ -110,11 +109,9 @@ struct Launch {
   Angles angles;
   Stream streams[kStreams];
 
-  // A block of the backward pass is one slot, and loops over its share of its pool's tiles. A tile has threads for
-  // `token_rows` tokens, which step through the rest.
-  uint32_t token_rows, tiles[kTiledDims - 1], tiles_per_pool, slots;
+  // In the backward pass, `blocks_per_pool` blocks share out a pool's tiles and slots. A tile has threads for `token_rows` tokens, which step through the rest.
+  uint32_t token_rows, tiles[kTiledDims - 1], tiles_per_pool, blocks_per_pool;
   uint32_t queue_start;  // In bytes of shared memory.
-  uint32_t prefetch;  // KNOB
   SlotPool pool;
 };
 
@@ -124,14 +121,20 @@ JAX_ROPE_INLINE constexpr uint32_t mix_bytes_per_vector(uint32_t channels) {
 }
 
 // In the backward pass, a thread has this many tokens' loads in flight: two vectors each of cotangent and input.
-constexpr int kQueueStages = 3, kVectorsInStage = 4;
+constexpr int kQueueStages = 4, kVectorsInStage = 4;
+constexpr int kBackwardRegisters = 128;
+
+struct Gpu {
+  int multiprocessors, registers, shared_bytes;  // The last two are one multiprocessor's.
+  int block_shared_bytes;                        // The most that a block can ask for.
+};
 
 // Which kernel runs a `Launch`, and on how many threads.
 struct KernelShape {
   DType dtype;
   int vector_bytes;
   bool quantises, backward;
-  uint32_t threads, grid[3], shared_bytes;
+  uint32_t threads, grid[3], shared_bytes, shared_limit;
 };
 
 // In the forward pass. Less than 64 bytes a thread leaves too few loads in flight, and more spreads them too widely.

@@ -5,10 +5,22 @@
 namespace jax_rope::cuda {
 namespace {
 
+// A failed query surfaces as the launch's error.
+Gpu current_gpu() {
+  int device = 0;
+  cudaGetDevice(&device);
+  const auto query = [&](cudaDeviceAttr attribute) {
+    int value = 0;
+    cudaDeviceGetAttribute(&value, attribute, device);
+    return value;
+  };
+  return {query(cudaDevAttrMultiProcessorCount), query(cudaDevAttrMaxRegistersPerMultiprocessor), query(cudaDevAttrMaxSharedMemoryPerMultiprocessor), query(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
+}
+
 cudaError_t launch_together(const std::vector<Job>& jobs, cudaStream_t stream) {
   if (jobs.empty()) return cudaSuccess;
   Launch launch;
-  const std::optional<KernelShape> shape = plan_launch(jobs, launch);
+  const std::optional<KernelShape> shape = plan_launch(jobs, current_gpu(), launch);
   const cudaError_t error = !shape ? launch_general(jobs, stream)
                                    : (shape->backward ? launch_tiled_backward : launch_tiled_forward)(launch, *shape, stream);
   return error ? error : add_up_slots(jobs, stream);

@@ -7,7 +7,7 @@ namespace jax_rope::cuda {
 namespace {
 
 // A block takes a few channels and spreads the slots over many threads, as the time is all latency.
-constexpr int kChannels = 8, kSlotRows = 64, kLoads = 32;
+constexpr int kChannels = 8, kSlotRows = 64, kLoads = 8;
 
 struct Pools {
   const char* slots;  // [count, slots_in_pool, width]

@@ -76,11 +76,6 @@ struct Share {
     b.load(data, row + lane.b);
   }
 
-  __device__ __forceinline__ static void prefetch(const char* data, uint32_t row, const Lane& lane) {
-    Vec::prefetch(data, row + lane.a);
-    Vec::prefetch(data, row + lane.b);
-  }
-
   __device__ __forceinline__ void store(char* data, uint32_t row, const Lane& lane) const {
     a.store(data, row + lane.a);
     if (lane.has_b) b.store(data, row + lane.b);

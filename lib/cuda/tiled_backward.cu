@@ -15,7 +15,7 @@ __device__ __forceinline__ Tile tile_number(const Launch& launch, uint32_t numbe
 }
 
 // One thread's loads in flight. They land in shared memory, so they take no registers until they are needed.
-template <class Vec, int kStages>
+template <class Vec>
 class LoadQueue {
  public:
   __device__ __forceinline__ explicit LoadQueue(const Launch& launch)
@@ -28,7 +28,7 @@ class LoadQueue {
 
   __device__ __forceinline__ void close_stage() const { asm volatile("cp.async.commit_group;" : : : "memory"); }
 
-  __device__ __forceinline__ void wait_for_oldest() const { asm volatile("cp.async.wait_group %0;" : : "n"(kStages - 1) : "memory"); }
+  __device__ __forceinline__ void wait_for_oldest() const { asm volatile("cp.async.wait_group %0;" : : "n"(kQueueStages - 1) : "memory"); }
 
   __device__ __forceinline__ void read(uint32_t stage, int array, Share<Vec>& share) const {
     share.a.load(place(stage, 2 * array), 0);
@@ -43,7 +43,7 @@ class LoadQueue {
   char* const first_;
 };
 
-template <class Vec, int kStages>
+template <class Vec>
 class Backward {
  public:
   __device__ __forceinline__ explicit Backward(const Launch& launch)
@@ -56,7 +56,7 @@ class Backward {
       return Cursor{rows.data, tile.offset(rows.stride, lane_.token) + head.offset(rows), step * rows.stride.along[0]};
     };
     Cursor source = cursor(stream_.source), input = cursor(stream_.norm_input), target = cursor(stream_.target);
-    const LoadQueue<Vec, kStages> queue(launch_);
+    const LoadQueue<Vec> queue(launch_);
     const auto request = [&](uint32_t stage, uint32_t token) {
       if (token < end) queue.request(stage, 0, source.data, source.row, lane_);
       if (token < end && input.data) queue.request(stage, 1, input.data, input.row, lane_);
@@ -64,7 +64,7 @@ class Backward {
       source.row += source.step, input.row += input.step;
     };
 #pragma unroll
-    for (uint32_t stage = 0; stage < kStages; ++stage) request(stage, lane_.token + stage * step);
+    for (uint32_t stage = 0; stage < kQueueStages; ++stage) request(stage, lane_.token + stage * step);
     if (is_first) read_weights(tile);
     __syncthreads();  // The weights, or the last tile's mixes, have now been read.
     fill_mixes<Vec, false, false, 4>(launch_, tile);
@@ -77,12 +77,12 @@ class Backward {
       if (token < end && input.data) queue.read(stage, 1, x);
       if (input.data || lane_.in_span) pull_back(token, token < end, input.data, x, cotangent);
       if (token < end) cotangent.store(target.data, target.row, lane_);
-      request(stage, token + kStages * step);
-      target.row += target.step, stage = stage + 1 < kStages ? stage + 1 : 0;
+      request(stage, token + kQueueStages * step);
+      target.row += target.step, stage = stage + 1 < kQueueStages ? stage + 1 : 0;
     }
   }
 
-  __device__ __forceinline__ void write_sums(const Tile& tile, uint32_t slot) const {
+  __device__ __forceinline__ void write_sums(const Tile& tile, uint32_t block) const {
     const bool wanted = stream_.weight_gradient.data;
     float2* row = reinterpret_cast<float2*>(own_memory() + stream_.lanes.divide(own_thread()) * stream_.width);
     __syncthreads();
@@ -93,11 +93,15 @@ class Backward {
     }
     __syncthreads();
     if (!wanted) return;
-    char* to = stream_.weight_gradient.data + tile.offset(stream_.weight_gradient.stride, 0) + launch_.pool.offset(slot);
+    char* pool = stream_.weight_gradient.data + tile.offset(stream_.weight_gradient.stride, 0);
+    const uint32_t rows = stream_.lanes.divide(own_threads()), slots = launch_.pool.size();
     for (uint32_t c = own_thread(); c < stream_.width; c += own_threads()) {
       float total = 0;
-      for (uint32_t r = 0; r < stream_.lanes.divide(own_threads()); ++r) total += own_memory()[r * stream_.width + c];
-      reinterpret_cast<float*>(to)[c] = total;
+      for (uint32_t r = 0; r < rows; ++r) total += own_memory()[r * stream_.width + c];
+      // A block's first slot takes its sum, and any others zero.
+      for (uint32_t slot = block; slot < slots; slot += launch_.blocks_per_pool, total = 0) {
+        reinterpret_cast<float*>(pool + launch_.pool.offset(slot))[c] = total;
+      }
     }
   }
 
@@ -190,32 +194,24 @@ class Backward {
 
 }  // namespace
 
-template <class Vec, int kRegisters = 112, int kStages = 3>
-__global__ void __maxnreg__(kRegisters) tiled_backward(const __grid_constant__ Launch launch) {
-  const uint32_t slot = blockIdx.x % launch.slots, first = blockIdx.x / launch.slots * launch.tiles_per_pool;
-  Backward<Vec, kStages> backward(launch);
+template <class Vec>
+__global__ void __maxnreg__(kBackwardRegisters) tiled_backward(const __grid_constant__ Launch launch) {
+  const uint32_t blocks = launch.blocks_per_pool;
+  const uint32_t block = blockIdx.x % blocks, first = blockIdx.x / blocks * launch.tiles_per_pool;
+  Backward<Vec> backward(launch);
 #pragma unroll 1
-  for (uint32_t number = slot; number < launch.tiles_per_pool; number += launch.slots) {
-    backward.run(tile_number(launch, first + number), number == slot);
+  for (uint32_t number = block; number < launch.tiles_per_pool; number += blocks) {
+    backward.run(tile_number(launch, first + number), number == block);
   }
-  backward.write_sums(tile_number(launch, first), slot);
+  backward.write_sums(tile_number(launch, first), block);
 }
 
-cudaError_t launch_tiled_old(const Launch& launch, const KernelShape& shape, cudaStream_t stream);  // KNOB
 cudaError_t launch_tiled_backward(const Launch& launch, const KernelShape& shape, cudaStream_t stream) {
   void (*kernel)(Launch) = nullptr;
   const auto choose = [&](auto vector) { kernel = tiled_backward<decltype(vector)>; };
   shape.vector_bytes == 16 ? with_vector<16>(shape.dtype, choose) : with_vector<8>(shape.dtype, choose);
-  using V = Vector<DType::kBF16, 8>; const int v = getenv("K_BREGS") ? atoi(getenv("K_BREGS")) : 0;  // KNOB
-  if (v == 1) return launch_tiled_old(launch, shape, stream);  // KNOB
-  if (v == 1122) kernel = tiled_backward<V, 112, 2>;  // KNOB
-  if (v == 1124) kernel = tiled_backward<V, 112, 4>;  // KNOB
-  if (v == 962) kernel = tiled_backward<V, 96, 2>;  // KNOB
-  if (v == 963) kernel = tiled_backward<V, 96, 3>;  // KNOB
-  if (v == 964) kernel = tiled_backward<V, 96, 4>;  // KNOB
-  if (v == 802) kernel = tiled_backward<V, 80, 2>;  // KNOB
-  if (v == 803) kernel = tiled_backward<V, 80, 3>;  // KNOB
-  cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, 160 << 10);  // KNOB
+  // Always the same limit, so that launches from several threads cannot lower each other's.
+  cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared_limit);
   kernel<<<shape.grid[0], shape.threads, shape.shared_bytes, stream>>>(launch);
   return cudaGetLastError();
 }

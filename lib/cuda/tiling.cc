@@ -14,7 +14,8 @@ constexpr int kWidestVector = 16;
 // Up to this many threads at one head each, a large GPU runs them all at once, and latency decides.
 constexpr int64_t kFewThreads = 1 << 17;
 constexpr int64_t kUsualThreads = 256, kBackwardThreads = 192, kAngleThreads = 64;
-constexpr int64_t kBackwardSteps = 16, kSlotsWithoutWeight = 1024;
+// Between tiles, a backward block's queue of loads drains and refills. That takes about as long as these steps.
+constexpr int64_t kStepsBetweenTiles = 2, kFewestGoodSteps = 8, kMostSteps = 64;
 constexpr int64_t kMaxSharedBytes = 24 << 10;
 constexpr int64_t kMaxGridYZ = 65535;
 
@@ -24,28 +25,23 @@ struct TileShape {
 
 class Planner {
  public:
-  Planner(const std::vector<Job>& jobs, Launch& launch, KernelShape& shape)
-      : jobs_(jobs), launch_(launch), shape_(shape), vector_(shape.vector_bytes / size_of(shape.dtype)) {
+  Planner(const std::vector<Job>& jobs, const Gpu& gpu, Launch& launch, KernelShape& shape) : jobs_(jobs), gpu_(gpu), launch_(launch), shape_(shape), vector_(shape.vector_bytes / size_of(shape.dtype)) {
     for (size_t i = 0; i < jobs.size(); ++i) {
       lanes_per_token_ += int64_t{jobs[i].heads} * launch.streams[i].lanes.value;
       most_heads_ = std::max<int64_t>(most_heads_, jobs[i].heads);
       if (jobs[i].weight.stride[0] || jobs[i].weight_gradient.stride[0]) max_tokens_ = 1;
       has_gradient_ |= static_cast<bool>(jobs[i].weight_gradient);
     }
-    few_ = !shape.backward && jobs[0].tokens() * lanes_per_token_ <= knob("K_FEW", kFewThreads);
-    launch.prefetch = knob("K_PRE", 1);  // KNOB
-    max_tokens_ = std::min<int64_t>({max_tokens_, launch.extent, std::max<int64_t>(1, kMaxSharedBytes / token_bytes())});
+    few_ = !shape.backward && jobs[0].tokens() * lanes_per_token_ <= kFewThreads;
+    max_tokens_ = std::min<int64_t>(max_tokens_, launch.extent);
   }
 
   bool plan() {
     const TileShape tile = choose_tile();
-    const int64_t steps = shape_.backward ? count_steps(tile) : 1;
     launch_.head_tiles = Divisor(tile.head_tiles);
     launch_.token_rows = tile.token_rows;
-    launch_.tile_tokens = tile.token_rows * steps;
     assign_threads(tile);
-    shape_.shared_bytes = launch_.tile_tokens * token_bytes();
-    return shape_.backward ? plan_slots() : plan_grid();
+    return shape_.backward ? plan_backward() : plan_forward();
   }
 
  private:
@@ -78,7 +74,8 @@ class Planner {
 
   TileShape cheapest_tile(int64_t limit) const {
     TileShape best{most_heads_, 1};
-    for (int64_t tokens = 1; tokens <= std::min(max_tokens_, limit); tokens = tokens < 4 ? tokens + 1 : 2 * tokens) {
+    const int64_t most_tokens = std::min({max_tokens_, limit, std::max<int64_t>(1, kMaxSharedBytes / token_bytes())});
+    for (int64_t tokens = 1; tokens <= most_tokens; tokens = tokens < 4 ? tokens + 1 : 2 * tokens) {
       const int64_t fewest = std::max<int64_t>(1, threads({1, tokens}) / limit);
       for (TileShape tile{fewest, tokens}; tile.head_tiles <= std::min(fewest + 4, most_heads_); ++tile.head_tiles) {
         if (threads(tile) <= limit && cost(tile) < cost(best)) best = tile;
@@ -99,17 +96,6 @@ class Planner {
     return cheapest_tile(kUsualThreads);
   }
 
-  // As many as leave a tile for every slot.
-  int64_t count_steps(TileShape tile) const {
-    const int64_t rows = jobs_[0].tokens_per_pool() * tile.head_tiles / tile.token_rows;
-    const int64_t steps = std::min<int64_t>({rows / slots(), knob("K_STEPS", kBackwardSteps), max_tokens_ / tile.token_rows});
-    return std::max<int64_t>(steps, 1);
-  }
-
-  int64_t slots() const {
-    return has_gradient_ ? launch_.pool.size() : kSlotsWithoutWeight;
-  }
-
   void assign_threads(TileShape tile) {
     for (size_t i = 0; i < kStreams; ++i) {
       launch_.streams[i].first_thread = i < jobs_.size() ? launch_.stream_threads : UINT32_MAX;
@@ -118,41 +104,74 @@ class Planner {
       launch_.stream_threads += stream_threads(i, tile);
     }
     Angles& angles = launch_.angles;
-    const int extra = knob("K_ANGLE", few_ ? kAngleThreads : 0);
-    shape_.threads = launch_.stream_threads + (shape_.backward ? 0 : extra);
+    shape_.threads = launch_.stream_threads + (few_ ? kAngleThreads : 0);
     angles.first_thread = shape_.threads > launch_.stream_threads ? launch_.stream_threads : 0;
     angles.fill_pairs = Divisor(std::min(angles.pairs, shape_.threads - angles.first_thread));
     angles.fill_tokens = (shape_.threads - angles.first_thread) / angles.fill_pairs.value;
   }
 
-  bool plan_grid() {
+  bool plan_forward() {
+    launch_.tile_tokens = launch_.token_rows;
+    shape_.shared_bytes = launch_.tile_tokens * token_bytes();
     const int32_t* extent = jobs_[0].extent;
     const int64_t tiles = int64_t{launch_.head_tiles.value} * ceil_div(launch_.extent, launch_.tile_tokens);
     shape_.grid[0] = tiles, shape_.grid[1] = extent[1], shape_.grid[2] = extent[2];
     return tiles <= INT32_MAX / launch_.head_tiles.value && std::max(extent[1], extent[2]) <= kMaxGridYZ;
   }
 
-  bool plan_slots() {
-    const Job& job = jobs_[0];
-    int64_t tiles = launch_.head_tiles.value, per_pool = tiles;
-    for (int d = 0; d < kTiledDims; ++d) {
-      const int64_t count = ceil_div<int64_t>(job.extent[d], d ? 1 : launch_.tile_tokens);
-      if (d < kTiledDims - 1) launch_.tiles[d] = count;
-      tiles *= count;
-      if (d < job.summed_dims) per_pool = tiles;
+  int64_t queue_bytes() const { return shape_.threads * kQueueStages * kVectorsInStage * shape_.vector_bytes; }
+
+  // How long a tile can be, if a multiprocessor is to hold this many blocks.
+  int64_t steps_that_fit(int64_t blocks) const {
+    const int64_t reserved = gpu_.shared_bytes - gpu_.block_shared_bytes;
+    return (gpu_.shared_bytes / blocks - reserved - queue_bytes()) / (launch_.token_rows * token_bytes());
+  }
+
+  int64_t blocks_per_multiprocessor() const {
+    int64_t blocks = std::max<int64_t>(1, gpu_.registers / (kBackwardRegisters * shape_.threads));
+    while (blocks > 1 && steps_that_fit(blocks) < kFewestGoodSteps) --blocks;
+    return blocks;
+  }
+
+  // Over the first `dims` token dimensions.
+  int64_t count_tiles(int64_t steps, int dims) const {
+    int64_t tiles = launch_.head_tiles.value;
+    for (int d = 0; d < std::min(dims, kTiledDims); ++d) tiles *= ceil_div<int64_t>(jobs_[0].extent[d], d ? 1 : steps * launch_.token_rows);
+    return tiles;
+  }
+
+  // The length of tile with which the busiest block finishes first.
+  int64_t count_steps(int64_t most_steps, int64_t blocks_per_pool) const {
+    const auto time = [&](int64_t steps) {
+      return ceil_div(count_tiles(steps, jobs_[0].summed_dims), blocks_per_pool) * (steps + knob("K_GAP", kStepsBetweenTiles));
+    };
+    int64_t best = 1;
+    for (int64_t steps = 2; steps <= most_steps; ++steps) {
+      if (time(steps) < time(best)) best = steps;
     }
-    // Every slot of a weight's gradient must be written, but without one spare blocks would only idle.
-    launch_.slots = has_gradient_ ? slots() : std::min(slots(), per_pool);
-    launch_.tiles_per_pool = per_pool;
-    const int64_t blocks = tiles / per_pool * launch_.slots;
-    shape_.grid[0] = blocks, shape_.grid[1] = shape_.grid[2] = 1;
-    // Shared memory first passes the weights round, and last gathers every thread's sums.
-    launch_.queue_start = std::max<uint32_t>(shape_.shared_bytes, shape_.threads * 2 * vector_ * sizeof(float));
-    shape_.shared_bytes = launch_.queue_start + shape_.threads * (knob("K_BREGS", 3) == 1 ? 0 : knob("K_BREGS", 3) % 10) * kVectorsInStage * shape_.vector_bytes;
-    return std::max(tiles, blocks) <= INT32_MAX;
+    return best;
+  }
+
+  // All blocks run at once, with tiles as long as shared memory allows.
+  bool plan_backward() {
+    const Job& job = jobs_[0];
+    const int64_t resident = blocks_per_multiprocessor();
+    const int64_t wanted = std::max<int64_t>(1, resident * gpu_.multiprocessors / job.pools());
+    const int64_t blocks = has_gradient_ ? std::min<int64_t>(wanted, launch_.pool.size()) : wanted;
+    const int64_t steps = count_steps(std::min({steps_that_fit(resident), max_tokens_ / launch_.token_rows, (int64_t)knob("K_STEPS", kMostSteps)}), blocks);
+    launch_.tile_tokens = steps * launch_.token_rows;
+    launch_.tiles[0] = ceil_div(launch_.extent, launch_.tile_tokens), launch_.tiles[1] = job.extent[1];
+    launch_.tiles_per_pool = count_tiles(steps, job.summed_dims);
+    launch_.blocks_per_pool = std::min<int64_t>(blocks, launch_.tiles_per_pool);
+    shape_.grid[0] = job.pools() * launch_.blocks_per_pool, shape_.grid[1] = shape_.grid[2] = 1;
+    // Where the mixes go, the weights are first passed round, and last every thread's sums are gathered.
+    launch_.queue_start = std::max<int64_t>(launch_.tile_tokens * token_bytes(), shape_.threads * 2 * vector_ * sizeof(float));
+    shape_.shared_bytes = launch_.queue_start + queue_bytes(), shape_.shared_limit = gpu_.block_shared_bytes;
+    return count_tiles(steps, kTiledDims) <= INT32_MAX && shape_.shared_bytes <= shape_.shared_limit;
   }
 
   const std::vector<Job>& jobs_;
+  const Gpu& gpu_;
   Launch& launch_;
   KernelShape& shape_;
   const int vector_;
@@ -162,9 +181,7 @@ class Planner {
 
 }  // namespace
 
-std::optional<KernelShape> plan_launch(const std::vector<Job>& given, Launch& launch) {
-  std::vector<Job> jobs = given;  // KNOB
-  if (int n = knob("K_FOLD", 0)) for (Job& j : jobs) { const int inner = j.extent[0] / n; j.extent[0] = n; j.extent[1] = inner; j.summed_dims = 2; for (View* v : std::initializer_list<View*>{&j.source, &j.target, &j.norm_input, &j.positions}) { v->stride[1] = v->stride[0]; v->stride[0] *= inner; } }  // KNOB
+std::optional<KernelShape> plan_launch(const std::vector<Job>& jobs, const Gpu& gpu, Launch& launch) {
   const auto any = [&](const auto& holds) { return std::any_of(jobs.begin(), jobs.end(), holds); };
   KernelShape shape{};
   shape.dtype = jobs[0].source.dtype;
@@ -177,7 +194,7 @@ std::optional<KernelShape> plan_launch(const std::vector<Job>& given, Launch& la
   for (shape.vector_bytes = kWidestVector; shape.vector_bytes >= narrowest; shape.vector_bytes /= 2) {
     if (any([&](const Job& job) { return !fits(job, shape.vector_bytes / size); })) continue;
     launch = narrowed(jobs, shape.vector_bytes / size);
-    if (Planner(jobs, launch, shape).plan()) return shape;
+    if (Planner(jobs, gpu, launch, shape).plan()) return shape;
     break;
   }
   return std::nullopt;

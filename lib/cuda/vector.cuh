@@ -50,10 +50,6 @@ struct Vector {
     *this = bit_cast<Vector>(reinterpret_cast<const Bits*>(data)[index]);
   }
 
-  __device__ __forceinline__ static void prefetch(const char* data, uint32_t index) {
-    asm volatile("prefetch.global.L2 [%0];" : : "l"(reinterpret_cast<const Bits*>(data) + index));
-  }
-
   // Only starts the copy. It joins the thread's open `cp.async` group.
   __device__ __forceinline__ static void copy_to_shared(char* to, const char* data, uint32_t index) {
     const uint32_t address = __cvta_generic_to_shared(to);
