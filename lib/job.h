@@ -56,7 +56,7 @@ struct SlotPool {
   View slots;
 
   JAX_ROPE_INLINE int32_t size() const { return extent[0] * extent[1] * extent[2] * extent[3]; }
-  JAX_ROPE_INLINE int64_t offset(int32_t slot) const { return slots.offset(token_number(slot, extent)); }
+  JAX_ROPE_INLINE int64_t offset(uint32_t slot) const { return slots.offset(token_number(slot, extent)); }
 };
 
 struct Job {

@@ -71,9 +71,10 @@ struct GridProblem {
     ids[tokens] = patch.column;
   }
 
-  JAX_ROPE_INLINE void write_angles(int64_t item, int64_t token, Patch patch, int64_t j) const {
+  JAX_ROPE_INLINE float frequency(int64_t item, int64_t j) const { return frequencies[item * frequency_count + j]; }
+
+  JAX_ROPE_INLINE void write_angles(int64_t item, int64_t token, Patch patch, int64_t j, float frequency) const {
     float* angles = static_cast<float*>(result) + (item * tokens + token) * 2 * frequency_count + j;
-    const float frequency = frequencies[item * frequency_count + j];
     angles[0] = static_cast<float>(patch.row) * frequency;
     angles[frequency_count] = static_cast<float>(patch.column) * frequency;
   }

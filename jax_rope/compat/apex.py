@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jax_rope import apply_rope_tables, packed_positions
 from jax_rope._apply import Implementation
 from jax_rope._checks import as_array, as_wide_floats, concrete, static_count
-from jax_rope.compat._arguments import first_rows, float_array, head_width, require_rows
+from jax_rope.compat._arguments import first_rows, float_array, head_width, require_rows, take_rows
 
 __all__ = [
     "fused_apply_rotary_pos_emb",
@@ -110,7 +110,8 @@ def fused_apply_rotary_pos_emb_thd(
     angles = _angles(freqs, t)
     bounds = as_array(cu_seqlens, "cu_seqlens")
     # Sequences count from 1, which leaves row 0, an added row of zero angles, to the padding.
-    ones = jnp.ones(jax.core.max_dim(bounds.size - 1, 0), jnp.int32)
+    sequences = jax.core.max_dim(bounds.size - 1, 0)
+    ones = (jnp if jax.export.is_symbolic_dim(sequences) else np).ones(sequences, np.int32)  # NumPy's cost no kernel
     rows = packed_positions(bounds, t.shape[0], offsets=ones, implementation=implementation)
     if (known := concrete(bounds)) is not None:
         require_rows("freqs", angles, int(np.diff(known).max(initial=0)))
@@ -159,28 +160,19 @@ def fused_apply_rotary_pos_emb_2d(
     if t.shape[1] != img_h * img_w:
         raise ValueError(f"t must hold img_h * img_w = {img_h} * {img_w} tokens, but has shape {t.shape}")
     half = head_width("t", t, multiple_of=4) // 2
-    rows = max(img_h, img_w)
+    rows, columns = jnp.divmod(jnp.arange(img_h * img_w, dtype=jnp.int32), max(img_w, 1))
 
-    def side_table(name: str, table: ArrayLike, side: int) -> jax.Array:
+    def for_tokens(name: str, table: ArrayLike, side: int, index: jax.Array) -> jax.Array:
         array = float_array(name, table, 1, "rows", 1, half).squeeze((0, 2))
         require_rows(name, array, side)
-        return jnp.pad(array[:side], ((0, rows - side), (0, 0)))
+        return take_rows(array, index)
 
-    def both_axes(name: str, by_row: ArrayLike, by_column: ArrayLike) -> jax.Array:
-        # One table serves both axes, since each axis reads only its own half of the columns.
-        halves = side_table(f"{name}_h", by_row, img_h), side_table(f"{name}_w", by_column, img_w)
-        return jnp.broadcast_to(jnp.concatenate(halves, axis=-1), (2, rows, 2 * half))
+    def both_halves(name: str, by_row: ArrayLike, by_column: ArrayLike) -> jax.Array:
+        halves = for_tokens(f"{name}_h", by_row, img_h, rows), for_tokens(f"{name}_w", by_column, img_w, columns)
+        return jnp.concatenate(halves, axis=-1)
 
-    return apply_rope_tables(
-        t,
-        both_axes("cos", cos_h, cos_w),
-        both_axes("sin", sin_h, sin_w),
-        per="channel",
-        positions=np.indices((img_h, img_w), np.int32).reshape(2, 1, img_h * img_w),
-        blocks=2,
-        axes=(0,) * half + (1,) * half,
-        implementation=implementation,
-    )
+    cos, sin = both_halves("cos", cos_h, cos_w), both_halves("sin", sin_h, sin_w)
+    return apply_rope_tables(t, cos, sin, per="channel", blocks=2, implementation=implementation)
 
 
 def _rotate(

@@ -16,7 +16,7 @@ void grid_positions(const GridProblem& problem, int64_t first_task, int64_t end_
       start += problem.patches(item, grid++);
     const Patch patch = grid < problem.grids ? problem.patch(item, grid, token - start) : Patch{};
     if (!problem.frequencies) problem.write_ids(item, token, patch);
-    for (int64_t j = 0; j < problem.frequency_count; ++j) problem.write_angles(item, token, patch, j);
+    for (int64_t j = 0; j < problem.frequency_count; ++j) problem.write_angles(item, token, patch, j, problem.frequency(item, j));
   }
 }
 

@@ -14,6 +14,7 @@ constexpr int kWarp = 32;
 constexpr int kStreams = 3;
 constexpr int kNormedStreams = 2;  // Only the first two may have a norm.
 constexpr int kTiledDims = 3;
+constexpr int kUsualAxes = 3;
 
 // Divides by multiplying. Exact while the number times the divisor is below 2^31.
 struct alignas(8) Divisor {
@@ -78,7 +79,7 @@ struct Stream {
 
 enum class AngleSource : int32_t {
   kNone,
-  kUsual,  // int32 positions and offsets, and float32 frequencies.
+  kUsual,  // int32 positions on up to `kUsualAxes` axes, int32 offsets and float32 frequencies.
   kAnyDTypes,
   kTables,
 };
@@ -132,12 +133,9 @@ struct Gpu {
 // Which kernel runs a `Launch`, and on how many threads.
 struct KernelShape {
   DType dtype;
-  int vector_bytes;
+  int vector_bytes, heads_per_thread;
   bool quantises, backward;
   uint32_t threads, grid[3], shared_bytes, shared_limit;
 };
-
-// In the forward pass. Less than 64 bytes a thread leaves too few loads in flight, and more spreads them too widely.
-JAX_ROPE_INLINE constexpr int heads_per_thread(int vector_bytes) { return vector_bytes == 16 ? 2 : 4; }
 
 }  // namespace jax_rope::cuda

@@ -18,9 +18,10 @@ template <class Vec>
 struct WordMixes {
   float4 for_a, for_b;
 
-  __device__ __forceinline__ WordMixes(const Launch& launch, const Lane& lane, uint32_t token, int w)
-      : for_a(reinterpret_cast<const float4*>(mixes_of<Vec>(launch, token, lane.mix_a))[w]),
-        for_b(reinterpret_cast<const float4*>(mixes_of<Vec>(launch, token, lane.mix_b()))[w]) {}
+  // `first` holds the mixes of the lane's first vector.
+  __device__ __forceinline__ WordMixes(const char* first, const Lane& lane, int w)
+      : for_a(reinterpret_cast<const float4*>(first)[w]),
+        for_b(reinterpret_cast<const float4*>(first + (lane.b - lane.a) * mix_bytes_per_vector(Vec::kSize))[w]) {}
 
   template <bool kInterleaved>
   __device__ __forceinline__ void apply(float2& a, float2& b) const {
@@ -43,20 +44,16 @@ class PairReader {
     const bool per_channel = kSource == AngleSource::kTables && angles.per_channel;
     column_a_ = per_channel ? channel : pair;
     column_b_ = per_channel ? channel + angles.half.value : pair;
-    if (!angles.axes) return;
-    // The axes are in device memory, so no handler has checked them.
-    axis_a_ = min(static_cast<uint32_t>(__ldg(angles.axes + column_a_)), angles.last_axis);
-    axis_b_ = min(static_cast<uint32_t>(__ldg(angles.axes + column_b_)), angles.last_axis);
+    if (angles.axes) axis_a_ = __ldg(angles.axes + column_a_), axis_b_ = __ldg(angles.axes + column_b_);
   }
 
   __device__ __forceinline__ PairTurn read(uint32_t token) const {
     if constexpr (kSource == AngleSource::kTables) return look_up(token);
     const DType frequency_dtype = dtype_of(angles_.frequencies, DType::kF32), offset_dtype = dtype_of(angles_.offset, DType::kS32);
-    const Wide given = position(token, axis_a_);
     Wide frequency, offset;
     frequency.fetch(angles_.frequencies.data, frequency_dtype, tile_.offset(angles_.frequencies.stride, token) + column_a_ * size_of(frequency_dtype));
     offset.fetch(angles_.offset.data, offset_dtype, tile_.offset(angles_.offset.stride, token));
-    const double sum = given.value(dtype_of(angles_.positions, DType::kS32)) + offset.value(offset_dtype);
+    const double sum = own_position(token).value(dtype_of(angles_.positions, DType::kS32)) + offset.value(offset_dtype);
     const CosSin<float> turn = exact_cos_sin<float>(sum, frequency.value(frequency_dtype));
     return {turn, turn};
   }
@@ -70,15 +67,30 @@ class PairReader {
     return result;
   }
 
+  // The usual few axes are all read at once, since waiting to learn which is wanted would take longer.
+  __device__ __forceinline__ Wide own_position(uint32_t token) const {
+    if constexpr (kSource != AngleSource::kUsual) return position(token, axis(axis_a_));
+    const Wide first = position(token, 0);
+    if (!angles_.axes) return first;
+    static_assert(kUsualAxes == 3);
+    const Wide second = position(token, axis(1)), third = position(token, axis(2));
+    return {axis_a_ == 0 ? first.low : axis_a_ == 1 ? second.low : third.low};
+  }
+
+  // The axes are in device memory, so no handler has checked them.
+  __device__ __forceinline__ uint32_t axis(uint32_t wanted) const { return min(wanted, angles_.last_axis); }
+
   __device__ __forceinline__ PairTurn look_up(uint32_t token) const {
-    uint32_t a = column_a_ + axis_a_ * angles_.table_axis_stride, b = column_b_ + axis_b_ * angles_.table_axis_stride;
+    uint32_t row_a = 0, row_b = 0;
 #pragma unroll 1
-    for (uint32_t axis = 0; angles_.lookup && axis <= angles_.last_axis; ++axis) {
-      const Wide row = position(token, axis);
+    for (uint32_t number = 0; angles_.lookup && number <= angles_.last_axis; ++number) {
+      const Wide row = position(token, number);
       if (!row.below(angles_.table_rows)) return {{NAN, NAN}, {NAN, NAN}};
-      if (axis == axis_a_) a += row.low * angles_.table_columns;
-      if (axis == axis_b_) b += row.low * angles_.table_columns;
+      if (number == axis(axis_a_)) row_a = row.low;
+      if (number == axis(axis_b_)) row_b = row.low;
     }
+    const uint32_t a = column_a_ + row_a * angles_.table_columns + axis(axis_a_) * angles_.table_axis_stride;
+    const uint32_t b = column_b_ + row_b * angles_.table_columns + axis(axis_b_) * angles_.table_axis_stride;
     const DType dtype = angles_.cos.dtype;
     const uint32_t start = tile_.offset(angles_.cos.stride, token);
     Narrow cos_a, sin_a, cos_b, sin_b;

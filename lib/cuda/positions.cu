@@ -16,23 +16,26 @@ cudaError_t launch(void (*kernel)(Problem), const Problem& problem, cudaStream_t
   return cudaGetLastError();
 }
 
+__device__ void touch(const int32_t* address) { asm volatile("prefetch.global.L1 [%0];" : : "l"(address)); }
+
 // Each block adds up the grids for itself, which saves a launch: a thread totals a run of them, the runs are
 // scanned, and a token then searches the runs and walks through one.
 __device__ Patch find_patch(const GridProblem& problem, int64_t item, int64_t token) {
   __shared__ int64_t ends[kThreads];
   const int64_t run = ceil_div<int64_t>(problem.grids, kThreads);
+  const int all_runs = smaller<int64_t>(problem.grids, kThreads);
   int64_t total = 0;
   for (int64_t grid = threadIdx.x * run; grid < smaller((threadIdx.x + 1) * run, problem.grids); ++grid) {
     total += problem.patches(item, grid);
   }
-  for (int distance = 1; distance <= kThreads; distance *= 2) {
+  for (int distance = 1; distance < 2 * all_runs; distance *= 2) {
     __syncthreads();
     ends[threadIdx.x] = total;
     __syncthreads();
     if (threadIdx.x >= distance) total += ends[threadIdx.x - distance];
   }
-  const int64_t runs = runs_before(ends, kThreads, token);
-  if (runs == kThreads || token >= problem.tokens) return {};
+  const int64_t runs = runs_before(ends, all_runs, token);
+  if (runs == all_runs || token >= problem.tokens) return {};
   int64_t grid = runs * run, number = token - (runs ? ends[runs - 1] : 0);
   while (number >= problem.patches(item, grid)) number -= problem.patches(item, grid++);
   return problem.patch(item, grid, number);
@@ -42,8 +45,14 @@ __device__ Patch find_patch(const GridProblem& problem, int64_t item, int64_t to
 
 __global__ void __launch_bounds__(kThreads) packed_kernel(const PackedProblem problem) {
   const int64_t token = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  for (int64_t item = blockIdx.y; item < problem.batch && token < problem.tokens; item += gridDim.y) {
-    problem.write(item, token);
+  for (int64_t item = blockIdx.y; item < problem.batch; item += gridDim.y) {
+    // Bringing the bounds into L1 together spares the search a wait at every step.
+    const int64_t entry = threadIdx.x * smaller<int64_t>(ceil_div<int64_t>(problem.sequences, kThreads), 32);
+    if (entry < problem.sequences) {
+      touch(problem.bounds + item * (problem.sequences + 1) + entry);
+      if (problem.offsets) touch(problem.offsets + item * problem.sequences + entry);
+    }
+    if (token < problem.tokens) problem.write(item, token);
   }
 }
 
@@ -58,11 +67,14 @@ __global__ void __launch_bounds__(kThreads) grid_kernel(const GridProblem proble
     }
     patches[threadIdx.x] = {patch.row, patch.column};
     __syncthreads();  // From here a warp takes one token at a time, so that its stores lie side by side.
-    for (int t = threadIdx.x / kWarp; t < tokens; t += kThreads / kWarp) {
-      for (int64_t j = threadIdx.x % kWarp; j < problem.frequency_count; j += kWarp) {
-        problem.write_angles(item, first + t, {patches[t].x, patches[t].y}, j);
+    for (int64_t j = threadIdx.x % kWarp; j < problem.frequency_count; j += kWarp) {
+      const float frequency = problem.frequency(item, j);
+#pragma unroll 8
+      for (int t = threadIdx.x / kWarp; t < tokens; t += kThreads / kWarp) {
+        problem.write_angles(item, first + t, {patches[t].x, patches[t].y}, j, frequency);
       }
     }
+    __syncthreads();
   }
 }
 

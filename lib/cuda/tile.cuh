@@ -48,7 +48,6 @@ struct Lane {
     mix_a = stream.first_mix + (in_span ? in_span_a : lane + stream.span_lanes);
   }
 
-  __device__ __forceinline__ uint32_t mix_b() const { return mix_a + b - a; }
 };
 
 struct Head {

@@ -14,33 +14,48 @@ __device__ __forceinline__ Tile tile_number(const Launch& launch, uint32_t numbe
   return Tile(launch, {{token_tile % launch.tiles[0], outer % launch.tiles[1], outer / launch.tiles[1]}}, head_tile);
 }
 
+// Keeps a value in a register. The compiler would otherwise work it out again at every step, from slow sources.
+__device__ __forceinline__ uint32_t pinned(uint32_t value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // One thread's loads in flight. They land in shared memory, so they take no registers until they are needed.
 template <class Vec>
 class LoadQueue {
+  static constexpr uint32_t kWarpBytes = kWarp * Vec::kBytes, kStageBytes = kVectorsInStage * kWarpBytes;
+
  public:
   __device__ __forceinline__ explicit LoadQueue(const Launch& launch)
-      : first_(reinterpret_cast<char*>(shared_memory) + launch.queue_start + threadIdx.x * Vec::kBytes) {}
+      : first_(pinned(__cvta_generic_to_shared(shared_memory) + launch.queue_start + threadIdx.x / kWarp * kQueueStages * kStageBytes + threadIdx.x % kWarp * Vec::kBytes)) {}
 
-  __device__ __forceinline__ void request(uint32_t stage, int array, const char* data, uint32_t row, const Lane& lane) const {
-    Vec::copy_to_shared(place(stage, 2 * array), data, row + lane.a);
-    Vec::copy_to_shared(place(stage, 2 * array + 1), data, row + lane.b);
+  __device__ __forceinline__ void request(int array, const char* data, uint32_t row, const Lane& lane, bool exists) const {
+    Vec::copy_to_shared(place(2 * array), data, row + lane.a, exists);
+    Vec::copy_to_shared(place(2 * array + 1), data, row + lane.b, exists);
   }
 
-  __device__ __forceinline__ void close_stage() const { asm volatile("cp.async.commit_group;" : : : "memory"); }
+  // Moves on to the oldest stage, which is read and then requested again.
+  __device__ __forceinline__ void close_stage() {
+    asm volatile("cp.async.commit_group;" : : : "memory");
+    stage_ = (stage_ + kStageBytes) % (kQueueStages * kStageBytes);
+  }
 
   __device__ __forceinline__ void wait_for_oldest() const { asm volatile("cp.async.wait_group %0;" : : "n"(kQueueStages - 1) : "memory"); }
 
-  __device__ __forceinline__ void read(uint32_t stage, int array, Share<Vec>& share) const {
-    share.a.load(place(stage, 2 * array), 0);
-    share.b.load(place(stage, 2 * array + 1), 0);
+  __device__ __forceinline__ void wait_for_all() const { asm volatile("cp.async.wait_all;" : : : "memory"); }
+
+  __device__ __forceinline__ Share<Vec> read(int array) const {
+    Share<Vec> share;
+    share.a.load(static_cast<const char*>(__cvta_shared_to_generic(place(2 * array))), 0);
+    share.b.load(static_cast<const char*>(__cvta_shared_to_generic(place(2 * array + 1))), 0);
+    return share;
   }
 
  private:
-  __device__ __forceinline__ char* place(uint32_t stage, int vector) const {
-    return first_ + (stage * kVectorsInStage + vector) * blockDim.x * Vec::kBytes;
-  }
+  __device__ __forceinline__ uint32_t place(int vector) const { return first_ + stage_ + vector * kWarpBytes; }
 
-  char* const first_;
+  const uint32_t first_;
+  uint32_t stage_ = 0;
 };
 
 template <class Vec>
@@ -56,30 +71,31 @@ class Backward {
       return Cursor{rows.data, tile.offset(rows.stride, lane_.token) + head.offset(rows), step * rows.stride.along[0]};
     };
     Cursor source = cursor(stream_.source), input = cursor(stream_.norm_input), target = cursor(stream_.target);
-    const LoadQueue<Vec> queue(launch_);
-    const auto request = [&](uint32_t stage, uint32_t token) {
-      if (token < end) queue.request(stage, 0, source.data, source.row, lane_);
-      if (token < end && input.data) queue.request(stage, 1, input.data, input.row, lane_);
+    LoadQueue<Vec> queue(launch_);
+    const auto request = [&](uint32_t token) {
+      queue.request(0, source.data, source.row, lane_, token < end);
+      if (input.data) queue.request(1, input.data, input.row, lane_, token < end);
       queue.close_stage();
       source.row += source.step, input.row += input.step;
     };
 #pragma unroll
-    for (uint32_t stage = 0; stage < kQueueStages; ++stage) request(stage, lane_.token + stage * step);
+    for (uint32_t stage = 0; stage < kQueueStages; ++stage) request(lane_.token + stage * step);
     if (is_first) read_weights(tile);
     __syncthreads();  // The weights, or the last tile's mixes, have now been read.
     fill_mixes<Vec, false, false, 4>(launch_, tile);
     __syncthreads();
+    uint32_t mixes = pinned(__cvta_generic_to_shared(mixes_of<Vec>(launch_, lane_.token, lane_.mix_a)));
+    const uint32_t mixes_step = step * launch_.token_mixes * mix_bytes_per_vector(Vec::kSize);
 #pragma unroll 1
-    for (uint32_t token = lane_.token, stage = 0; token < tile.tokens + lane_.token; token += step) {
-      Share<Vec> cotangent, x;
+    for (uint32_t done = 0; done < tile.tokens; done += step, mixes += mixes_step, target.row += target.step) {
+      const uint32_t token = done + lane_.token;
       queue.wait_for_oldest();
-      if (token < end) queue.read(stage, 0, cotangent);
-      if (token < end && input.data) queue.read(stage, 1, x);
-      if (input.data || lane_.in_span) pull_back(token, token < end, input.data, x, cotangent);
+      Share<Vec> cotangent = queue.read(0);
+      if (input.data || lane_.in_span) pull_back(mixes, token < end, input.data, queue, cotangent);
       if (token < end) cotangent.store(target.data, target.row, lane_);
-      request(stage, token + kQueueStages * step);
-      target.row += target.step, stage = stage + 1 < kQueueStages ? stage + 1 : 0;
+      request(token + kQueueStages * step);
     }
+    queue.wait_for_all();
   }
 
   __device__ __forceinline__ void write_sums(const Tile& tile, uint32_t block) const {
@@ -143,25 +159,26 @@ class Backward {
   }
 
   template <bool kInterleaved>
-  __device__ __forceinline__ void turn(uint32_t token, Floats& values) const {
+  __device__ __forceinline__ void turn(uint32_t mixes, Floats& values) const {
 #pragma unroll
     for (int w = 0; w < Vec::kWords; ++w) {
-      WordMixes<Vec>(launch_, lane_, token, w).template apply<kInterleaved>(values.a[w], values.b[w]);
+      WordMixes<Vec>(static_cast<const char*>(__cvta_shared_to_generic(mixes)), lane_, w).template apply<kInterleaved>(values.a[w], values.b[w]);
     }
   }
 
   // Replaces the cotangent with the input's. Under a norm, the whole warp must call it.
-  __device__ __forceinline__ void pull_back(uint32_t token, bool exists, bool normed, const Share<Vec>& x, Share<Vec>& cotangent) {
+  __device__ __forceinline__ void pull_back(uint32_t mixes, bool exists, bool normed, const LoadQueue<Vec>& queue, Share<Vec>& cotangent) {
     Floats values;
 #pragma unroll
     for (int w = 0; w < Vec::kWords; ++w) values.a[w] = cotangent.a.words[w].unpack(), values.b[w] = cotangent.b.words[w].unpack();
-    if (exists && lane_.in_span) launch_.angles.half.value == 1 ? turn<true>(token, values) : turn<false>(token, values);
-    if (normed) pull_through_norm(exists, x, values);
+    if (exists && lane_.in_span) launch_.angles.half.value == 1 ? turn<true>(mixes, values) : turn<false>(mixes, values);
+    if (normed) pull_through_norm(queue.read(1), exists, values);
 #pragma unroll
     for (int w = 0; w < Vec::kWords; ++w) cotangent.a.words[w].pack(values.a[w]), cotangent.b.words[w].pack(values.b[w]);
   }
 
-  __device__ __forceinline__ void pull_through_norm(bool exists, const Share<Vec>& x, Floats& values) {
+  
+  __device__ __forceinline__ void pull_through_norm(const Share<Vec>& x, bool exists, Floats& values) {
     float totals[2] = {x.sum_of_squares(lane_), 0};
     const auto add_dot = [&](float2 value, float2 weight, float2 x) {
       totals[1] = fmaf(value.y * weight.y, x.y, fmaf(value.x * weight.x, x.x, totals[1]));

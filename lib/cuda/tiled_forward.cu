@@ -5,27 +5,25 @@
 
 namespace jax_rope::cuda {
 
-// What a kernel is compiled to handle, each including those before it. Code that is never run still costs a short
-// launch time, in registers and instruction fetches.
-enum Features { kPlain, kNormAndCache, kAnyAngles, kFloat8 };
+// What a kernel is compiled to handle. Code that is never run still costs time, in registers and instruction fetches.
+enum Features : uint32_t { kPlain = 0, kNormAndCache = 1, kAnyAngles = 2, kAllButFloat8 = 3, kAll = 7 };
 
 namespace {
 
 Features needed_features(const Launch& launch) {
   bool caches = false;
   for (const Stream& stream : launch.streams) {
-    if (stream.quantises) return kFloat8;
+    if (stream.quantises) return kAll;
     caches |= stream.cache_index.data != nullptr;
   }
-  if (launch.angles.source != AngleSource::kUsual) return kAnyAngles;
-  return caches || launch.angles.weighted ? kNormAndCache : kPlain;
+  const bool usual = launch.angles.source == AngleSource::kUsual;
+  return static_cast<Features>((usual ? kPlain : kAnyAngles) | (caches || launch.angles.weighted ? kNormAndCache : kPlain));
 }
 
 // One thread's work on its heads, in the order in which the kernel calls for it.
-template <class Vec, Features kFeatures>
+template <class Vec, Features kFeatures, int kHeads>
 class Forward {
-  static constexpr bool kMayNormOrCache = kFeatures >= kNormAndCache, kMayQuantise = kFeatures == kFloat8;
-  static constexpr int kHeads = heads_per_thread(Vec::kBytes);
+  static constexpr bool kMayNormOrCache = kFeatures & kNormAndCache, kMayQuantise = kFeatures == kAll;
 
  public:
   __device__ __forceinline__ Forward(const Launch& launch, const Tile& tile)
@@ -90,12 +88,13 @@ class Forward {
   // Goes word by word, so that only one word's mixes are in registers at a time.
   template <bool kInterleaved>
   __device__ __forceinline__ void mix(bool mixed) {
+    const char* mixes = mixes_of<Vec>(launch_, lane_.token, lane_.mix_a);
 #pragma unroll
     for (int w = 0; w < Vec::kWords; ++w) {
 #pragma unroll
       for (int i = 0; i < kHeads; ++i) {
         float2 a = x_[i].a.words[w].unpack(), b = x_[i].b.words[w].unpack();
-        if (mixed || !kMayQuantise) WordMixes<Vec>(launch_, lane_, lane_.token, w).template apply<kInterleaved>(a, b);
+        if (mixed || !kMayQuantise) WordMixes<Vec>(mixes, lane_, w).template apply<kInterleaved>(a, b);
         if (kMayNormOrCache) a = {a.x * factor_[i], a.y * factor_[i]}, b = {b.x * factor_[i], b.y * factor_[i]};
         x_[i].a.words[w].pack(a), x_[i].b.words[w].pack(b);
         if (!quantises()) continue;
@@ -121,17 +120,17 @@ class Forward {
 
 // The loads come first, so that the angles are worked out while they are in flight. Blocks are in memory order, heads
 // before tokens, which keeps the DRAM pages in use few.
-template <class Vec, Features kFeatures>
-__global__ void __maxnreg__(kFeatures == kFloat8 ? 96 : 64) tiled_forward(const __grid_constant__ Launch launch) {
+template <class Vec, Features kFeatures, int kHeads = Vec::kBytes == 16 ? 2 : 4, int kRegs = kFeatures == kAll ? 96 : 64>
+__global__ void __maxnreg__(kRegs) tiled_forward(const __grid_constant__ Launch launch) {
   uint32_t token_tile = blockIdx.x;
   const uint32_t head_tile = launch.head_tiles.take(token_tile);
   const Tile tile(launch, {{token_tile, blockIdx.y, blockIdx.z}}, head_tile);
-  Forward<Vec, kFeatures> forward(launch, tile);
+  Forward<Vec, kFeatures, kHeads> forward(launch, tile);
   const bool in_stream = threadIdx.x < launch.stream_threads;
   if (in_stream) forward.start_loads();
   if (threadIdx.x >= launch.angles.first_thread) {
-    constexpr bool kUsual = kFeatures < kAnyAngles;
-    const bool weighted = kFeatures >= kNormAndCache && launch.angles.weighted;
+    constexpr bool kUsual = !(kFeatures & kAnyAngles);
+    const bool weighted = kFeatures & kNormAndCache && launch.angles.weighted;
     weighted ? fill_mixes<Vec, kUsual, true>(launch, tile) : fill_mixes<Vec, kUsual, false>(launch, tile);
   }
   if (in_stream) forward.prepare();
@@ -144,18 +143,24 @@ cudaError_t launch_tiled_forward(const Launch& launch, const KernelShape& shape,
   void (*kernel)(Launch) = nullptr;
   const auto choose = [&](auto vector) {
     using Vec = decltype(vector);
-    kernel = tiled_forward<Vec, kAnyAngles>;
+    kernel = tiled_forward<Vec, kAllButFloat8>;
     if constexpr (Vec::kBytes >= 8) {
       if (needed == kPlain) kernel = tiled_forward<Vec, kPlain>;
     }
     if constexpr (Vec::kBytes == 16) {
       if (needed == kNormAndCache) kernel = tiled_forward<Vec, kNormAndCache>;
-      if (needed == kFloat8) kernel = tiled_forward<Vec, kFloat8>;
+      if (needed == kAnyAngles) kernel = tiled_forward<Vec, kAnyAngles>;
+      if (needed == kAll) kernel = tiled_forward<Vec, kAll>;
     }
   };
   if (shape.vector_bytes == 16) with_vector<16>(shape.dtype, choose);
   if (shape.vector_bytes == 8) with_vector<8>(shape.dtype, choose);
   if (shape.vector_bytes == 4) with_vector<4>(shape.dtype, choose);
+  using V = Vector<DType::kBF16, 8>; const int v = getenv("K_REGS") ? atoi(getenv("K_REGS")) : 0;  // KNOB
+  if (v == 56) kernel = needed == kPlain ? tiled_forward<V, kPlain, 2, 56> : needed == kAnyAngles ? tiled_forward<V, kAnyAngles, 2, 56> : tiled_forward<V, kNormAndCache, 2, 56>;  // KNOB
+  if (v == 48) kernel = needed == kPlain ? tiled_forward<V, kPlain, 2, 48> : needed == kAnyAngles ? tiled_forward<V, kAnyAngles, 2, 48> : tiled_forward<V, kNormAndCache, 2, 48>;  // KNOB
+  if (v == 96) kernel = needed == kPlain ? tiled_forward<V, kPlain, 4, 96> : needed == kAnyAngles ? tiled_forward<V, kAnyAngles, 4, 96> : tiled_forward<V, kNormAndCache, 4, 96>;  // KNOB
+  if (v == 80) kernel = needed == kPlain ? tiled_forward<V, kPlain, 4, 80> : needed == kAnyAngles ? tiled_forward<V, kAnyAngles, 4, 80> : tiled_forward<V, kNormAndCache, 4, 80>;  // KNOB
   kernel<<<dim3(shape.grid[0], shape.grid[1], shape.grid[2]), shape.threads, shape.shared_bytes, stream>>>(launch);
   return cudaGetLastError();
 }

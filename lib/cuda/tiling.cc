@@ -34,6 +34,7 @@ class Planner {
     }
     few_ = !shape.backward && jobs[0].tokens() * lanes_per_token_ <= kFewThreads;
     max_tokens_ = std::min<int64_t>(max_tokens_, launch.extent);
+    shape.heads_per_thread = shape.backward ? 1 : shape.vector_bytes == 16 ? knob("K_HEADS", 2) : 4;
   }
 
   bool plan() {
@@ -48,7 +49,7 @@ class Planner {
   int64_t token_bytes() const { return std::max(1u, launch_.token_mixes) * mix_bytes_per_vector(vector_); }
 
   int64_t head_rows(size_t i, TileShape tile) const {
-    return ceil_div<int64_t>(jobs_[i].heads, tile.head_tiles * (shape_.backward ? 1 : heads_per_thread(shape_.vector_bytes)));
+    return ceil_div<int64_t>(jobs_[i].heads, tile.head_tiles * shape_.heads_per_thread);
   }
 
   int64_t stream_threads(size_t i, TileShape tile) const {
@@ -69,7 +70,7 @@ class Planner {
 
   double share_at_work(TileShape tile) const {
     const double tiles = 1.0 * tile.head_tiles * ceil_div<int64_t>(launch_.extent, tile.token_rows);
-    return 1.0 * lanes_per_token_ * launch_.extent / heads_per_thread(shape_.vector_bytes) / (tiles * threads(tile));
+    return 1.0 * lanes_per_token_ * launch_.extent / shape_.heads_per_thread / (tiles * threads(tile));
   }
 
   TileShape cheapest_tile(int64_t limit) const {

@@ -50,14 +50,14 @@ struct Vector {
     *this = bit_cast<Vector>(reinterpret_cast<const Bits*>(data)[index]);
   }
 
-  // Only starts the copy. It joins the thread's open `cp.async` group.
-  __device__ __forceinline__ static void copy_to_shared(char* to, const char* data, uint32_t index) {
-    const uint32_t address = __cvta_generic_to_shared(to);
+  // Only starts the copy, in the thread's open `cp.async` group. What does not exist is not read, and lands as zeros.
+  __device__ __forceinline__ static void copy_to_shared(uint32_t address, const char* data, uint32_t index, bool exists) {
     const Bits* from = reinterpret_cast<const Bits*>(data) + index;
+    const uint32_t bytes = exists ? kBytes : 0;
     if constexpr (kBytes == 16) {
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" : : "r"(address), "l"(from) : "memory");
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" : : "r"(address), "l"(from), "r"(bytes) : "memory");
     } else {
-      asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" : : "r"(address), "l"(from), "n"(kBytes) : "memory");
+      asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" : : "r"(address), "l"(from), "r"(bytes) : "memory");
     }
   }
 
@@ -70,7 +70,7 @@ struct Vector {
 #pragma unroll
     for (int w = 0; w < kWords; ++w) {
       const float2 x = words[w].unpack();
-      sum += x.x * x.x + x.y * x.y;
+      sum = fmaf(x.y, x.y, w ? fmaf(x.x, x.x, sum) : x.x * x.x);
     }
     return sum;
   }
