@@ -53,6 +53,8 @@ struct Rows {
   char* data;
   Index stride;
   uint32_t head_stride, group_gap;
+
+  JAX_ROPE_INLINE uint32_t head_offset(uint32_t head, uint32_t group) const { return head * head_stride + group * group_gap; }
 };
 
 struct Stream {
@@ -63,6 +65,7 @@ struct Stream {
   uint32_t other_lanes, other_start, other_vectors;  // The next hold the rest. Any after those only pad.
   uint32_t first_mix;                                // In vectors, within a token's mixes.
   Rows source, target;
+  uint32_t ahead, rows_with_ahead;  // A source row below the second has another this many vectors on, which a later block reads.
 
   uint32_t normed, width;
   float eps, per_width, weight_offset;
@@ -105,6 +108,7 @@ struct Launch {
   uint32_t extent, tile_tokens;  // Along token dimension 0.
   uint32_t stream_threads;       // Any further threads only work out angles.
   uint32_t token_mixes;          // In vectors: how much shared memory a token takes.
+  uint32_t queue_start;  // In bytes of shared memory, after the mixes.
   Divisor head_tiles;
   Divisor distance;  // In vectors, from the first to the second of a lane in the span.
   Angles angles;
@@ -112,7 +116,7 @@ struct Launch {
 
   // In the backward pass, `blocks_per_pool` blocks share out a pool's tiles and slots. A tile has threads for `token_rows` tokens, which step through the rest.
   uint32_t token_rows, tiles[kTiledDims - 1], tiles_per_pool, blocks_per_pool;
-  uint32_t queue_start;  // In bytes of shared memory.
+  
   SlotPool pool;
 };
 
@@ -121,8 +125,11 @@ JAX_ROPE_INLINE constexpr uint32_t mix_bytes_per_vector(uint32_t channels) {
   return channels * sizeof(Mix<float>) + (channels > 2 ? 16 : 0);
 }
 
-// In the backward pass, a thread has this many tokens' loads in flight: two vectors each of cotangent and input.
-constexpr int kQueueStages = 4, kVectorsInStage = 4;
+// In the forward pass. Less than 64 bytes a thread leaves too few loads in flight, and more spreads them too widely.
+JAX_ROPE_INLINE constexpr int heads_per_thread(int vector_bytes) { return vector_bytes == 16 ? 2 : 4; }
+
+// In the backward pass, a thread has several tokens in flight, each with a row of cotangent and one of input.
+constexpr int kBackwardStages = 4, kBackwardRows = 2;
 constexpr int kBackwardRegisters = 128;
 
 struct Gpu {
@@ -133,7 +140,7 @@ struct Gpu {
 // Which kernel runs a `Launch`, and on how many threads.
 struct KernelShape {
   DType dtype;
-  int vector_bytes, heads_per_thread;
+  int vector_bytes;
   bool quantises, backward;
   uint32_t threads, grid[3], shared_bytes, shared_limit;
 };

@@ -5,7 +5,7 @@
 
 namespace jax_rope::cuda {
 
-extern __shared__ float4 shared_memory[];
+
 
 // Within a token's mixes, channels are counted from the start of the span, and those outside it follow.
 template <class Vec>
@@ -50,10 +50,16 @@ class PairReader {
   __device__ __forceinline__ PairTurn read(uint32_t token) const {
     if constexpr (kSource == AngleSource::kTables) return look_up(token);
     const DType frequency_dtype = dtype_of(angles_.frequencies, DType::kF32), offset_dtype = dtype_of(angles_.offset, DType::kS32);
-    Wide frequency, offset;
+    // The usual few axes are all read at once, since waiting to learn which is wanted would take longer.
+    const bool all_axes = kSource == AngleSource::kUsual;
+    static_assert(kUsualAxes == 3);
+    Wide second, third, frequency, offset;
+    if (all_axes && angles_.axes) second = position(token, axis(1)), third = position(token, axis(2));
+    Wide given = position(token, all_axes ? 0 : axis(axis_a_));
     frequency.fetch(angles_.frequencies.data, frequency_dtype, tile_.offset(angles_.frequencies.stride, token) + column_a_ * size_of(frequency_dtype));
     offset.fetch(angles_.offset.data, offset_dtype, tile_.offset(angles_.offset.stride, token));
-    const double sum = own_position(token).value(dtype_of(angles_.positions, DType::kS32)) + offset.value(offset_dtype);
+    if (all_axes && axis_a_) given = axis_a_ == 1 ? second : third;
+    const double sum = given.value(dtype_of(angles_.positions, DType::kS32)) + offset.value(offset_dtype);
     const CosSin<float> turn = exact_cos_sin<float>(sum, frequency.value(frequency_dtype));
     return {turn, turn};
   }
@@ -65,16 +71,6 @@ class PairReader {
     Wide result{tile_.offset(angles_.positions.stride, token) + axis * angles_.position_axis_stride};
     result.fetch(angles_.positions.data, dtype_of(angles_.positions, DType::kS32), result.low);
     return result;
-  }
-
-  // The usual few axes are all read at once, since waiting to learn which is wanted would take longer.
-  __device__ __forceinline__ Wide own_position(uint32_t token) const {
-    if constexpr (kSource != AngleSource::kUsual) return position(token, axis(axis_a_));
-    const Wide first = position(token, 0);
-    if (!angles_.axes) return first;
-    static_assert(kUsualAxes == 3);
-    const Wide second = position(token, axis(1)), third = position(token, axis(2));
-    return {axis_a_ == 0 ? first.low : axis_a_ == 1 ? second.low : third.low};
   }
 
   // The axes are in device memory, so no handler has checked them.

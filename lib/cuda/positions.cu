@@ -16,8 +16,6 @@ cudaError_t launch(void (*kernel)(Problem), const Problem& problem, cudaStream_t
   return cudaGetLastError();
 }
 
-__device__ void touch(const int32_t* address) { asm volatile("prefetch.global.L1 [%0];" : : "l"(address)); }
-
 // Each block adds up the grids for itself, which saves a launch: a thread totals a run of them, the runs are
 // scanned, and a token then searches the runs and walks through one.
 __device__ Patch find_patch(const GridProblem& problem, int64_t item, int64_t token) {
@@ -45,14 +43,8 @@ __device__ Patch find_patch(const GridProblem& problem, int64_t item, int64_t to
 
 __global__ void __launch_bounds__(kThreads) packed_kernel(const PackedProblem problem) {
   const int64_t token = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  for (int64_t item = blockIdx.y; item < problem.batch; item += gridDim.y) {
-    // Bringing the bounds into L1 together spares the search a wait at every step.
-    const int64_t entry = threadIdx.x * smaller<int64_t>(ceil_div<int64_t>(problem.sequences, kThreads), 32);
-    if (entry < problem.sequences) {
-      touch(problem.bounds + item * (problem.sequences + 1) + entry);
-      if (problem.offsets) touch(problem.offsets + item * problem.sequences + entry);
-    }
-    if (token < problem.tokens) problem.write(item, token);
+  for (int64_t item = blockIdx.y; item < problem.batch && token < problem.tokens; item += gridDim.y) {
+    problem.write(item, token);
   }
 }
 

@@ -6,6 +6,8 @@
 
 namespace jax_rope::cuda {
 
+extern __shared__ float4 shared_memory[];
+
 struct Tile {
   Index first;
   uint32_t tokens, head_tile;
@@ -62,18 +64,13 @@ struct Head {
         group(stream.heads_in_group.divide(number)),
         exists((number < stream.heads) & lane.has_a & (lane.token < tile.tokens)) {}
 
-  __device__ __forceinline__ uint32_t offset(const Rows& rows) const { return number * rows.head_stride + group * rows.group_gap; }
+  __device__ __forceinline__ uint32_t offset(const Rows& rows) const { return rows.head_offset(number, group); }
 };
 
 // What a thread holds of one head.
 template <class Vec>
 struct Share {
   Vec a = {}, b = {};
-
-  __device__ __forceinline__ void load(const char* data, uint32_t row, const Lane& lane) {
-    a.load(data, row + lane.a);
-    b.load(data, row + lane.b);
-  }
 
   __device__ __forceinline__ void store(char* data, uint32_t row, const Lane& lane) const {
     a.store(data, row + lane.a);

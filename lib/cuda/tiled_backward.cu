@@ -2,6 +2,7 @@
 // their way into shared memory, and keeps running sums of the weight's gradient in registers. The order of every
 // sum is fixed, so each run gives the same bits.
 #include "cuda/kernels.h"
+#include "cuda/load_queue.cuh"
 #include "cuda/mixes.cuh"
 #include "cuda/warp.cuh"
 
@@ -14,52 +15,10 @@ __device__ __forceinline__ Tile tile_number(const Launch& launch, uint32_t numbe
   return Tile(launch, {{token_tile % launch.tiles[0], outer % launch.tiles[1], outer / launch.tiles[1]}}, head_tile);
 }
 
-// Keeps a value in a register. The compiler would otherwise work it out again at every step, from slow sources.
-__device__ __forceinline__ uint32_t pinned(uint32_t value) {
-  asm volatile("" : "+r"(value));
-  return value;
-}
-
-// One thread's loads in flight. They land in shared memory, so they take no registers until they are needed.
-template <class Vec>
-class LoadQueue {
-  static constexpr uint32_t kWarpBytes = kWarp * Vec::kBytes, kStageBytes = kVectorsInStage * kWarpBytes;
-
- public:
-  __device__ __forceinline__ explicit LoadQueue(const Launch& launch)
-      : first_(pinned(__cvta_generic_to_shared(shared_memory) + launch.queue_start + threadIdx.x / kWarp * kQueueStages * kStageBytes + threadIdx.x % kWarp * Vec::kBytes)) {}
-
-  __device__ __forceinline__ void request(int array, const char* data, uint32_t row, const Lane& lane, bool exists) const {
-    Vec::copy_to_shared(place(2 * array), data, row + lane.a, exists);
-    Vec::copy_to_shared(place(2 * array + 1), data, row + lane.b, exists);
-  }
-
-  // Moves on to the oldest stage, which is read and then requested again.
-  __device__ __forceinline__ void close_stage() {
-    asm volatile("cp.async.commit_group;" : : : "memory");
-    stage_ = (stage_ + kStageBytes) % (kQueueStages * kStageBytes);
-  }
-
-  __device__ __forceinline__ void wait_for_oldest() const { asm volatile("cp.async.wait_group %0;" : : "n"(kQueueStages - 1) : "memory"); }
-
-  __device__ __forceinline__ void wait_for_all() const { asm volatile("cp.async.wait_all;" : : : "memory"); }
-
-  __device__ __forceinline__ Share<Vec> read(int array) const {
-    Share<Vec> share;
-    share.a.load(static_cast<const char*>(__cvta_shared_to_generic(place(2 * array))), 0);
-    share.b.load(static_cast<const char*>(__cvta_shared_to_generic(place(2 * array + 1))), 0);
-    return share;
-  }
-
- private:
-  __device__ __forceinline__ uint32_t place(int vector) const { return first_ + stage_ + vector * kWarpBytes; }
-
-  const uint32_t first_;
-  uint32_t stage_ = 0;
-};
-
 template <class Vec>
 class Backward {
+  using Queue = LoadQueue<Vec, kBackwardRows, kBackwardStages>;
+
  public:
   __device__ __forceinline__ explicit Backward(const Launch& launch)
       : launch_(launch), stream_(stream_of_thread(launch)), lane_(launch, stream_) {}
@@ -71,7 +30,7 @@ class Backward {
       return Cursor{rows.data, tile.offset(rows.stride, lane_.token) + head.offset(rows), step * rows.stride.along[0]};
     };
     Cursor source = cursor(stream_.source), input = cursor(stream_.norm_input), target = cursor(stream_.target);
-    LoadQueue<Vec> queue(launch_);
+    Queue queue(launch_);
     const auto request = [&](uint32_t token) {
       queue.request(0, source.data, source.row, lane_, token < end);
       if (input.data) queue.request(1, input.data, input.row, lane_, token < end);
@@ -79,7 +38,7 @@ class Backward {
       source.row += source.step, input.row += input.step;
     };
 #pragma unroll
-    for (uint32_t stage = 0; stage < kQueueStages; ++stage) request(lane_.token + stage * step);
+    for (uint32_t stage = 0; stage < kBackwardStages; ++stage) request(lane_.token + stage * step);
     if (is_first) read_weights(tile);
     __syncthreads();  // The weights, or the last tile's mixes, have now been read.
     fill_mixes<Vec, false, false, 4>(launch_, tile);
@@ -93,7 +52,7 @@ class Backward {
       Share<Vec> cotangent = queue.read(0);
       if (input.data || lane_.in_span) pull_back(mixes, token < end, input.data, queue, cotangent);
       if (token < end) cotangent.store(target.data, target.row, lane_);
-      request(token + kQueueStages * step);
+      request(token + kBackwardStages * step);
     }
     queue.wait_for_all();
   }
@@ -167,7 +126,7 @@ class Backward {
   }
 
   // Replaces the cotangent with the input's. Under a norm, the whole warp must call it.
-  __device__ __forceinline__ void pull_back(uint32_t mixes, bool exists, bool normed, const LoadQueue<Vec>& queue, Share<Vec>& cotangent) {
+  __device__ __forceinline__ void pull_back(uint32_t mixes, bool exists, bool normed, const Queue& queue, Share<Vec>& cotangent) {
     Floats values;
 #pragma unroll
     for (int w = 0; w < Vec::kWords; ++w) values.a[w] = cotangent.a.words[w].unpack(), values.b[w] = cotangent.b.words[w].unpack();

@@ -16,7 +16,7 @@ constexpr int64_t kFewThreads = 1 << 17;
 constexpr int64_t kUsualThreads = 256, kBackwardThreads = 192, kAngleThreads = 64;
 // Between tiles, a backward block's queue of loads drains and refills. That takes about as long as these steps.
 constexpr int64_t kStepsBetweenTiles = 2, kFewestGoodSteps = 8, kMostSteps = 64;
-constexpr int64_t kMaxSharedBytes = 24 << 10;
+constexpr int64_t kForwardSharedBytes = 48 << 10, kMostMixBytes = 24 << 10;
 constexpr int64_t kMaxGridYZ = 65535;
 
 struct TileShape {
@@ -34,7 +34,6 @@ class Planner {
     }
     few_ = !shape.backward && jobs[0].tokens() * lanes_per_token_ <= kFewThreads;
     max_tokens_ = std::min<int64_t>(max_tokens_, launch.extent);
-    shape.heads_per_thread = shape.backward ? 1 : shape.vector_bytes == 16 ? knob("K_HEADS", 2) : 4;
   }
 
   bool plan() {
@@ -48,8 +47,10 @@ class Planner {
  private:
   int64_t token_bytes() const { return std::max(1u, launch_.token_mixes) * mix_bytes_per_vector(vector_); }
 
+  int64_t thread_heads() const { return shape_.backward ? 1 : heads_per_thread(shape_.vector_bytes); }
+
   int64_t head_rows(size_t i, TileShape tile) const {
-    return ceil_div<int64_t>(jobs_[i].heads, tile.head_tiles * shape_.heads_per_thread);
+    return ceil_div<int64_t>(jobs_[i].heads, tile.head_tiles * thread_heads());
   }
 
   int64_t stream_threads(size_t i, TileShape tile) const {
@@ -70,12 +71,12 @@ class Planner {
 
   double share_at_work(TileShape tile) const {
     const double tiles = 1.0 * tile.head_tiles * ceil_div<int64_t>(launch_.extent, tile.token_rows);
-    return 1.0 * lanes_per_token_ * launch_.extent / shape_.heads_per_thread / (tiles * threads(tile));
+    return 1.0 * lanes_per_token_ * launch_.extent / thread_heads() / (tiles * threads(tile));
   }
 
   TileShape cheapest_tile(int64_t limit) const {
     TileShape best{most_heads_, 1};
-    const int64_t most_tokens = std::min({max_tokens_, limit, std::max<int64_t>(1, kMaxSharedBytes / token_bytes())});
+    const int64_t most_tokens = std::min({max_tokens_, limit, std::max<int64_t>(1, kMostMixBytes / token_bytes())});
     for (int64_t tokens = 1; tokens <= most_tokens; tokens = tokens < 4 ? tokens + 1 : 2 * tokens) {
       const int64_t fewest = std::max<int64_t>(1, threads({1, tokens}) / limit);
       for (TileShape tile{fewest, tokens}; tile.head_tiles <= std::min(fewest + 4, most_heads_); ++tile.head_tiles) {
@@ -111,16 +112,37 @@ class Planner {
     angles.fill_tokens = (shape_.threads - angles.first_thread) / angles.fill_pairs.value;
   }
 
+  // Chooses a step, along one token dimension, to the tokens that will be read `kBytesAhead` later.
+  void plan_prefetch() {
+    const int32_t* extent = jobs_[0].extent;
+    int64_t step = ceil_div<int64_t>(knob("K_AHEAD", 0) * 1024, lanes_per_token_ * 2 * shape_.vector_bytes);
+    if (!step) return;  // KNOB
+    int d = 0;
+    for (; d < kTiledDims && step >= extent[d]; ++d) step = ceil_div<int64_t>(step, extent[d]);
+    for (size_t i = 0; d < kTiledDims && i < jobs_.size(); ++i) {
+      Stream& stream = launch_.streams[i];
+      const Index last{{extent[0] - 1u, extent[1] - 1u, extent[2] - 1u}};
+      const uint32_t last_head = stream.heads - 1;
+      stream.ahead = step * stream.source.stride.along[d];
+      stream.rows_with_ahead = last.dot(stream.source.stride) + stream.source.head_offset(last_head, last_head / stream.heads_in_group.value) + 1 - stream.ahead;
+    }
+  }
+
   bool plan_forward() {
+    plan_prefetch();
     launch_.tile_tokens = launch_.token_rows;
-    shape_.shared_bytes = launch_.tile_tokens * token_bytes();
+    launch_.queue_start = launch_.tile_tokens * token_bytes();
+    shape_.shared_bytes = launch_.queue_start + queue_bytes();
     const int32_t* extent = jobs_[0].extent;
     const int64_t tiles = int64_t{launch_.head_tiles.value} * ceil_div(launch_.extent, launch_.tile_tokens);
     shape_.grid[0] = tiles, shape_.grid[1] = extent[1], shape_.grid[2] = extent[2];
-    return tiles <= INT32_MAX / launch_.head_tiles.value && std::max(extent[1], extent[2]) <= kMaxGridYZ;
+    return tiles <= INT32_MAX / launch_.head_tiles.value && std::max(extent[1], extent[2]) <= kMaxGridYZ && shape_.shared_bytes <= kForwardSharedBytes;
   }
 
-  int64_t queue_bytes() const { return shape_.threads * kQueueStages * kVectorsInStage * shape_.vector_bytes; }
+  int64_t queue_bytes() const {
+    const int64_t rows = shape_.backward ? kBackwardStages * kBackwardRows : thread_heads();
+    return launch_.stream_threads * rows * 2 * shape_.vector_bytes;
+  }
 
   // How long a tile can be, if a multiprocessor is to hold this many blocks.
   int64_t steps_that_fit(int64_t blocks) const {

@@ -46,19 +46,10 @@ struct Vector {
 
   Word<kElement> words[kWords];
 
-  __device__ __forceinline__ void load(const char* data, uint32_t index) {
-    *this = bit_cast<Vector>(reinterpret_cast<const Bits*>(data)[index]);
-  }
+  __device__ __forceinline__ void load(const char* from) { *this = bit_cast<Vector>(*reinterpret_cast<const Bits*>(from)); }
 
-  // Only starts the copy, in the thread's open `cp.async` group. What does not exist is not read, and lands as zeros.
-  __device__ __forceinline__ static void copy_to_shared(uint32_t address, const char* data, uint32_t index, bool exists) {
-    const Bits* from = reinterpret_cast<const Bits*>(data) + index;
-    const uint32_t bytes = exists ? kBytes : 0;
-    if constexpr (kBytes == 16) {
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" : : "r"(address), "l"(from), "r"(bytes) : "memory");
-    } else {
-      asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" : : "r"(address), "l"(from), "r"(bytes) : "memory");
-    }
+  __device__ __forceinline__ static void prefetch(const char* data, uint32_t index) {
+    asm volatile("prefetch.global.L2 [%0];" : : "l"(reinterpret_cast<const Bits*>(data) + index));
   }
 
   __device__ __forceinline__ void store(char* data, uint32_t index) const {

@@ -1,0 +1,64 @@
+// One thread's loads in flight. They land in shared memory, so they take no registers until they are needed. Nor
+// can the compiler make a later load wait for them, as it does when two loads share a scoreboard.
+#pragma once
+
+#include "cuda/tile.cuh"
+
+namespace jax_rope::cuda {
+
+// Keeps a value in a register. The compiler would otherwise work it out again at every use, from slow sources.
+__device__ __forceinline__ uint32_t pinned(uint32_t value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+// Each of `kStages` stages holds the thread's share of `kRows` heads.
+template <class Vec, int kRows, int kStages = 1>
+class LoadQueue {
+  static constexpr uint32_t kWarpBytes = kWarp * Vec::kBytes, kStageBytes = 2 * kRows * kWarpBytes;
+
+ public:
+  __device__ __forceinline__ explicit LoadQueue(const Launch& launch)
+      : first_(pinned(__cvta_generic_to_shared(shared_memory) + launch.queue_start + threadIdx.x / kWarp * kStages * kStageBytes + threadIdx.x % kWarp * Vec::kBytes)) {}
+
+  // A row that does not exist is not read, and lands as zeros.
+  __device__ __forceinline__ void request(int number, const char* data, uint32_t row, const Lane& lane, bool exists) const {
+    copy(place(2 * number), data, row + lane.a, exists);
+    copy(place(2 * number + 1), data, row + lane.b, exists);
+  }
+
+  // Moves on to the oldest stage, which is read and then requested again.
+  __device__ __forceinline__ void close_stage() {
+    asm volatile("cp.async.commit_group;" : : : "memory");
+    stage_ = (stage_ + kStageBytes) % (kStages * kStageBytes);
+  }
+
+  __device__ __forceinline__ void wait_for_oldest() const { asm volatile("cp.async.wait_group %0;" : : "n"(kStages - 1) : "memory"); }
+
+  __device__ __forceinline__ void wait_for_all() const { asm volatile("cp.async.wait_all;" : : : "memory"); }
+
+  __device__ __forceinline__ Share<Vec> read(int number) const {
+    Share<Vec> share;
+    share.a.load(static_cast<const char*>(__cvta_shared_to_generic(place(2 * number))));
+    share.b.load(static_cast<const char*>(__cvta_shared_to_generic(place(2 * number + 1))));
+    return share;
+  }
+
+ private:
+  __device__ __forceinline__ static void copy(uint32_t to, const char* data, uint32_t index, bool exists) {
+    const auto* from = reinterpret_cast<const typename Vec::Bits*>(data) + index;
+    const uint32_t bytes = exists ? Vec::kBytes : 0;
+    if constexpr (Vec::kBytes == 16) {
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" : : "r"(to), "l"(from), "r"(bytes) : "memory");
+    } else {
+      asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" : : "r"(to), "l"(from), "r"(bytes), "n"(Vec::kBytes) : "memory");
+    }
+  }
+
+  __device__ __forceinline__ uint32_t place(int vector) const { return first_ + stage_ + vector * kWarpBytes; }
+
+  const uint32_t first_;
+  uint32_t stage_ = 0;
+};
+
+}  // namespace jax_rope::cuda
