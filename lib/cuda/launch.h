@@ -14,7 +14,6 @@ constexpr int kWarp = 32;
 constexpr int kStreams = 3;
 constexpr int kNormedStreams = 2;  // Only the first two may have a norm.
 constexpr int kTiledDims = 3;
-constexpr int kUsualAxes = 3;
 
 // Divides by multiplying. Exact while the number times the divisor is below 2^31.
 struct alignas(8) Divisor {
@@ -57,6 +56,12 @@ struct Rows {
   JAX_ROPE_INLINE uint32_t head_offset(uint32_t head, uint32_t group) const { return head * head_stride + group * group_gap; }
 };
 
+// From any offset below `limit`, `distance` further on is what a later block reads. Asking L2 for it now shortens
+// that block's wait, and a block's waits are what keeps the forward pass from the speed of a copy.
+struct Ahead {
+  uint32_t distance, limit;
+};
+
 struct Stream {
   Divisor lanes, head_rows;  // Its threads are numbered by lane, then head, then token.
   Divisor heads_in_group;
@@ -65,7 +70,7 @@ struct Stream {
   uint32_t other_lanes, other_start, other_vectors;  // The next hold the rest. Any after those only pad.
   uint32_t first_mix;                                // In vectors, within a token's mixes.
   Rows source, target;
-  uint32_t ahead, rows_with_ahead;  // A source row below the second has another this many vectors on, which a later block reads.
+  Ahead ahead;
 
   uint32_t normed, width;
   float eps, per_width, weight_offset;
@@ -82,7 +87,7 @@ struct Stream {
 
 enum class AngleSource : int32_t {
   kNone,
-  kUsual,  // int32 positions on up to `kUsualAxes` axes, int32 offsets and float32 frequencies.
+  kUsual,  // int32 positions and offsets, and float32 frequencies.
   kAnyDTypes,
   kTables,
 };
@@ -102,13 +107,14 @@ struct Angles {
   Side cos;
   const char* sin;  // Laid out as `cos`.
   uint32_t table_axis_stride, table_rows, table_columns;
+  Ahead table_ahead;
 };
 
 struct Launch {
   uint32_t extent, tile_tokens;  // Along token dimension 0.
   uint32_t stream_threads;       // Any further threads only work out angles.
   uint32_t token_mixes;          // In vectors: how much shared memory a token takes.
-  uint32_t queue_start;  // In bytes of shared memory, after the mixes.
+  
   Divisor head_tiles;
   Divisor distance;  // In vectors, from the first to the second of a lane in the span.
   Angles angles;
@@ -117,6 +123,7 @@ struct Launch {
   // In the backward pass, `blocks_per_pool` blocks share out a pool's tiles and slots. A tile has threads for `token_rows` tokens, which step through the rest.
   uint32_t token_rows, tiles[kTiledDims - 1], tiles_per_pool, blocks_per_pool;
   
+  uint32_t queue_start;  // In bytes of shared memory, after the mixes.
   SlotPool pool;
 };
 

@@ -1,5 +1,4 @@
-// One thread's loads in flight. They land in shared memory, so they take no registers until they are needed. Nor
-// can the compiler make a later load wait for them, as it does when two loads share a scoreboard.
+// One thread's loads in flight. They land in shared memory, so they take no registers until they are needed.
 #pragma once
 
 #include "cuda/tile.cuh"
@@ -13,7 +12,7 @@ __device__ __forceinline__ uint32_t pinned(uint32_t value) {
 }
 
 // Each of `kStages` stages holds the thread's share of `kRows` heads.
-template <class Vec, int kRows, int kStages = 1>
+template <class Vec, int kRows, int kStages>
 class LoadQueue {
   static constexpr uint32_t kWarpBytes = kWarp * Vec::kBytes, kStageBytes = 2 * kRows * kWarpBytes;
 

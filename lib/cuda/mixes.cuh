@@ -44,21 +44,19 @@ class PairReader {
     const bool per_channel = kSource == AngleSource::kTables && angles.per_channel;
     column_a_ = per_channel ? channel : pair;
     column_b_ = per_channel ? channel + angles.half.value : pair;
-    if (angles.axes) axis_a_ = __ldg(angles.axes + column_a_), axis_b_ = __ldg(angles.axes + column_b_);
+    if (!angles.axes) return;
+    // The axes are in device memory, so no handler has checked them.
+    axis_a_ = min(static_cast<uint32_t>(__ldg(angles.axes + column_a_)), angles.last_axis);
+    axis_b_ = min(static_cast<uint32_t>(__ldg(angles.axes + column_b_)), angles.last_axis);
   }
 
   __device__ __forceinline__ PairTurn read(uint32_t token) const {
     if constexpr (kSource == AngleSource::kTables) return look_up(token);
     const DType frequency_dtype = dtype_of(angles_.frequencies, DType::kF32), offset_dtype = dtype_of(angles_.offset, DType::kS32);
-    // The usual few axes are all read at once, since waiting to learn which is wanted would take longer.
-    const bool all_axes = kSource == AngleSource::kUsual;
-    static_assert(kUsualAxes == 3);
-    Wide second, third, frequency, offset;
-    if (all_axes && angles_.axes) second = position(token, axis(1)), third = position(token, axis(2));
-    Wide given = position(token, all_axes ? 0 : axis(axis_a_));
+    const Wide given = position(token, axis_a_);
+    Wide frequency, offset;
     frequency.fetch(angles_.frequencies.data, frequency_dtype, tile_.offset(angles_.frequencies.stride, token) + column_a_ * size_of(frequency_dtype));
     offset.fetch(angles_.offset.data, offset_dtype, tile_.offset(angles_.offset.stride, token));
-    if (all_axes && axis_a_) given = axis_a_ == 1 ? second : third;
     const double sum = given.value(dtype_of(angles_.positions, DType::kS32)) + offset.value(offset_dtype);
     const CosSin<float> turn = exact_cos_sin<float>(sum, frequency.value(frequency_dtype));
     return {turn, turn};
@@ -73,20 +71,15 @@ class PairReader {
     return result;
   }
 
-  // The axes are in device memory, so no handler has checked them.
-  __device__ __forceinline__ uint32_t axis(uint32_t wanted) const { return min(wanted, angles_.last_axis); }
-
   __device__ __forceinline__ PairTurn look_up(uint32_t token) const {
-    uint32_t row_a = 0, row_b = 0;
+    uint32_t a = column_a_ + axis_a_ * angles_.table_axis_stride, b = column_b_ + axis_b_ * angles_.table_axis_stride;
 #pragma unroll 1
-    for (uint32_t number = 0; angles_.lookup && number <= angles_.last_axis; ++number) {
-      const Wide row = position(token, number);
+    for (uint32_t axis = 0; angles_.lookup && axis <= angles_.last_axis; ++axis) {
+      const Wide row = position(token, axis);
       if (!row.below(angles_.table_rows)) return {{NAN, NAN}, {NAN, NAN}};
-      if (number == axis(axis_a_)) row_a = row.low;
-      if (number == axis(axis_b_)) row_b = row.low;
+      if (axis == axis_a_) a += row.low * angles_.table_columns;
+      if (axis == axis_b_) b += row.low * angles_.table_columns;
     }
-    const uint32_t a = column_a_ + row_a * angles_.table_columns + axis(axis_a_) * angles_.table_axis_stride;
-    const uint32_t b = column_b_ + row_b * angles_.table_columns + axis(axis_b_) * angles_.table_axis_stride;
     const DType dtype = angles_.cos.dtype;
     const uint32_t start = tile_.offset(angles_.cos.stride, token);
     Narrow cos_a, sin_a, cos_b, sin_b;
@@ -94,6 +87,11 @@ class PairReader {
     __builtin_assume(angles_.sin != nullptr);
     cos_a.fetch(angles_.cos.data, start + a * size_of(dtype)), sin_a.fetch(angles_.sin, start + a * size_of(dtype));
     cos_b.fetch(angles_.cos.data, start + b * size_of(dtype)), sin_b.fetch(angles_.sin, start + b * size_of(dtype));
+    if (start < angles_.table_ahead.limit) {
+      const uint32_t later = start + angles_.table_ahead.distance;
+      prefetch(angles_.cos.data + (later + a * size_of(dtype))), prefetch(angles_.sin + (later + a * size_of(dtype)));
+      prefetch(angles_.cos.data + (later + b * size_of(dtype))), prefetch(angles_.sin + (later + b * size_of(dtype)));
+    }
     return {{cos_a.value(dtype), sin_a.value(dtype)}, {cos_b.value(dtype), sin_b.value(dtype)}};
   }
 

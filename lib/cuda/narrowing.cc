@@ -94,7 +94,7 @@ Angles narrowed_angles(const Job& job) {
   angles.table_axis_stride = job.table_axis_stride, angles.table_rows = job.table_rows;
   angles.table_columns = job.table_columns();
   const bool usual = job.frequencies.dtype == DType::kF32 && angles.positions.dtype == DType::kS32 &&
-                     (!job.offset || job.offset.dtype == DType::kS32) && job.axis_count <= kUsualAxes;
+                     (!job.offset || job.offset.dtype == DType::kS32);
   angles.source = job.cos ? AngleSource::kTables : usual ? AngleSource::kUsual : AngleSource::kAnyDTypes;
   return angles;
 }

@@ -30,6 +30,7 @@ __device__ __forceinline__ const Stream& stream_of_thread(const Launch& launch) 
 struct Lane {
   uint32_t token, head_row;  // Within the tile.
   uint32_t a, b;             // Its two vectors, within a head.
+  uint32_t in_order;  // Where its vectors would start, if lanes took them two by two in memory order.
   uint32_t mix_a;            // Where the first's mixes are, within a token's.
   bool in_span, has_a, has_b;
 
@@ -43,6 +44,7 @@ struct Lane {
     const uint32_t other_lanes = stream.other_lanes, other_vectors = stream.other_vectors;
     const uint32_t in_span_a = lane + launch.distance.divide(lane) * launch.distance.value;
     in_span = lane < stream.span_lanes;
+    in_order = 2 * lane + (other_vectors ? 0 : span_start);
     has_a = in_span | (other < other_lanes);
     has_b = in_span | (other + other_lanes < other_vectors);
     a = in_span ? span_start + in_span_a : other_start + other;
@@ -71,6 +73,11 @@ struct Head {
 template <class Vec>
 struct Share {
   Vec a = {}, b = {};
+
+  __device__ __forceinline__ void load(const char* data, uint32_t row, const Lane& lane) {
+    a.load(data, row + lane.a);
+    b.load(data, row + lane.b);
+  }
 
   __device__ __forceinline__ void store(char* data, uint32_t row, const Lane& lane) const {
     a.store(data, row + lane.a);

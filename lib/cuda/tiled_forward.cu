@@ -1,6 +1,5 @@
 // The forward pass, which is also the backward pass of whatever has no norm.
 #include "cuda/kernels.h"
-#include "cuda/load_queue.cuh"
 #include "cuda/mixes.cuh"
 #include "cuda/warp.cuh"
 
@@ -29,7 +28,7 @@ class Forward {
 
  public:
   __device__ __forceinline__ Forward(const Launch& launch, const Tile& tile)
-      : launch_(launch), stream_(stream_of_thread(launch)), tile_(tile), queue_(launch) {}
+      : launch_(launch), stream_(stream_of_thread(launch)), tile_(tile) {}
 
   __device__ __forceinline__ void start_loads() {
     lane_ = Lane(launch_, stream_);
@@ -39,34 +38,22 @@ class Forward {
     for (int i = 0; i < kHeads; ++i) {
       const Head head(stream_, tile_, lane_, i, kHeads);
       const uint32_t row = from + head.offset(source);
-      queue_.request(i, source.data, row, lane_, stores_[i] = head.exists);
-      rows_[i] = head.exists ? row : UINT32_MAX;
+      if ((stores_[i] = head.exists)) x_[i].load(source.data, row, lane_);
+      if (head.exists && row < stream_.ahead.limit) {
+        prefetch(reinterpret_cast<const typename Vec::Bits*>(source.data) + (row + stream_.ahead.distance + lane_.in_order));
+      }
       to_[i] = offset(stream_.target.stride) + head.offset(stream_.target);
       const Rows& scales = stream_.cache_scale;
       const bool scaled = quantises() && scales.data && head.exists;
       divisor_[i] = scaled ? reinterpret_cast<const float*>(scales.data)[offset(scales.stride) + head.offset(scales)] : 1;
     }
-    queue_.close_stage();
     const Side& index = stream_.cache_index;
     if (cached() && stores_[0]) cache_index_.fetch(index.data, index.dtype, offset(index.stride));
   }
 
-  // With its rows already in L2, a later block waits less for them and for everything queued behind them.
-  __device__ __forceinline__ void prefetch() const {
-#pragma unroll
-    for (uint32_t row : rows_) {
-      if (row >= stream_.rows_with_ahead) continue;
-      Vec::prefetch(stream_.source.data, row + stream_.ahead + lane_.a);
-      Vec::prefetch(stream_.source.data, row + stream_.ahead + lane_.b);
-    }
-  }
-
   // Does what needs no angles. The whole warp must call it.
   __device__ __forceinline__ void prepare() {
-    queue_.wait_for_oldest();
-#pragma unroll
-    for (int i = 0; i < kHeads; ++i) x_[i] = queue_.read(i);
-#pragma unroll
+    #pragma unroll
     for (int i = 0; i < kHeads; ++i) factor_[i] = 1;
     if (normed()) {
 #pragma unroll
@@ -124,12 +111,11 @@ class Forward {
   const Launch& launch_;
   const Stream& stream_;
   const Tile& tile_;
-  LoadQueue<Vec, kHeads> queue_;
   Lane lane_;
   Share<Vec> x_[kHeads];
   Share<Vector<kMayQuantise ? DType::kF8 : Vec::kDType, Vec::kSize>> quantised_[kHeads];
   float factor_[kHeads], divisor_[kHeads];
-  uint32_t rows_[kHeads], to_[kHeads];
+  uint32_t to_[kHeads];
   bool stores_[kHeads] = {};
   Wide cache_index_;
 };
@@ -145,16 +131,14 @@ __global__ void __maxnreg__(kRegs) tiled_forward(const __grid_constant__ Launch 
   const Tile tile(launch, {{token_tile, blockIdx.y, blockIdx.z}}, head_tile);
   Forward<Vec, kFeatures> forward(launch, tile);
   const bool in_stream = threadIdx.x < launch.stream_threads;
-  if (in_stream) forward.start_loads(), forward.prefetch();
+  if (in_stream) forward.start_loads();
   if (threadIdx.x >= launch.angles.first_thread) {
     constexpr bool kUsual = !(kFeatures & kAnyAngles);
     const bool weighted = kFeatures & kNormAndCache && launch.angles.weighted;
     weighted ? fill_mixes<Vec, kUsual, true>(launch, tile) : fill_mixes<Vec, kUsual, false>(launch, tile);
   }
-  // A norm's sums overlap the work on the angles. Without one, each warp goes on as soon as its own rows land.
-  if (kFeatures & kNormAndCache && in_stream) forward.prepare();
+  if (in_stream) forward.prepare();
   __syncthreads();
-  if (!(kFeatures & kNormAndCache) && in_stream) forward.prepare();
   forward.mix_and_store();
 }
 
@@ -177,8 +161,6 @@ cudaError_t launch_tiled_forward(const Launch& launch, const KernelShape& shape,
   if (shape.vector_bytes == 8) with_vector<8>(shape.dtype, choose);
   if (shape.vector_bytes == 4) with_vector<4>(shape.dtype, choose);
   using V = Vector<DType::kBF16, 8>; const int v = getenv("K_REGS") ? atoi(getenv("K_REGS")) : 0;  // KNOB
-  if (v == 40) kernel = needed == kPlain ? tiled_forward<V, kPlain, 40> : needed == kAnyAngles ? tiled_forward<V, kAnyAngles, 40> : tiled_forward<V, kNormAndCache, 40>;  // KNOB
-  if (v == 48) kernel = needed == kPlain ? tiled_forward<V, kPlain, 48> : needed == kAnyAngles ? tiled_forward<V, kAnyAngles, 48> : tiled_forward<V, kNormAndCache, 48>;  // KNOB
   if (v == 56) kernel = needed == kPlain ? tiled_forward<V, kPlain, 56> : needed == kAnyAngles ? tiled_forward<V, kAnyAngles, 56> : tiled_forward<V, kNormAndCache, 56>;  // KNOB
   kernel<<<dim3(shape.grid[0], shape.grid[1], shape.grid[2]), shape.threads, shape.shared_bytes, stream>>>(launch);
   return cudaGetLastError();

@@ -13,10 +13,10 @@ int knob(const char* name, int fallback) { const char* v = getenv(name); return 
 constexpr int kWidestVector = 16;
 // Up to this many threads at one head each, a large GPU runs them all at once, and latency decides.
 constexpr int64_t kFewThreads = 1 << 17;
-constexpr int64_t kUsualThreads = 256, kBackwardThreads = 192, kAngleThreads = 64;
+constexpr int64_t kUsualThreads = 256, kBackwardThreads = 512, kAngleThreads = 64;
 // Between tiles, a backward block's queue of loads drains and refills. That takes about as long as these steps.
-constexpr int64_t kStepsBetweenTiles = 2, kFewestGoodSteps = 8, kMostSteps = 64;
-constexpr int64_t kForwardSharedBytes = 48 << 10, kMostMixBytes = 24 << 10;
+constexpr int64_t kStepsBetweenTiles = 2, kFewestGoodSteps = 8, kMostSteps = 16;
+constexpr int64_t  kMostMixBytes = 24 << 10;
 constexpr int64_t kMaxGridYZ = 65535;
 
 struct TileShape {
@@ -90,7 +90,8 @@ class Planner {
   // Small blocks get a little more out of the memory, but only where repeating the angles is cheap.
   TileShape choose_tile() const {
     if (knob("K_THREADS", 0)) return cheapest_tile(knob("K_THREADS", 0));  // KNOB
-    if (shape_.backward) return cheapest_tile(kBackwardThreads);
+    // Leaves a third of shared memory for the mixes.
+    if (shape_.backward) return cheapest_tile(std::min(kBackwardThreads, gpu_.block_shared_bytes * 2 / 3 / queue_bytes(1)));
     if (!few_ && !launch_.angles.weighted && launch_.angles.source == AngleSource::kUsual) {
       const TileShape small = cheapest_tile(kUsualThreads / 2);
       if (share_at_work(small) > 0.7) return small;
@@ -119,35 +120,36 @@ class Planner {
     if (!step) return;  // KNOB
     int d = 0;
     for (; d < kTiledDims && step >= extent[d]; ++d) step = ceil_div<int64_t>(step, extent[d]);
-    for (size_t i = 0; d < kTiledDims && i < jobs_.size(); ++i) {
+    if (d == kTiledDims) return;
+    const auto ahead = [&](const Index& stride, uint32_t last_head) {
+      const uint32_t distance = step * stride.along[d];
+      const uint32_t last = Index{{extent[0] - 1u, extent[1] - 1u, extent[2] - 1u}}.dot(stride) + last_head;
+      return distance ? Ahead{distance, last + 1 - distance} : Ahead{};
+    };
+    for (size_t i = 0; i < jobs_.size(); ++i) {
       Stream& stream = launch_.streams[i];
-      const Index last{{extent[0] - 1u, extent[1] - 1u, extent[2] - 1u}};
-      const uint32_t last_head = stream.heads - 1;
-      stream.ahead = step * stream.source.stride.along[d];
-      stream.rows_with_ahead = last.dot(stream.source.stride) + stream.source.head_offset(last_head, last_head / stream.heads_in_group.value) + 1 - stream.ahead;
+      const uint32_t head = stream.heads - 1;
+      stream.ahead = ahead(stream.source.stride, stream.source.head_offset(head, head / stream.heads_in_group.value));
     }
+    if (!launch_.angles.lookup && knob("K_TAB", 1)) launch_.angles.table_ahead = ahead(launch_.angles.cos.stride, 0);
   }
 
   bool plan_forward() {
     plan_prefetch();
     launch_.tile_tokens = launch_.token_rows;
-    launch_.queue_start = launch_.tile_tokens * token_bytes();
-    shape_.shared_bytes = launch_.queue_start + queue_bytes();
+    shape_.shared_bytes = launch_.tile_tokens * token_bytes();
     const int32_t* extent = jobs_[0].extent;
     const int64_t tiles = int64_t{launch_.head_tiles.value} * ceil_div(launch_.extent, launch_.tile_tokens);
     shape_.grid[0] = tiles, shape_.grid[1] = extent[1], shape_.grid[2] = extent[2];
-    return tiles <= INT32_MAX / launch_.head_tiles.value && std::max(extent[1], extent[2]) <= kMaxGridYZ && shape_.shared_bytes <= kForwardSharedBytes;
+    return tiles <= INT32_MAX / launch_.head_tiles.value && std::max(extent[1], extent[2]) <= kMaxGridYZ ;
   }
 
-  int64_t queue_bytes() const {
-    const int64_t rows = shape_.backward ? kBackwardStages * kBackwardRows : thread_heads();
-    return launch_.stream_threads * rows * 2 * shape_.vector_bytes;
-  }
+  int64_t queue_bytes(int64_t threads) const { return threads * kBackwardStages * kBackwardRows * 2 * shape_.vector_bytes; }
 
   // How long a tile can be, if a multiprocessor is to hold this many blocks.
   int64_t steps_that_fit(int64_t blocks) const {
     const int64_t reserved = gpu_.shared_bytes - gpu_.block_shared_bytes;
-    return (gpu_.shared_bytes / blocks - reserved - queue_bytes()) / (launch_.token_rows * token_bytes());
+    return (gpu_.shared_bytes / blocks - reserved - queue_bytes(shape_.threads)) / (launch_.token_rows * token_bytes());
   }
 
   int64_t blocks_per_multiprocessor() const {
@@ -166,7 +168,7 @@ class Planner {
   // The length of tile with which the busiest block finishes first.
   int64_t count_steps(int64_t most_steps, int64_t blocks_per_pool) const {
     const auto time = [&](int64_t steps) {
-      return ceil_div(count_tiles(steps, jobs_[0].summed_dims), blocks_per_pool) * (steps + knob("K_GAP", kStepsBetweenTiles));
+      return ceil_div(count_tiles(steps, jobs_[0].summed_dims), blocks_per_pool) * (steps + kStepsBetweenTiles);
     };
     int64_t best = 1;
     for (int64_t steps = 2; steps <= most_steps; ++steps) {
@@ -189,7 +191,7 @@ class Planner {
     shape_.grid[0] = job.pools() * launch_.blocks_per_pool, shape_.grid[1] = shape_.grid[2] = 1;
     // Where the mixes go, the weights are first passed round, and last every thread's sums are gathered.
     launch_.queue_start = std::max<int64_t>(launch_.tile_tokens * token_bytes(), shape_.threads * 2 * vector_ * sizeof(float));
-    shape_.shared_bytes = launch_.queue_start + queue_bytes(), shape_.shared_limit = gpu_.block_shared_bytes;
+    shape_.shared_bytes = launch_.queue_start + queue_bytes(shape_.threads), shape_.shared_limit = gpu_.block_shared_bytes;
     return count_tiles(steps, kTiledDims) <= INT32_MAX && shape_.shared_bytes <= shape_.shared_limit;
   }
 

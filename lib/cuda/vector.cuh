@@ -7,6 +7,8 @@
 
 namespace jax_rope::cuda {
 
+__device__ __forceinline__ void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" : : "l"(address)); }
+
 template <DType kDType>
 struct Word {
   uint32_t bits;
@@ -46,10 +48,8 @@ struct Vector {
 
   Word<kElement> words[kWords];
 
-  __device__ __forceinline__ void load(const char* from) { *this = bit_cast<Vector>(*reinterpret_cast<const Bits*>(from)); }
-
-  __device__ __forceinline__ static void prefetch(const char* data, uint32_t index) {
-    asm volatile("prefetch.global.L2 [%0];" : : "l"(reinterpret_cast<const Bits*>(data) + index));
+  __device__ __forceinline__ void load(const char* data, uint32_t index = 0) {
+    *this = bit_cast<Vector>(reinterpret_cast<const Bits*>(data)[index]);
   }
 
   __device__ __forceinline__ void store(char* data, uint32_t index) const {
