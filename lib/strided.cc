@@ -37,8 +37,17 @@ void set_heads(Job& job, Dimension outer, Dimension within) {
   }
 }
 
+// A short batch just outside the heads, as in "sbhd". Counted as tokens, it would be read with gaps.
+bool batch_joins_heads(const Streams& streams, int groups, int inner) {
+  return groups + 1 == inner && holds_heads(streams, groups - 1) && holds_heads(streams, groups) &&
+         for_all(streams, [&](const auto& dimensions) {
+           return dimensions[groups - 1].size < kShortDimension && dimensions[groups].size < INT32_MAX / kShortDimension && dimensions[inner].size == 1;
+         });
+}
+
 void take_heads(Streams& streams, int groups) {
-  const int inner = static_cast<int>(streams[0].dimensions.size()) - 1;
+  int inner = static_cast<int>(streams[0].dimensions.size()) - 1;
+  if (batch_joins_heads(streams, groups, inner)) --groups, --inner;
   const bool take_groups = holds_heads(streams, groups), take_inner = holds_heads(streams, inner);
   for (auto& [job, dimensions] : streams) {
     set_heads(job, take_groups ? std::exchange(dimensions[groups], {}) : Dimension{},

@@ -44,5 +44,5 @@ def first_rows(name: str, table: jax.Array, count: int) -> jax.Array:
     return take_rows(table, jnp.arange(count))
 
 
-def take_rows(table: jax.Array, rows: jax.Array) -> jax.Array:
+def take_rows(table: jax.Array, rows: ArrayLike) -> jax.Array:
     return jnp.take(mesh.reshard(table, (None, *mesh.spec_of(table)[1:]), mesh.mesh_of(table)), rows, axis=0)

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jax_rope import apply_rope_tables, packed_positions
 from jax_rope._apply import Implementation
 from jax_rope._checks import as_array, as_wide_floats, concrete, static_count
-from jax_rope.compat._arguments import first_rows, float_array, head_width, require_rows, take_rows
+from jax_rope.compat._arguments import  float_array, head_width, require_rows, take_rows
 
 __all__ = [
     "fused_apply_rotary_pos_emb",
@@ -46,7 +46,9 @@ def fused_apply_rotary_pos_emb(
         ```
     """
     t = float_array("t", t, "s", "b", "h", "d")
-    angles = first_rows("freqs", _angles(freqs, t), t.shape[0])
+    angles = _angles(freqs, t)
+    require_rows("freqs", angles, t.shape[0])
+    angles = take_rows(angles, jnp.arange(t.shape[0]))  # Gathered, they get their cos and sin in one kernel.
     return _rotate(t, jnp.cos(angles), jnp.sin(angles), layout="sbhd", implementation=implementation)
 
 
@@ -160,18 +162,19 @@ def fused_apply_rotary_pos_emb_2d(
     if t.shape[1] != img_h * img_w:
         raise ValueError(f"t must hold img_h * img_w = {img_h} * {img_w} tokens, but has shape {t.shape}")
     half = head_width("t", t, multiple_of=4) // 2
-    rows, columns = jnp.divmod(jnp.arange(img_h * img_w, dtype=jnp.int32), max(img_w, 1))
+    rows, columns = np.indices((img_h, img_w), np.int32).reshape(2, -1)
+    rows_of_tokens = np.stack([rows, img_h + columns], axis=-1)
 
-    def for_tokens(name: str, table: ArrayLike, side: int, index: jax.Array) -> jax.Array:
+    def side_table(name: str, table: ArrayLike, side: int) -> jax.Array:
         array = float_array(name, table, 1, "rows", 1, half).squeeze((0, 2))
         require_rows(name, array, side)
-        return take_rows(array, index)
+        return array[:side]
 
-    def both_halves(name: str, by_row: ArrayLike, by_column: ArrayLike) -> jax.Array:
-        halves = for_tokens(f"{name}_h", by_row, img_h, rows), for_tokens(f"{name}_w", by_column, img_w, columns)
-        return jnp.concatenate(halves, axis=-1)
+    def for_tokens(name: str, by_row: ArrayLike, by_column: ArrayLike) -> jax.Array:
+        sides = side_table(f"{name}_h", by_row, img_h), side_table(f"{name}_w", by_column, img_w)
+        return take_rows(jnp.concatenate(sides), rows_of_tokens).reshape(img_h * img_w, 2 * half)
 
-    cos, sin = both_halves("cos", cos_h, cos_w), both_halves("sin", sin_h, sin_w)
+    cos, sin = for_tokens("cos", cos_h, cos_w), for_tokens("sin", sin_h, sin_w)
     return apply_rope_tables(t, cos, sin, per="channel", blocks=2, implementation=implementation)
 
 

@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 
+#include "cpu/huge_pages.h"
 #include "cpu/kernels.h"
 #include "position_calls.h"
 #include "rotate_call.h"
@@ -42,11 +43,25 @@ struct Work {
   }
 };
 
+// A result that reuses an operand's memory is in place already, and may be a whole cache.
+void prepare_fresh_results(const Call& call) {
+  for (size_t i = 0; i < call.results.size(); ++i) {
+    const ffi::AnyBuffer result = **call.results.get<ffi::AnyBuffer>(i);
+    bool fresh = true;
+    for (size_t j = 0; j < call.args.size(); ++j) {
+      const auto operand = call.args.get<ffi::AnyBuffer>(j);
+      fresh &= !operand.has_value() || operand->untyped_data() != result.untyped_data();
+    }
+    if (fresh) ask_for_huge_pages(result.untyped_data(), result.size_bytes());
+  }
+}
+
 void plan_rotate(const Call& call, Work& work) {
   for (const Job& job : read_rotate_call(call)) {
     work.add(rotate, job, count_tasks(job), job.tokens() * job.heads * job.width);
     if (job.weight_total) work.closing.push_back([job] { add_up_slots(job); });
   }
+  prepare_fresh_results(call);
 }
 
 template <auto kRead, auto kKernel>

@@ -176,6 +176,7 @@ class Rotator {
   void forward_row(const char* source, char* target, int t, Real divisor) {
     const DType from = job_.source.dtype, to = job_.target.dtype;
     const int64_t width = job_.width, start = job_.start, dim = job_.dim;
+    prefetch_beyond(source, width * size_of(from)), prefetch_beyond(target, width * size_of(to));
     Real* values = row(kIn);
     if (!job_.normed && from == to) {  // What lies outside the span then keeps its bits.
       const int64_t size = size_of(from), rest = job_.outside_span(0) * size;
@@ -205,6 +206,7 @@ class Rotator {
     const int64_t width = job_.width;
     Real* __restrict turned = row(kIn), * __restrict weighted = row(kOut), * __restrict x = row(kInput);
     Real* __restrict sums = row(kSums), * __restrict weight = weights(0);
+    for (const char* address : {source, input, static_cast<const char*>(target)}) prefetch_beyond(address, width * size_of(job_.source.dtype));
     widen(source, job_.source.dtype, turned, width);
     widen(input, job_.source.dtype, x, width);
     turn_span(turned + job_.start, turned + job_.start, 0);
@@ -245,12 +247,13 @@ struct Variant {
 
 JAX_ROPE_VARIANT(rotate_baseline, noinline)
 #ifdef __x86_64__
-JAX_ROPE_VARIANT(rotate_avx2, target("avx2,fma"))
-JAX_ROPE_VARIANT(rotate_avx512, target("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl"))
+JAX_ROPE_VARIANT(rotate_avx2, target("avx2,fma,f16c"))
+JAX_ROPE_VARIANT(rotate_avx512, target("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl"))
 #endif
 
 Variant best_variant() {
 #ifdef __x86_64__
+  if (!kHasF16C) return {"baseline", rotate_baseline};
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl")) {
     return {"AVX-512", rotate_avx512};

@@ -1,13 +1,18 @@
 // Loops over one row of channels, written so that the compiler vectorises them.
 #pragma once
 
+#include <type_traits>
+
+#include "cpu/f16c.h"
 #include "pair_math.h"
 
 namespace jax_rope::cpu {
 
 template <DType kDType, class Real>
 void widen_as(const char* __restrict from, Real* __restrict to, int64_t count) {
-  for (int64_t i = 0; i < count; ++i) {
+  int64_t i = 0;
+  if constexpr (kDType == DType::kF16 && std::is_same_v<Real, float>) i = widen_with_f16c(from, to, count);
+  for (; i < count; ++i) {
     if constexpr (kDType == DType::kBF16) to[i] = from_bf16(reinterpret_cast<const uint16_t*>(from)[i]);
     if constexpr (kDType == DType::kF16) to[i] = from_f16(reinterpret_cast<const uint16_t*>(from)[i]);
     if constexpr (kDType == DType::kF32) to[i] = reinterpret_cast<const float*>(from)[i];
@@ -25,7 +30,9 @@ void widen(const char* from, DType dtype, Real* to, int64_t count) {
 
 template <DType kDType, class Real>
 void narrow_as(const Real* __restrict from, char* __restrict to, int64_t count) {
-  for (int64_t i = 0; i < count; ++i) store(to, kDType, i, from[i]);
+  int64_t i = 0;
+  if constexpr (kDType == DType::kF16 && std::is_same_v<Real, float>) i = narrow_with_f16c(from, to, count);
+  for (; i < count; ++i) store(to, kDType, i, from[i]);
 }
 
 template <class Real>
@@ -35,6 +42,14 @@ void narrow(const Real* from, char* to, DType dtype, int64_t count) {
   if (dtype == DType::kF16) narrow_as<DType::kF16>(from, to, count);
   if (dtype == DType::kF32) narrow_as<DType::kF32>(from, to, count);
   if (dtype == DType::kF64) narrow_as<DType::kF64>(from, to, count);
+}
+
+// Asks for what lies a little beyond a row, so that memory is busy while the row is worked on.
+inline void prefetch_beyond(const char* row, int64_t bytes) {
+  constexpr int64_t kLine = 64, kAhead = 2048;
+  for (int64_t i = 0; i < bytes; i += kLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(row) + kAhead + i));
+  }
 }
 
 // Calls `body(pair, a, b)` with each pair's number and its two channels. Iterations must be independent.

@@ -124,8 +124,8 @@ class Forward {
 
 // The loads come first, so that the angles are worked out while they are in flight. Blocks are in memory order, heads
 // before tokens, which keeps the DRAM pages in use few.
-template <class Vec, Features kFeatures,  int kRegs = kFeatures == kAll ? 96 : 64>
-__global__ void __maxnreg__(kRegs) tiled_forward(const __grid_constant__ Launch launch) {
+template <class Vec, Features kFeatures>
+__global__ void __maxnreg__(kFeatures == kAll ? 96 : 64) tiled_forward(const __grid_constant__ Launch launch) {
   uint32_t token_tile = blockIdx.x;
   const uint32_t head_tile = launch.head_tiles.take(token_tile);
   const Tile tile(launch, {{token_tile, blockIdx.y, blockIdx.z}}, head_tile);
@@ -160,8 +160,6 @@ cudaError_t launch_tiled_forward(const Launch& launch, const KernelShape& shape,
   if (shape.vector_bytes == 16) with_vector<16>(shape.dtype, choose);
   if (shape.vector_bytes == 8) with_vector<8>(shape.dtype, choose);
   if (shape.vector_bytes == 4) with_vector<4>(shape.dtype, choose);
-  using V = Vector<DType::kBF16, 8>; const int v = getenv("K_REGS") ? atoi(getenv("K_REGS")) : 0;  // KNOB
-  if (v == 56) kernel = needed == kPlain ? tiled_forward<V, kPlain, 56> : needed == kAnyAngles ? tiled_forward<V, kAnyAngles, 56> : tiled_forward<V, kNormAndCache, 56>;  // KNOB
   kernel<<<dim3(shape.grid[0], shape.grid[1], shape.grid[2]), shape.threads, shape.shared_bytes, stream>>>(launch);
   return cudaGetLastError();
 }

@@ -15,8 +15,12 @@ constexpr int kWidestVector = 16;
 constexpr int64_t kFewThreads = 1 << 17;
 constexpr int64_t kUsualThreads = 256, kBackwardThreads = 512, kAngleThreads = 64;
 // Between tiles, a backward block's queue of loads drains and refills. That takes about as long as these steps.
-constexpr int64_t kStepsBetweenTiles = 2, kFewestGoodSteps = 8, kMostSteps = 16;
-constexpr int64_t  kMostMixBytes = 24 << 10;
+constexpr int64_t kStepsBetweenTiles = 2;
+// Longer tiles spread the blocks' reads over too much memory.
+constexpr int64_t kFewestGoodSteps = 8, kMostSteps = 16;
+constexpr int64_t kMostMixBytes = 24 << 10;
+// About what the blocks that run at once have in flight. Much more is evicted before it is read.
+constexpr int64_t kBytesAhead = 2 << 20;
 constexpr int64_t kMaxGridYZ = 65535;
 
 struct TileShape {
@@ -77,7 +81,7 @@ class Planner {
   TileShape cheapest_tile(int64_t limit) const {
     TileShape best{most_heads_, 1};
     const int64_t most_tokens = std::min({max_tokens_, limit, std::max<int64_t>(1, kMostMixBytes / token_bytes())});
-    for (int64_t tokens = 1; tokens <= most_tokens; tokens = tokens < 4 ? tokens + 1 : 2 * tokens) {
+    for (int64_t tokens = knob("K_TOK", 1); tokens <= most_tokens; tokens = tokens < 4 ? tokens + 1 : 2 * tokens) {
       const int64_t fewest = std::max<int64_t>(1, threads({1, tokens}) / limit);
       for (TileShape tile{fewest, tokens}; tile.head_tiles <= std::min(fewest + 4, most_heads_); ++tile.head_tiles) {
         if (threads(tile) <= limit && cost(tile) < cost(best)) best = tile;
@@ -116,8 +120,9 @@ class Planner {
   // Chooses a step, along one token dimension, to the tokens that will be read `kBytesAhead` later.
   void plan_prefetch() {
     const int32_t* extent = jobs_[0].extent;
-    int64_t step = ceil_div<int64_t>(knob("K_AHEAD", 0) * 1024, lanes_per_token_ * 2 * shape_.vector_bytes);
-    if (!step) return;  // KNOB
+    // Rows that are not a multiple of 64 bytes lose more by it than they gain.
+    if (few_ || jobs_[0].width * size_of(shape_.dtype) % 64) return;
+    int64_t step = ceil_div(kBytesAhead, lanes_per_token_ * 2 * shape_.vector_bytes);
     int d = 0;
     for (; d < kTiledDims && step >= extent[d]; ++d) step = ceil_div<int64_t>(step, extent[d]);
     if (d == kTiledDims) return;
@@ -131,7 +136,7 @@ class Planner {
       const uint32_t head = stream.heads - 1;
       stream.ahead = ahead(stream.source.stride, stream.source.head_offset(head, head / stream.heads_in_group.value));
     }
-    if (!launch_.angles.lookup && knob("K_TAB", 1)) launch_.angles.table_ahead = ahead(launch_.angles.cos.stride, 0);
+    if (!launch_.angles.lookup ) launch_.angles.table_ahead = ahead(launch_.angles.cos.stride, 0);
   }
 
   bool plan_forward() {
@@ -177,13 +182,13 @@ class Planner {
     return best;
   }
 
-  // All blocks run at once, with tiles as long as shared memory allows.
+  // Launches only as many blocks as run at once: starting one, and gathering its sums, takes microseconds.
   bool plan_backward() {
     const Job& job = jobs_[0];
     const int64_t resident = blocks_per_multiprocessor();
     const int64_t wanted = std::max<int64_t>(1, resident * gpu_.multiprocessors / job.pools());
     const int64_t blocks = has_gradient_ ? std::min<int64_t>(wanted, launch_.pool.size()) : wanted;
-    const int64_t steps = count_steps(std::min({steps_that_fit(resident), max_tokens_ / launch_.token_rows, (int64_t)knob("K_STEPS", kMostSteps)}), blocks);
+    const int64_t steps = count_steps(std::min({steps_that_fit(resident), max_tokens_ / launch_.token_rows, kMostSteps}), blocks);
     launch_.tile_tokens = steps * launch_.token_rows;
     launch_.tiles[0] = ceil_div(launch_.extent, launch_.tile_tokens), launch_.tiles[1] = job.extent[1];
     launch_.tiles_per_pool = count_tiles(steps, job.summed_dims);
