@@ -39,7 +39,7 @@ def apply_rope(
     """Rotate an array, or several that share tokens, in one kernel.
 
     Arithmetic is float32 (float64 for float64 `x`) and the result is rounded once. Channels outside the rope's span
-    pass through bit for bit.
+    pass through bit for bit, unless there is a norm.
 
     Args:
         x: An array or a tuple such as `(q, k)`, in float32, bfloat16, float16 or float64.
@@ -55,8 +55,8 @@ def apply_rope(
         seq_len: The length that `Dynamic` and `LongRope` scaling depend on. May be traced.
         scale: Multiplies the span. By default `rope.attention_factor`; pass 1.0 to turn cached keys further.
         inverse: Undo the same call: turn by the opposite angle and divide by the scale.
-        inplace: Let the result reuse the buffer of `x`, so that only the span is read and written. If `x` is still
-            needed, or is an argument that was not donated, XLA copies it first.
+        inplace: Let the result reuse the buffer of `x`, so that without a norm only the span is read and
+            written. If `x` is still needed, or is an argument that was not donated, XLA copies it first.
         implementation: `"native"` for the CUDA or CPU kernel, `"xla"` for plain `jax.numpy`, or `None` for the
             kernel where there is one.
 

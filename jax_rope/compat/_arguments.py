@@ -41,8 +41,5 @@ def first_rows(name: str, table: jax.Array, count: int) -> jax.Array:
     if table.shape[0] == count:
         return table
     # A slice would spread a sharded sequence over all the table's rows, and then exchange them.
-    return take_rows(table, jnp.arange(count))
-
-
-def take_rows(table: jax.Array, rows: ArrayLike) -> jax.Array:
-    return jnp.take(mesh.reshard(table, (None, *mesh.spec_of(table)[1:]), mesh.mesh_of(table)), rows, axis=0)
+    table = mesh.reshard(table, (None, *mesh.spec_of(table)[1:]), mesh.mesh_of(table))
+    return jnp.take(table, jnp.arange(count), axis=0, unique_indices=True, indices_are_sorted=True)

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jax_rope import apply_rope_tables, packed_positions
 from jax_rope._apply import Implementation
 from jax_rope._checks import as_array, as_wide_floats, concrete, static_count
-from jax_rope.compat._arguments import  float_array, head_width, require_rows, take_rows
+from jax_rope.compat._arguments import first_rows, float_array, head_width, require_rows
 
 __all__ = [
     "fused_apply_rotary_pos_emb",
@@ -46,9 +46,7 @@ def fused_apply_rotary_pos_emb(
         ```
     """
     t = float_array("t", t, "s", "b", "h", "d")
-    angles = _angles(freqs, t)
-    require_rows("freqs", angles, t.shape[0])
-    angles = take_rows(angles, jnp.arange(t.shape[0]))  # Gathered, they get their cos and sin in one kernel.
+    angles = first_rows("freqs", _angles(freqs, t), t.shape[0])
     return _rotate(t, jnp.cos(angles), jnp.sin(angles), layout="sbhd", implementation=implementation)
 
 
@@ -113,7 +111,7 @@ def fused_apply_rotary_pos_emb_thd(
     bounds = as_array(cu_seqlens, "cu_seqlens")
     # Sequences count from 1, which leaves row 0, an added row of zero angles, to the padding.
     sequences = jax.core.max_dim(bounds.size - 1, 0)
-    ones = (jnp if jax.export.is_symbolic_dim(sequences) else np).ones(sequences, np.int32)  # NumPy's cost no kernel
+    ones = (jnp if jax.export.is_symbolic_dim(sequences) else np).ones(sequences, np.int32)  # NumPy's cost no kernel.
     rows = packed_positions(bounds, t.shape[0], offsets=ones, implementation=implementation)
     if (known := concrete(bounds)) is not None:
         require_rows("freqs", angles, int(np.diff(known).max(initial=0)))
@@ -162,20 +160,28 @@ def fused_apply_rotary_pos_emb_2d(
     if t.shape[1] != img_h * img_w:
         raise ValueError(f"t must hold img_h * img_w = {img_h} * {img_w} tokens, but has shape {t.shape}")
     half = head_width("t", t, multiple_of=4) // 2
-    rows, columns = np.indices((img_h, img_w), np.int32).reshape(2, -1)
-    rows_of_tokens = np.stack([rows, img_h + columns], axis=-1)
+    rows = max(img_h, img_w)
 
     def side_table(name: str, table: ArrayLike, side: int) -> jax.Array:
         array = float_array(name, table, 1, "rows", 1, half).squeeze((0, 2))
         require_rows(name, array, side)
-        return array[:side]
+        return jnp.pad(array[:side], ((0, rows - side), (0, 0)))
 
-    def for_tokens(name: str, by_row: ArrayLike, by_column: ArrayLike) -> jax.Array:
-        sides = side_table(f"{name}_h", by_row, img_h), side_table(f"{name}_w", by_column, img_w)
-        return take_rows(jnp.concatenate(sides), rows_of_tokens).reshape(img_h * img_w, 2 * half)
+    def both_axes(name: str, by_row: ArrayLike, by_column: ArrayLike) -> jax.Array:
+        # One table serves both axes, since each axis reads only its own half of the columns.
+        halves = side_table(f"{name}_h", by_row, img_h), side_table(f"{name}_w", by_column, img_w)
+        return jnp.broadcast_to(jnp.concatenate(halves, axis=-1), (2, rows, 2 * half))
 
-    cos, sin = for_tokens("cos", cos_h, cos_w), for_tokens("sin", sin_h, sin_w)
-    return apply_rope_tables(t, cos, sin, per="channel", blocks=2, implementation=implementation)
+    return apply_rope_tables(
+        t,
+        both_axes("cos", cos_h, cos_w),
+        both_axes("sin", sin_h, sin_w),
+        per="channel",
+        positions=np.indices((img_h, img_w), np.int32).reshape(2, 1, img_h * img_w),
+        blocks=2,
+        axes=(0,) * half + (1,) * half,
+        implementation=implementation,
+    )
 
 
 def _rotate(
