@@ -26,6 +26,7 @@ ROPE = {
     "16 bytes, many, partial": dict(MANY, **INTERLEAVED, d=128, dim=64, span="front", layout="bhsd"),
     "16 bytes, many, in place": dict(MANY, d=(192, 64), dim=64, span="back", inplace=True, layout="sbhd"),
     "16 bytes, many, float32": dict(MANY, **INTERLEAVED, dtype="float32", d=64, positions=normal((1031,))),
+    "16 bytes, many, batch among the heads": dict(MANY, d=128, layout="sbhd", positions=None),
     "16 bytes, inv_freq by head": dict(dtype="float16", d=80, heads=(5, 5), inv_freq=normal((5, 40))),
     "8 bytes, few, in place": dict(BF16, d=96, dim=24, span="front", inplace=True, layout="bhsd"),
     "8 bytes, few, float32": dict(INTERLEAVED, d=22, dim=20, span="back", inverse=True, scale=2.0),
@@ -43,6 +44,8 @@ ROPE = {
 NORM = {
     "16 bytes, few": dict(BF16, d=128, heads=(7, 1), norm=Norm("bfloat16", weight_offset=1.0)),
     "16 bytes, many": dict(MANY, d=128, layout="bhsd"),
+    "16 bytes, several tiles a block": dict(BF16, b=1, s=2203, d=128, heads=(39, 8)),
+    "16 bytes, many, batch among the heads": dict(MANY, d=64, layout="sbhd", positions=None),
     "16 bytes, many, 80 wide": dict(MANY, **INTERLEAVED, d=80, heads=(11, 2), norm=(Norm("float16"), None)),
     "16 bytes, 96 wide, partial": dict(dtype="float16", d=96, dim=32, span="front", norm=(None, Norm())),
     "16 bytes, 192 wide, in place": dict(BF16, d=(192, 64), dim=64, span="back", inplace=True),
