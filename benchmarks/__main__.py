@@ -96,9 +96,7 @@ def run_suite(suite: str, options: Options, folder: Path) -> results.Result:
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument(
-        "suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)}; default: all that fit"
-    )
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)}; default: all that fit")
     parser.add_argument("--only", default="", metavar="REGEX", help="run the jobs whose names match")
     parser.add_argument("--out", type=Path, metavar="DIR", help="default: benchmarks/results")
     parser.add_argument("--smoke", action="store_true", help="tiny shapes, to check that everything runs")
@@ -121,9 +119,7 @@ def main(argv: list[str] | None = None) -> int:
         start = time.perf_counter()
         result = run_suite(suite, Options(arguments.smoke, arguments.only), folder)
         if result["rows"]:
-            print(
-                f"## {suite} ({time.perf_counter() - start:.0f} s)\n\n{tables.render(result)}\n", flush=True
-            )
+            print(f"## {suite} ({time.perf_counter() - start:.0f} s)\n\n{tables.render(result)}\n", flush=True)
         rows += result["rows"]
     if not rows:
         parser.error(f"no job's name matches {arguments.only!r}")

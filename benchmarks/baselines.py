@@ -155,9 +155,7 @@ def spell(case: Case, spelling: Spelling, tables: str, update: bool, inputs: Arr
         return q, k, *v
     rows = (jnp.arange(case.batch), inputs["cache_index"])
     hints = {"indices_are_sorted": True, "unique_indices": True, "mode": "promise_in_bounds"}
-    return q, *(
-        inputs[name].at[rows].set(new[:, 0], **hints) for name, new in (("k_cache", k), ("v_cache", *v))
-    )
+    return q, *(inputs[name].at[rows].set(new[:, 0], **hints) for name, new in (("k_cache", k), ("v_cache", *v)))
 
 
 def spellings(case: Case, *, few: bool = False) -> dict[str, Function]:

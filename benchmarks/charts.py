@@ -33,8 +33,7 @@ def headline(core: Result, path: Path) -> None:
     axes = figure.subplots()
     places = np.arange(len(rows))
     ours, jnp, copy = (
-        np.array([total_us(row["times"], BOTH, name) for row in rows], float)
-        for name in ("ours", "jnp", "copy")
+        np.array([total_us(row["times"], BOTH, name) for row in rows], float) for name in ("ours", "jnp", "copy")
     )
     bars = axes.barh(places - 0.19, jnp, 0.36, color=_RIVAL, label="fastest jax.numpy")
     axes.bar_label(bars, [f"{us:,.0f}" for us in jnp], padding=3, fontsize=9)

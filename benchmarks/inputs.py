@@ -93,9 +93,7 @@ def rope_inputs(model: Model, token_shape: tuple[int, int], dtype: str) -> dict[
         "inv_freq": constant(_inv_freq(model), "float32"),
     }
     for name, function in (("cos", np.cos), ("sin", np.sin)):
-        table = Computed(
-            (*token_shape, model.rotary_dim // 2), "float32", _table, (function, model, position_shape)
-        )
+        table = Computed((*token_shape, model.rotary_dim // 2), "float32", _table, (function, model, position_shape))
         inputs[name] = table
         inputs[f"wide_{name}"] = Computed((*token_shape, model.rotary_dim), dtype, _widen, (table, model))
     return inputs

@@ -35,7 +35,5 @@ def problems(row: Row) -> list[str]:
     """What failed in a row: all of it, or single contenders."""
     found = [row["error"]] if "error" in row else []
     for phase, timings in row.get("times", {}).items():
-        found += [
-            f"{name}, {phase}: {timing['error']}" for name, timing in timings.items() if "error" in timing
-        ]
+        found += [f"{name}, {phase}: {timing['error']}" for name, timing in timings.items() if "error" in timing]
     return found

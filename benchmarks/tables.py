@@ -50,9 +50,7 @@ def verdicts(checks: Sequence[Check]) -> str:
     misses: dict[str, list[str]] = defaultdict(list)
     for check in checks:
         together = " together" * (check["phase"] == "+".join(BOTH) and check["target"].startswith("≥"))
-        misses[check["target"] + together] += (
-            [] if check["met"] else [f"{check['phase']} {check['measured']}"]
-        )
+        misses[check["target"] + together] += [] if check["met"] else [f"{check['phase']} {check['measured']}"]
     met = [target for target, missed in misses.items() if not missed]
     parts = [f"**missed** {target} ({', '.join(missed)})" for target, missed in misses.items() if missed]
     return "; ".join(parts + ["met " + ", ".join(met)] * bool(met))
@@ -131,9 +129,7 @@ def _overhead(result: Result) -> str:
     lines = []
     for row in _timed(result):
         for phase in row["times"]:
-            milliseconds = [
-                f"{fastest(row['times'], phase, name)['us'] / 1e3:,.3f}" for name in ("ours", "jnp")
-            ]
+            milliseconds = [f"{fastest(row['times'], phase, name)['us'] / 1e3:,.3f}" for name in ("ours", "jnp")]
             checks = [check for check in row["checks"] if check["phase"] == phase]
             lines.append([title(row), phase, *milliseconds, verdicts(checks)])
     return table(["job", "step", "ours ms", "jnp ms", "targets"], lines)
@@ -168,9 +164,7 @@ def _sweep(result: Result) -> str:
         temp = [fastest(row["times"], phase, "ours").get("temp_bytes", 0) for row in rows for phase in BOTH]
         missed = sum(not check["met"] for check in checks)
         line += [f"{max(growth):.2f}x" if growth else "-", f"{max(temp):,}"]
-        summary.append(
-            [*line, f"**missed** {missed} of {len(checks)}" if missed else f"met all {len(checks)}"]
-        )
+        summary.append([*line, f"**missed** {missed} of {len(checks)}" if missed else f"met all {len(checks)}"])
     cases = [
         (value, row["job"], phase, row)
         for row in _timed(result)

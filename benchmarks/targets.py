@@ -46,9 +46,7 @@ class Speedup:
         if ours is None or theirs is None:
             return verdict(target, self.phases, None, False)
         ratio = theirs / ours
-        return verdict(
-            target, self.phases, f"{ratio:.1%}" if share else f"{ratio:.2f}x", ratio >= self.at_least
-        )
+        return verdict(target, self.phases, f"{ratio:.1%}" if share else f"{ratio:.2f}x", ratio >= self.at_least)
 
 
 @dataclass(frozen=True)
@@ -62,9 +60,7 @@ class Cost:
 
     def check(self, times: Times) -> Check:
         ours, theirs = (total_us(times, self.phases, name) for name in ("ours", self.rival))
-        target = f"≤{self.at_most:g}x time of {self.rival}" + f" or +{self.slack_us:g} µs" * bool(
-            self.slack_us
-        )
+        target = f"≤{self.at_most:g}x time of {self.rival}" + f" or +{self.slack_us:g} µs" * bool(self.slack_us)
         if ours is None or theirs is None:
             return verdict(target, self.phases, None, False)
         met = ours <= max(self.at_most * theirs, theirs + self.slack_us)

@@ -104,9 +104,7 @@ def time_all(contests: Sequence[Contest], executables: Executables) -> list[Outc
     shared: dict[Input, jax.Array] = {}
     try:
         with clock.session():
-            errors = [
-                _run(contest, index, executables, clock, shared) for index, contest in enumerate(contests)
-            ]
+            errors = [_run(contest, index, executables, clock, shared) for index, contest in enumerate(contests)]
     except AttributionError as error:
         print(f"discarding a profile: {describe(error)}", file=sys.stderr, flush=True)
         if len(contests) == 1:

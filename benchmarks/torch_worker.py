@@ -89,9 +89,7 @@ def spell(case: Case, spelling: Spelling, mutate: bool) -> Callable[[Tensors], t
 def _inputs(case: Case, device: str) -> tuple[Tensors, Tensors]:
     """Those that are differentiated, and the rest."""
     model, dtype = case.model, getattr(torch, case.dtype)
-    arrays = {
-        name: torch.randn(shape, dtype=dtype, device=device) for name, shape in case.activations.items()
-    }
+    arrays = {name: torch.randn(shape, dtype=dtype, device=device) for name, shape in case.activations.items()}
     if case.norm:
         arrays |= {f"{x}_weight": torch.randn(model.head_dim, device=device) for x in "qk"}
     angles = 6.3 * torch.rand(*case.token_shape, 1, model.rotary_dim // 2, device=device)
@@ -147,9 +145,7 @@ def _contenders(case: Case, device: str, liger: bool) -> dict[str, Callable[[], 
     spellings = SPELLINGS[case.model.pairing]
     choices = [(spelling, case.inplace) for spelling in spellings] + [(spellings[0], False)] * case.inplace
     contenders = {
-        f"torch/{spelling.__name__}{'+set' * mutate}": functools.partial(
-            _compiled, case, spelling, mutate, device
-        )
+        f"torch/{spelling.__name__}{'+set' * mutate}": functools.partial(_compiled, case, spelling, mutate, device)
         for spelling, mutate in choices
     }
     return contenders | ({"liger": functools.partial(_liger, case, device)} if liger else {})
@@ -175,9 +171,7 @@ def _wait(device: str, call: Callable[[], object] = lambda: None) -> None:
 
 def _time(trials: dict[tuple[str, str], Trial], device: str, rounds: int) -> Clock:
     bits = torch.arange(32, device=device)
-    markers = [
-        functools.partial(_wait, device, op) for op in (bits.bitwise_not_, lambda: bits.bitwise_xor_(bits))
-    ]
+    markers = [functools.partial(_wait, device, op) for op in (bits.bitwise_not_, lambda: bits.bitwise_xor_(bits))]
     for marker in markers:
         marker()
     clock = DeviceClock(_profile, *markers) if device == "cuda" else Clock()

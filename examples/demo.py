@@ -105,9 +105,7 @@ def main(batch: int, seq: int) -> int:
         for heads in (HEADS, KV_HEADS)
     )
     print(f"q {q.shape} and k {k.shape} in bfloat16, on {jax.devices()[0].device_kind}\n")
-    print(
-        f"{'pairing':12} {'pass':9} {'max error':>9} {'':5} {'jax_rope ms':>11} {'jnp ms':>9} {'speed-up':>9}"
-    )
+    print(f"{'pairing':12} {'pass':9} {'max error':>9} {'':5} {'jax_rope ms':>11} {'jnp ms':>9} {'speed-up':>9}")
     results = [compare((q, k), jnp.arange(seq), pairing) for pairing in ("half", "interleaved")]
     print("\nok: within one bfloat16 rounding of float64, over the last sequence.")
     print("jnp: the faster of two spellings, on ready-made tables. `python -m benchmarks` measures more.")

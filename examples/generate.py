@@ -91,17 +91,13 @@ def rms_norm(x: jax.Array, weight: jax.Array, eps: float) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnames="model", donate_argnames="caches")
 @jax.default_matmul_precision("highest")  # Otherwise GPUs round float32 operands to 10 bits.
-def forward(
-    model: Model, weights: Weights, caches: Caches, tokens: jax.Array, start: int
-) -> tuple[jax.Array, Caches]:
+def forward(model: Model, weights: Weights, caches: Caches, tokens: jax.Array, start: int) -> tuple[jax.Array, Caches]:
     """Logits `[1, S, vocabulary]` for `tokens` `[1, S]`, which follow the `start` tokens in the caches."""
     positions = start + jnp.arange(tokens.shape[1])
     visible = jnp.arange(caches[0][0].shape[1]) <= positions[:, None]
     x, written = weights["embedding"][tokens], []
     for w, (keys, values) in zip(weights["layers"], caches, strict=True):
-        q_norm, k_norm = (
-            None if w[name] is None else RMSNorm(w[name], model.eps) for name in ("q_norm", "k_norm")
-        )
+        q_norm, k_norm = (None if w[name] is None else RMSNorm(w[name], model.eps) for name in ("q_norm", "k_norm"))
         q, keys, values = apply_rope_and_cache(
             rms_norm(x, w["input_layernorm"], model.eps) @ w["qkv"],
             keys,
@@ -155,9 +151,7 @@ def show(tokens: Iterator[int], tokenizer: Any) -> None:
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("prompt", nargs="?", default="Why is the sky blue?")
-    parser.add_argument(
-        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub name or a folder"
-    )
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub name or a folder")
     parser.add_argument("--max-tokens", type=int, default=100)
     parser.add_argument("--temperature", type=float, default=0.0)
     parser.add_argument("--seed", type=int, default=0)
@@ -179,9 +173,7 @@ def main(arguments: list[str] | None = None) -> None:
         if not options.raw and "<|im_start|>" in vocabulary:  # The ChatML format.
             text = f"<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n"
         prompt = list(tokenizer.encode(text).ids)
-        show(
-            generate(model, weights, prompt, options.max_tokens, options.temperature, options.seed), tokenizer
-        )
+        show(generate(model, weights, prompt, options.max_tokens, options.temperature, options.seed), tokenizer)
     except (OSError, ValueError) as error:
         raise SystemExit(f"Cannot run {options.model}: {error}") from None
 

@@ -97,9 +97,7 @@ class Transformer(nnx.Sequential):
 
 
 @nnx.jit
-def train_step(
-    model: Transformer, optimizer: nnx.Optimizer, tokens: jax.Array, targets: jax.Array
-) -> jax.Array:
+def train_step(model: Transformer, optimizer: nnx.Optimizer, tokens: jax.Array, targets: jax.Array) -> jax.Array:
     def loss_of(model: Transformer) -> jax.Array:
         return optax.softmax_cross_entropy_with_integer_labels(model(tokens), targets).mean()
 

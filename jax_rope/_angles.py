@@ -35,15 +35,11 @@ class RopeArguments:
     scale: float = dataclasses.field(metadata={"static": True})
 
 
-def rope_arguments(
-    positions: Any, rope: Any, offset: Any, inv_freq: Any, seq_len: Any, scale: Any
-) -> RopeArguments:
+def rope_arguments(positions: Any, rope: Any, offset: Any, inv_freq: Any, seq_len: Any, scale: Any) -> RopeArguments:
     if isinstance(positions, Rope):
         raise TypeError("positions is a Rope, which is the argument after it. Pass it as rope=.")
     if rope is None:
-        raise TypeError(
-            "rope is None. For a layer without RoPE pass Rope.identity(); for Rope(D), leave it out."
-        )
+        raise TypeError("rope is None. For a layer without RoPE pass Rope.identity(); for Rope(D), leave it out.")
     if rope is not WHOLE_HEAD and not isinstance(rope, Rope):
         raise TypeError(f"rope must be a Rope, got {type(rope).__name__}. For tables, use apply_rope_tables.")
     rope = None if rope is WHOLE_HEAD else rope
@@ -82,9 +78,7 @@ def plan_turn(
     **flags: bool,
 ) -> Turn:
     half = 1 if pairing == "interleaved" or dim == 0 else dim // (2 * blocks)
-    return Turn(
-        dim, half, span == "back", axes, scale, tokens.layout.axis("s"), tokens.layout.axis("h"), **flags
-    )
+    return Turn(dim, half, span == "back", axes, scale, tokens.layout.axis("s"), tokens.layout.axis("h"), **flags)
 
 
 def plan_rope(
@@ -116,9 +110,7 @@ def plan_rope(
     if rope.dim == 0:  # Its layer may be handed the positions of any other, so they are not checked.
         return turn, Angles()
     if positions is not None:
-        positions = tokens.per_token(
-            positions, "positions", axes=None if rope.axes is None else max(rope.axes) + 1
-        )
+        positions = tokens.per_token(positions, "positions", axes=None if rope.axes is None else max(rope.axes) + 1)
     if offset is not None:
         offset = tokens.per_sequence(offset, "offset")
     inv_freq = rope.inv_freq() if arguments.inv_freq is None else arguments.inv_freq
@@ -134,9 +126,7 @@ def _whole_head(width: int) -> Rope:
     return Rope(width) if width else Rope.identity()
 
 
-def _place_frequencies(
-    inv_freq: Any, pairs: int, tokens: Tokens, heads: Sequence[int], groups: int | None
-) -> Array:
+def _place_frequencies(inv_freq: Any, pairs: int, tokens: Tokens, heads: Sequence[int], groups: int | None) -> Array:
     if inv_freq.shape == (pairs,):
         return tokens.layout.place(inv_freq, "d")
     if any(inv_freq.shape != (count, pairs) for count in heads):

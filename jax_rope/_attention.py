@@ -68,8 +68,7 @@ def with_rope(
     ) -> Any:
         if query.ndim < 3 or key.ndim != query.ndim:
             raise ValueError(
-                f"with_rope needs query and key as [..., length, heads, width], got {query.shape} and "
-                f"{key.shape}"
+                f"with_rope needs query and key as [..., length, heads, width], got {query.shape} and {key.shape}"
             )
         query_at, key_at = positions if input_positions is None else input_positions, key_positions
         if key_at is None and query.shape[-3] == key.shape[-3]:

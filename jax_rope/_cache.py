@@ -102,19 +102,13 @@ def apply_rope_and_cache(
     )
 
 
-def _checked_inputs(
-    qkv: Any, num_heads: Any, num_kv_heads: Any, packing: Any
-) -> tuple[list[Any], Packing | None]:
+def _checked_inputs(qkv: Any, num_heads: Any, num_kv_heads: Any, packing: Any) -> tuple[list[Any], Packing | None]:
     if isinstance(qkv, tuple | list):
         if len(qkv) != 3:
-            raise ValueError(
-                f"qkv must be one packed array or the three arrays (q, k, v), got {len(qkv)} arrays."
-            )
+            raise ValueError(f"qkv must be one packed array or the three arrays (q, k, v), got {len(qkv)} arrays.")
         return [_checks.as_floats(array, name) for array, name in zip(qkv, "qkv", strict=True)], None
     if num_heads is None:
-        raise TypeError(
-            "A packed qkv needs num_heads, and num_kv_heads if that differs. Or pass a tuple (q, k, v)."
-        )
+        raise TypeError("A packed qkv needs num_heads, and num_kv_heads if that differs. Or pass a tuple (q, k, v).")
     return [_checks.as_floats(qkv, "qkv")], Packing.checked(num_heads, num_kv_heads, packing)
 
 
@@ -132,9 +126,7 @@ def _checked_cache(cache: Any, scale: Any, letter: str) -> _Cache:
     if scale is not None:
         scale = _checks.as_array(scale, f"{letter}_scale").astype(np.float32)
         if isinstance(scale, np.ndarray) and not np.all(np.isfinite(scale) & (scale != 0)):
-            raise ValueError(
-                f"Values are divided by {letter}_scale, so it must be finite and not 0, got {scale}."
-            )
+            raise ValueError(f"Values are divided by {letter}_scale, so it must be finite and not 0, got {scale}.")
     return _Cache(array, scale)
 
 
@@ -158,9 +150,7 @@ def _apply_and_cache(
         plan = plan_packed(inputs[0], arguments, norms, packing, given, layout)
     rows, consecutive = _place_index(index, plan.tokens, paged)
 
-    def with_cache(
-        cache: _Cache | None, letter: str, source: Array, stream: Stream, side: StreamSides
-    ) -> Any:
+    def with_cache(cache: _Cache | None, letter: str, source: Array, stream: Stream, side: StreamSides) -> Any:
         if cache is None:
             return side, None
         head_shape = (source.shape[-3], stream.heads, source.shape[-1])
@@ -169,10 +159,7 @@ def _apply_and_cache(
 
     parts, destinations = [], zip((None, *caches), "qkv", strict=True)
     for streams, part in zip(plan.streams, plan.parts, strict=True):
-        pairs = [
-            with_cache(*next(destinations), part.arrays, *each)
-            for each in zip(streams, part.sides, strict=True)
-        ]
+        pairs = [with_cache(*next(destinations), part.arrays, *each) for each in zip(streams, part.sides, strict=True)]
         parts.append(Part(part.arrays, *zip(*pairs, strict=True)))
     shapes = [cache.array.shape for cache in caches]
     if shapes[0][:-2] != shapes[1][:-2]:
@@ -182,8 +169,7 @@ def _apply_and_cache(
     op = RotateAndCache(implementation, plan.turn, plan.streams, forms, paged=paged, consecutive=consecutive)
     q, *updated = flatten(bind(op, Operands(plan.angles, tuple(parts))))
     k_cache, v_cache = (
-        mesh.reshape(new, old.array.shape, mesh.spec_of(old.array))
-        for new, old in zip(updated, caches, strict=True)
+        mesh.reshape(new, old.array.shape, mesh.spec_of(old.array)) for new, old in zip(updated, caches, strict=True)
     )
     return restore_heads(q, layout, given), k_cache, v_cache
 
@@ -203,9 +189,7 @@ def _place_index(index: Array, tokens: Tokens, paged: bool) -> tuple[Array, bool
     return tokens.per_token(index, "slots" if paged else "cache_index"), False
 
 
-def _place_cache(
-    cache: Array, letter: str, head_shape: tuple[int, int, int], tokens: Tokens, paged: bool
-) -> Array:
+def _place_cache(cache: Array, letter: str, head_shape: tuple[int, int, int], tokens: Tokens, paged: bool) -> Array:
     groups, in_group, width = head_shape
     rows = ("pages", "page_size") if paged else (tokens.batch, "S_max") if tokens.batched else ("S_max",)
     wanted = (*rows, groups * in_group, width)
@@ -220,9 +204,7 @@ def _place_cache(
     return tokens.layout.place(grouped, "bshid"[-grouped.ndim :])
 
 
-def _place_scale(
-    scale: Array | None, letter: str, head_shape: tuple[int, int, int], layout: Layout
-) -> Array | None:
+def _place_scale(scale: Array | None, letter: str, head_shape: tuple[int, int, int], layout: Layout) -> Array | None:
     groups, in_group, _ = head_shape
     if scale is None or scale.ndim == 0:
         return None if scale is None else layout.place(scale, "")

@@ -84,12 +84,6 @@ def flag(value: Any, name: str) -> bool:
     return bool(value)
 
 
-def one_of(value: T, name: str, *, choices: tuple[T, ...]) -> T:
-    if not isinstance(value, str | None) or value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
-    return choices[choices.index(value)]
-
-
 def each(values: Any, name: str, *, item: Callable[..., T], **limits: Any) -> tuple[T, ...]:
     values = _plain(values, name)
     if not isinstance(values, list | tuple | range):

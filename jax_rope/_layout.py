@@ -117,9 +117,7 @@ class Tokens:
             if array.shape in shapes:
                 return self.layout.place(array, letters)
         wanted = " or ".join(dict.fromkeys(str(shape) for shapes in forms.values() for shape in shapes))
-        raise ValueError(
-            f"{name} has shape {array.shape}, but for {self}{remark} it must have shape {wanted}."
-        )
+        raise ValueError(f"{name} has shape {array.shape}, but for {self}{remark} it must have shape {wanted}.")
 
 
 def shared_tokens(arrays: Sequence[Array], layout: str | None, name: str = "x") -> Tokens:

@@ -63,9 +63,7 @@ def mrope_positions(
         )
     kept = kept.astype(bool)
     if not np.isin(types[kept], (TEXT, IMAGE, VIDEO)).all():
-        raise ValueError(
-            f"token_types must be 0 (text), 1 (image) or 2 (video), got {np.unique(types[kept])[:8]}"
-        )
+        raise ValueError(f"token_types must be 0 (text), 1 (image) or 2 (video), got {np.unique(types[kept])[:8]}")
 
     merge_size = whole(merge_size, "merge_size", at_least=1)
     images = _token_grids(image_grids, "image_grids", merge_size)
@@ -130,9 +128,7 @@ def _integers(value: Any, name: str) -> np.ndarray:
     try:
         array = np.asarray(value)
     except jax.errors.TracerArrayConversionError:
-        raise TypeError(
-            f"{name} is traced, but mrope_positions runs on the host; call it outside jit"
-        ) from None
+        raise TypeError(f"{name} is traced, but mrope_positions runs on the host; call it outside jit") from None
     except ValueError:
         raise ValueError(f"{name} has rows of different lengths; pad them") from None
     if array.dtype.kind not in "biuf" or (array.dtype.kind == "f" and np.any(array != np.floor(array))):
@@ -150,8 +146,7 @@ def _token_grids(grids: Any, name: str, merge_size: int) -> list[tuple[int, int,
     for grid in array:
         if np.any(grid < 1) or np.any(grid[1:] % merge_size):
             raise ValueError(
-                f"{name} must be positive, with sides that merge_size={merge_size} divides, got "
-                f"{grid.tolist()}"
+                f"{name} must be positive, with sides that merge_size={merge_size} divides, got {grid.tolist()}"
             )
     return [(frames, height // merge_size, width // merge_size) for frames, height, width in array.tolist()]
 
@@ -161,8 +156,7 @@ def _time_steps(time_steps: Any, videos: int, split_frames: bool) -> tuple[float
         return ()
     if split_frames:
         raise ValueError(
-            "time_steps has no meaning with split_frames=True, where each frame stands alone; pass one of "
-            "them"
+            "time_steps has no meaning with split_frames=True, where each frame stands alone; pass one of them"
         )
     steps = each(np.asarray(time_steps), "time_steps", item=real, at_least=0)
     if len(steps) != videos:

@@ -39,9 +39,7 @@ class RMSNorm:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "eps", static_number(self.eps, "RMSNorm's eps"))
-        object.__setattr__(
-            self, "weight_offset", static_number(self.weight_offset, "RMSNorm's weight_offset")
-        )
+        object.__setattr__(self, "weight_offset", static_number(self.weight_offset, "RMSNorm's weight_offset"))
         if self.eps < 0:
             raise ValueError(f"RMSNorm's eps must not be negative, got {self.eps}.")
 
@@ -50,17 +48,13 @@ def checked_norm(norm: Any, name: str) -> RMSNorm | None:
     if norm is None:
         return None
     if not isinstance(norm, RMSNorm):
-        raise TypeError(
-            f"{name} must be an RMSNorm or None, got {type(norm).__name__}. Wrap a weight: RMSNorm(w)."
-        )
+        raise TypeError(f"{name} must be an RMSNorm or None, got {type(norm).__name__}. Wrap a weight: RMSNorm(w).")
     if norm.weight is None:
         return norm
     return RMSNorm(as_floats(norm.weight, f"The weight of {name}"), norm.eps, norm.weight_offset)
 
 
-def plan_norm(
-    norm: RMSNorm | None, width: int, layout: Layout, name: str
-) -> tuple[Norm | None, Array | None]:
+def plan_norm(norm: RMSNorm | None, width: int, layout: Layout, name: str) -> tuple[Norm | None, Array | None]:
     """Return a norm's static side and its canonical weight."""
     if norm is None:
         return None, None

@@ -112,9 +112,7 @@ def pack_qkv(
             f"[..., {order.heads} * D] and twice [..., {order.kv_heads} * D]. Heads go on the last axis."
         )
     if len({array.dtype for array in arrays}) > 1:
-        raise TypeError(
-            f"wq, wk and wv have dtypes {[str(array.dtype) for array in arrays]}. Cast them to one."
-        )
+        raise TypeError(f"wq, wk and wv have dtypes {[str(array.dtype) for array in arrays]}. Cast them to one.")
     groups = [
         _whole_groups(to_groups(array, -1, order.grouped(count, width)))
         for array, count in zip(arrays, counts, strict=True)
@@ -128,9 +126,7 @@ def unpack_qkv(
     """Undo `pack_qkv` with the same arguments, returning `(wq, wk, wv)`."""
     order = Packing.checked(num_heads, num_kv_heads, packing)
     array = jnp.asarray(as_array(w, "w"))
-    groups = _whole_groups(
-        to_groups(array, -1, order.grouped(order.total, order.head_width(array.shape, "w")))
-    )
+    groups = _whole_groups(to_groups(array, -1, order.grouped(order.total, order.head_width(array.shape, "w"))))
     bounds = itertools.pairwise(itertools.accumulate(order.in_group, initial=0))
     wq, wk, wv = (from_groups(groups[..., first:end, :], flat=True) for first, end in bounds)
     return wq, wk, wv

@@ -123,24 +123,18 @@ def grid_angles(
     return _grid(*_plan_grid(grid_thw, merge_size, total_tokens, implementation), frequencies)
 
 
-def _plan_grid(
-    grid_thw: Any, merge_size: Any, total_tokens: Any, implementation: Any
-) -> tuple[GridPositions, Any]:
+def _plan_grid(grid_thw: Any, merge_size: Any, total_tokens: Any, implementation: Any) -> tuple[GridPositions, Any]:
     grids, merge = as_integers(grid_thw, "grid_thw"), static_count(merge_size, "merge_size")
     require_int32(0, merge * merge, "merge_size squared")
     if grids.ndim != 2 or grids.shape[1] != 3:
-        raise ValueError(
-            f"grid_thw has shape {grids.shape}, but must be [grids, 3]: frames, height and width."
-        )
+        raise ValueError(f"grid_thw has shape {grids.shape}, but must be [grids, 3]: frames, height and width.")
     known = concrete(grids)
     if known is None and total_tokens is None:
         raise ValueError("grid_thw is traced, so it cannot give the result's shape. Pass total_tokens.")
     patches = 0 if known is None else _count_patches(known, merge)
     tokens = _token_count(patches if total_tokens is None else total_tokens)
     if isinstance(tokens, int) and patches > tokens:
-        raise ValueError(
-            f"grid_thw holds {patches} patches, more than total_tokens={tokens}. Raise total_tokens."
-        )
+        raise ValueError(f"grid_thw holds {patches} patches, more than total_tokens={tokens}. Raise total_tokens.")
     return GridPositions(known_implementation(implementation), tokens, merge), grids
 
 
@@ -148,8 +142,8 @@ def _count_patches(grids: np.ndarray, merge: int) -> int:
     bad = (grids < 0).any(1) | (grids[:, 1:] % merge != 0).any(1)
     if bad.any():
         raise ValueError(
-            f"grid_thw[{bad.argmax()}] is {grids[bad.argmax()].tolist()}, but sizes must not be negative, and height and "
-            f"width must be multiples of merge_size={merge}. Resize or pad that image."
+            f"grid_thw[{bad.argmax()}] is {grids[bad.argmax()].tolist()}, but sizes must not be negative, and "
+            f"height and width must be multiples of merge_size={merge}. Resize or pad that image."
         )
     return sum(frames * height * width for frames, height, width in grids.tolist())
 

@@ -55,9 +55,7 @@ def plan_packed(
         )
     tokens, heads = Tokens(layout, qkv.shape), [packing.heads, packing.kv_heads]
     turn, angles = plan_rope(arguments, tokens, [width], heads, groups=packing.groups)
-    array = layout.place(
-        to_groups(qkv, axis, packing.grouped(packing.total, width)), layout.letters[:-1] + "id"
-    )
+    array = layout.place(to_groups(qkv, axis, packing.grouped(packing.total, width)), layout.letters[:-1] + "id")
     streams, weights = _plan_streams(packing.in_group, norms, [width] * 2, layout)
     return QkvPlan(tokens, turn, angles, (streams,), (plain_part(array, weights),), held.form)
 
@@ -74,9 +72,7 @@ def plan_separate(
     arrays = [_reorder(array, given, layout) for array in arrays]
     heads, widths = ([array.shape[axis] for array in arrays[:2]] for axis in (-2, -1))
     if any(stated not in (None, count) for stated, count in zip(stated_heads, heads, strict=True)):
-        raise ValueError(
-            f"num_heads and num_kv_heads are {stated_heads}, but q and k have {heads}. Leave them out."
-        )
+        raise ValueError(f"num_heads and num_kv_heads are {stated_heads}, but q and k have {heads}. Leave them out.")
     tokens = Tokens(layout, arrays[0].shape)
     turn, angles = plan_rope(arguments, tokens, widths, heads)
     streams, weights = _plan_streams([1, 1, 1], norms, widths, layout)

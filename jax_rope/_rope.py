@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_rope._checks import as_positions
-from jax_rope._fields import Record, each, one_of, real, whole
+from jax_rope._checks import as_positions, one_of
+from jax_rope._fields import Record, each, real, whole
 from jax_rope._trig import exact_cos_sin
 from jax_rope.scaling import Schedule
 
@@ -80,8 +80,7 @@ class Rope(Record):
                 self._normalise(name, each, item=item)
                 if (count := len(getattr(self, name))) != self.dim // 2:
                     raise ValueError(
-                        f"Rope: {name} needs one entry for each pair, {self.dim // 2} for dim={self.dim}, "
-                        f"got {count}"
+                        f"Rope: {name} needs one entry for each pair, {self.dim // 2} for dim={self.dim}, got {count}"
                     )
         self._check_frequencies()
 
@@ -146,8 +145,7 @@ class Rope(Record):
         order = one_of(order, "Rope.multimodal: order", choices=("chunked", "interleaved"))
         if 2 * sum(sections) != dim:
             raise ValueError(
-                f"Rope.multimodal: sections count pairs, so they must add up to dim / 2 = {dim / 2:g}, "
-                f"got {sections}"
+                f"Rope.multimodal: sections count pairs, so they must add up to dim / 2 = {dim / 2:g}, got {sections}"
             )
         axes = chunked_axes(sections) if order == "chunked" else interleaved_axes(sections, dim // 2)
         return cls(dim, axes=axes, **fields)

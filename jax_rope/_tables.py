@@ -137,9 +137,7 @@ def _apply_tables(
     )
     letters, lookup = _table_letters(cos.shape, positions, tokens, options.axes is not None)
     if positions is not None:
-        positions = tokens.per_token(
-            positions, "positions", axes=None if options.axes is None else cos.shape[0]
-        )
+        positions = tokens.per_token(positions, "positions", axes=None if options.axes is None else cos.shape[0])
     if dim == 0 or 0 in (tokens.batch, tokens.length):
         return arrays
     turn = plan_turn(
@@ -166,9 +164,7 @@ def _rotary_width(shape: tuple[int, ...], options: _Options) -> int:
             f"Tables of shape {shape} per {options.per} turn {dim} channels, which do not form pairs in "
             f"blocks={options.blocks}. The width of a block must be even."
         )
-    if options.axes is not None and (
-        len(options.axes) != shape[-1] or np.any(np.array(options.axes) >= shape[0])
-    ):
+    if options.axes is not None and (len(options.axes) != shape[-1] or np.any(np.array(options.axes) >= shape[0])):
         raise ValueError(
             f"For tables of shape {shape}, axes must have {shape[-1]} entries, one for each column, all below "
             f"{shape[0]}. It has {len(options.axes)}, up to {max(options.axes, default=0)}."
@@ -176,9 +172,7 @@ def _rotary_width(shape: tuple[int, ...], options: _Options) -> int:
     return dim
 
 
-def _table_letters(
-    shape: tuple[Any, ...], positions: Array | None, tokens: Tokens, has_axes: bool
-) -> tuple[str, bool]:
+def _table_letters(shape: tuple[Any, ...], positions: Array | None, tokens: Tokens, has_axes: bool) -> tuple[str, bool]:
     """Name the tables' dimensions for `Layout.place`, and say whether their rows must be looked up."""
     axis, sizes = ("a", shape[1:-1]) if has_axes else ("", shape[:-1])
     if len(sizes) == 2:

@@ -56,9 +56,7 @@ def _cos_sin_jvp(
     (frequencies, terms), (frequency_tangent, term_tangents) = primals, tangents
     cos, sin = _cos_sin(shape, frequencies, terms)
     dtype, zero = frequencies.dtype, jax.custom_derivatives.SymbolicZero
-    rates = [
-        _widen(tangent, shape) * frequencies for tangent in term_tangents if not isinstance(tangent, zero)
-    ]
+    rates = [_widen(tangent, shape) * frequencies for tangent in term_tangents if not isinstance(tangent, zero)]
     if not isinstance(frequency_tangent, zero):
         rates.append(sum(term.astype(dtype) for term in terms) * _widen(frequency_tangent, shape))
     rate = sum(rates[1:], rates[0])
@@ -102,9 +100,7 @@ def _turns_per_position(frequencies: Array) -> Array:
     bits = lax.bitcast_convert_type(frequencies, np.int32)
     signed_power = lax.bitcast_convert_type(bits & -(1 << 23), np.float32)
     high, low = (bits >> _LIMB_BITS & 0x7FF) | 0x800, bits & _LIMB_MASK
-    columns = [
-        high * a + low * b for a, b in zip((*_TURNS_PER_RADIAN, 0), (0, *_TURNS_PER_RADIAN), strict=True)
-    ]
+    columns = [high * a + low * b for a, b in zip((*_TURNS_PER_RADIAN, 0), (0, *_TURNS_PER_RADIAN), strict=True)]
     limbs, carry = [], jnp.zeros_like(bits)
     for column in reversed(columns):
         limbs.append((column + carry) & _LIMB_MASK)

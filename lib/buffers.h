@@ -52,7 +52,8 @@ class Buffer {
   void reshape(Shape shape) {
     int64_t count = 1, own = 1;
     for (int64_t size : shape_) own *= size;
-    for (int64_t size : shape) require(size > 0 && !__builtin_mul_overflow(count, size, &count), "'shapes' has a bad size");
+    for (int64_t size : shape)
+      require(size > 0 && !__builtin_mul_overflow(count, size, &count), "'shapes' has a bad size");
     require(count == own, *this, " does not hold the ", count, " elements that 'shapes' gives it");
     shape_ = shape;
   }
@@ -116,8 +117,7 @@ struct Call {
   }
 
   Buffer result(int64_t index, const char* name, DTypes allowed) const {
-    require(static_cast<size_t>(index) < results.size(), name, " is result ", index, " of only ",
-            results.size());
+    require(static_cast<size_t>(index) < results.size(), name, " is result ", index, " of only ", results.size());
     auto buffer = results.get<ffi::AnyBuffer>(index);
     require(buffer.has_value(), name, " is not a buffer");
     return shaped(Buffer(**buffer, name, allowed), args.size() + index);

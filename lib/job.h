@@ -1,5 +1,5 @@
-// The one problem that every rotation kernel solves: for each token and head, read a row, perhaps normalise
-// it, turn its span, and write it. Layouts, packed projections and caches differ only in strides.
+// The one problem that every rotation kernel solves: for each token and head, read a row, perhaps normalise it, turn
+// its span, and write it. Layouts, packed projections and caches differ only in strides.
 #pragma once
 
 #include "numbers.h"
@@ -84,13 +84,12 @@ struct Job {
   View cos, sin;
   int64_t table_axis_stride, table_rows;
 
-  // With an input, this is a norm's backward pass: the source is a cotangent, turned first and then pulled
-  // back.
+  // With an input, this is a norm's backward pass: the source is a cotangent, turned first and then pulled back.
   HeadView norm_input;
   View weight_gradient;  // The pool of each token. Only the first `summed_dims` dimensions share one.
   SlotPool pool;
   int32_t summed_dims;
-  View weight_total;  // If present, a second step adds up each pool into it. The slots are then one after another.
+  View weight_total;  // If present, a second step adds up each pool, whose slots are then adjacent, into it.
 
   JAX_ROPE_INLINE int64_t tokens() const { return int64_t{extent[0]} * extent[1] * extent[2] * extent[3]; }
 
@@ -150,7 +149,8 @@ struct Job {
   // Returns null for a token that is not to be stored.
   JAX_ROPE_INLINE char* target_of(const Token& token) const {
     if (!cache_index) return target.at(token);
-    const uint64_t first = decode_integer(fetch(cache_index.at(token), cache_index.dtype), cache_index.dtype), rows = cache_rows;
+    const uint64_t first = decode_integer(fetch(cache_index.at(token), cache_index.dtype), cache_index.dtype),
+                   rows = cache_rows;
     const uint64_t row = first + (consecutive ? sequence_index.offset(token) : 0);
     return first < rows && row < rows ? target.at(token) + row * cache_row_stride : nullptr;
   }
@@ -159,7 +159,6 @@ struct Job {
     if (!cache_scale) return 1;
     return *reinterpret_cast<const float*>(cache_scale.at(token) + cache_scale.head_offset(head, group));
   }
-
 };
 
 }  // namespace jax_rope

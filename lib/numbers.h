@@ -47,8 +47,7 @@ JAX_ROPE_INLINE constexpr T smaller(T a, T b) {
   return b < a ? b : a;
 }
 
-// The host conversions have no branches, so that loops over them vectorise. All round to nearest, ties to
-// even.
+// The host conversions have no branches, so that loops over them vectorise. All round to nearest, ties to even.
 
 JAX_ROPE_INLINE uint32_t choose(bool condition, uint32_t if_true, uint32_t if_false) {
   const uint32_t mask = 0u - condition;
@@ -85,8 +84,7 @@ JAX_ROPE_INLINE float from_f16(uint16_t bits) {
   return __half2float(__ushort_as_half(bits));
 #else
   const uint32_t magnitude = bits & 0x7FFFu, moved = magnitude << 13;
-  const uint32_t subnormal =
-      bit_cast<uint32_t>(static_cast<float>(static_cast<int32_t>(magnitude)) * 0x1p-24f);
+  const uint32_t subnormal = bit_cast<uint32_t>(static_cast<float>(static_cast<int32_t>(magnitude)) * 0x1p-24f);
   const uint32_t finite = choose(magnitude < 0x0400, subnormal, moved + ((127u - 15) << 23));
   return bit_cast<float>(choose(magnitude < 0x7C00, finite, moved | kFloatInfinity) | (bits & 0x8000u) << 16);
 #endif

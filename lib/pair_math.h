@@ -10,8 +10,7 @@ struct CosSin {
   Real cos, sin;
 };
 
-// The sum over k from kFrom up to kLast, in steps of 2, of (-square)^((k - kFrom) / 2) / k!, given 1 /
-// kFrom!.
+// The sum over k from kFrom up to kLast, in steps of 2, of (-square)^((k - kFrom) / 2) / k!, given 1 / kFrom!.
 template <int kFrom, int kLast, class Real>
 JAX_ROPE_INLINE Real alternating_series(Real square, double coefficient = 1.0) {
   if constexpr (kFrom == kLast) {
@@ -22,8 +21,8 @@ JAX_ROPE_INLINE Real alternating_series(Real square, double coefficient = 1.0) {
   }
 }
 
-// Of the exact product: its rounding error is recovered, and whole quarter turns are removed in double
-// precision. There are no branches or library calls, so a loop over this vectorises.
+// Of the exact product: its rounding error is recovered, and whole quarter turns are removed in double precision. There
+// are no branches or library calls, so a loop over this vectorises.
 template <class Real>
 JAX_ROPE_INLINE CosSin<Real> exact_cos_sin(double position, double frequency) {
   constexpr double kQuarterHigh = 0x1.921fb54442d18p+0, kQuarterLow = 0x1.1a62633145c07p-54;
@@ -78,10 +77,11 @@ struct NormPullback {
   Real inverse, radial;
 
   JAX_ROPE_INLINE NormPullback(Real sum_of_squares, Real dot, Real per_width, Real eps)
-      : inverse(inverse_rms(sum_of_squares, per_width, eps)),
-        radial(dot * per_width * inverse * inverse * inverse) {}
+      : inverse(inverse_rms(sum_of_squares, per_width, eps)), radial(dot * per_width * inverse * inverse * inverse) {}
 
-  JAX_ROPE_INLINE Real operator()(Real x, Real cotangent, Real weight) const { return cotangent * inverse * weight - x * radial; }
+  JAX_ROPE_INLINE Real operator()(Real x, Real cotangent, Real weight) const {
+    return cotangent * inverse * weight - x * radial;
+  }
 };
 
 }  // namespace jax_rope

@@ -44,8 +44,7 @@ GridProblem read_grid_call(const Call& call) {
   const Buffer grids = call.arg(0, "grid_thw", {DType::kS32});
   const Buffer result = call.result(0, "the result", {angles ? DType::kF32 : DType::kS32});
   const int64_t merge = call.attribute<int64_t>("merge");
-  require(merge >= 1 && merge <= INT32_MAX / merge, "merge must be positive and its square fit int32, got ",
-          merge);
+  require(merge >= 1 && merge <= INT32_MAX / merge, "merge must be positive and its square fit int32, got ", merge);
   GridProblem problem{};
   problem.batch = checked_batch(call, grids, result);
   problem.grids = grids.size(-2);

@@ -47,7 +47,7 @@ struct GridProblem {
   int32_t merge;
   const int32_t* sizes;      // [batch, grids, 3]
   const float* frequencies;  // [batch, frequency_count], or null
-  void* result;  // int32 [batch, 2, tokens] or, with frequencies, float [batch, tokens, 2 * count]
+  void* result;              // int32 [batch, 2, tokens] or, with frequencies, float [batch, tokens, 2 * count]
 
   // Counts stop at the number of tokens, so that none overflows.
   JAX_ROPE_INLINE int64_t area(int64_t item, int64_t grid) const {

@@ -45,8 +45,7 @@ struct Settings {
     memcpy(&angles, numbers.begin(), sizeof(angles));
     if (call.attributes.contains("widened")) {
       widened = call.attribute<Integers>("widened");
-      require(widened.size() == call.args.size() + call.results.size(),
-              "'widened' needs an entry for each buffer");
+      require(widened.size() == call.args.size() + call.results.size(), "'widened' needs an entry for each buffer");
     }
   }
 
@@ -83,13 +82,13 @@ class StreamReader {
     if (fields_.normed) read_norm(eps, weight_offset);
     require(fields_.normed || (fields_.weight == kAbsent && fields_.norm_input == kAbsent),
             "a stream without a norm takes no weight or norm input");
-    require(
-        (fields_.weight_gradient != kAbsent) == (fields_.weight != kAbsent && fields_.norm_input != kAbsent),
-        "a weight's gradient goes with a weight and a norm input");
+    require((fields_.weight_gradient != kAbsent) == (fields_.weight != kAbsent && fields_.norm_input != kAbsent),
+            "a weight's gradient goes with a weight and a norm input");
     require(fields_.weight_total == kAbsent || fields_.weight_gradient != kAbsent, "a total needs partial sums");
     if (source_.empty()) return;
     require(dimensions_[row(settings_.head_row)].size * fields_.heads <= INT32_MAX, source_, " has too many heads");
-    require(streams.empty() || streams[0].dimensions.size() == dimensions_.size(), source_, " differs in rank from the first stream");
+    require(streams.empty() || streams[0].dimensions.size() == dimensions_.size(), source_,
+            " differs in rank from the first stream");
     streams.push_back({job_, std::move(dimensions_)});
   }
 
@@ -97,13 +96,11 @@ class StreamReader {
   int dim(int axis) const { return source_.rank() + axis; }
   int row(int64_t number) const { return dim(kFirstRow) + static_cast<int>(number); }
 
-  bool is_widened(size_t buffer, int d) const {
-    return settings_.widened.size() && settings_.widened[buffer] >> d & 1;
-  }
+  bool is_widened(size_t buffer, int d) const { return settings_.widened.size() && settings_.widened[buffer] >> d & 1; }
 
   void attach(Role role, const Buffer& buffer, int64_t last) {
-    require(buffer.rank() == source_.rank() && buffer.size(kLast) == last, buffer, " must have the rank of ",
-            source_, " and end in ", last);
+    require(buffer.rank() == source_.rank() && buffer.size(kLast) == last, buffer, " must have the rank of ", source_,
+            " and end in ", last);
     view_of(job_, role).data = buffer.data;
     view_of(job_, role).dtype = buffer.dtype;
   }
@@ -111,8 +108,8 @@ class StreamReader {
   // For a buffer with a row for every token and head. A cache has its own sizes along `free_dims`.
   void attach_rows(Role role, const Buffer& buffer, int64_t first_head, uint64_t free_dims = 0) {
     attach(role, buffer, job_.width);
-    require(first_head >= 0 && fields_.heads >= 1 && first_head <= buffer.size(kInner) - fields_.heads,
-            buffer, " does not have ", fields_.heads, " heads from head ", first_head);
+    require(first_head >= 0 && fields_.heads >= 1 && first_head <= buffer.size(kInner) - fields_.heads, buffer,
+            " does not have ", fields_.heads, " heads from head ", first_head);
     for (int d = 0; d <= dim(kInner); ++d) {
       if (free_dims >> d & 1) continue;
       require(d == dim(kInner) || buffer.size(d) == source_.size(d), buffer, " does not match ", source_);
@@ -122,8 +119,7 @@ class StreamReader {
   }
 
   // For an operand that may be shared along any dimension. The caller deals with `free_dims`.
-  Buffer attach_side(Role role, int64_t number, const char* name, DTypes dtypes, int64_t last,
-                     uint64_t free_dims = 0) {
+  Buffer attach_side(Role role, int64_t number, const char* name, DTypes dtypes, int64_t last, uint64_t free_dims = 0) {
     const Buffer buffer = call_.arg(number, name, dtypes);
     attach(role, buffer, last);
     require(!buffer.empty() || source_.empty(), buffer, " is empty");
@@ -148,8 +144,7 @@ class StreamReader {
     require(settings_.seq_row == 1 && settings_.head_row == 2 && fields_.norm_input == kAbsent,
             "a cache write is a forward pass on rows of batch, sequence and heads");
     const Buffer cache = call_.result(fields_.target, "the cache", kStorable);
-    attach_rows(kTarget, cache, fields_.target_head,
-                bit(kFirstRow + 1) | (settings_.paged ? bit(kFirstRow) : 0));
+    attach_rows(kTarget, cache, fields_.target_head, bit(kFirstRow + 1) | (settings_.paged ? bit(kFirstRow) : 0));
     job_.cache_rows = cache.size(row(1)) * (settings_.paged ? cache.size(row(0)) : 1);
     job_.cache_row_stride = cache.stride(row(1));
     attach_side(kCacheIndex, fields_.cache_index, "the cache index", kIntegers, 1);
@@ -174,8 +169,8 @@ class StreamReader {
       return;
     }
     const Buffer axes = call_.arg(settings_.angles.axes, "axes", {DType::kS32});
-    require(axes.rank() > 0 && axes.size(kLast) == job_.table_columns() && !axes.empty(), axes,
-            " must end in ", job_.table_columns());
+    require(axes.rank() > 0 && axes.size(kLast) == job_.table_columns() && !axes.empty(), axes, " must end in ",
+            job_.table_columns());
     job_.axes = reinterpret_cast<const int32_t*>(axes.data);
   }
 
@@ -205,16 +200,16 @@ class StreamReader {
     const uint64_t free_dims = bit(kPositionAxis) | (job_.lookup ? bit(kInner) : 0);
     const Buffer cos = attach_side(kCos, angles.cos, "cos", kFloats, job_.table_columns(), free_dims);
     const Buffer sin = attach_side(kSin, angles.sin, "sin", kFloats, job_.table_columns(), free_dims);
-    require(cos.size(kPositionAxis) == sin.size(kPositionAxis) && (!job_.lookup || cos.size(kInner) == sin.size(kInner)),
-            cos, " does not match ", sin);
+    require(
+        cos.size(kPositionAxis) == sin.size(kPositionAxis) && (!job_.lookup || cos.size(kInner) == sin.size(kInner)),
+        cos, " does not match ", sin);
     require(cos.size(kPositionAxis) <= INT32_MAX, cos, " has too many axes");
     job_.axis_count = static_cast<int32_t>(cos.size(kPositionAxis));
     job_.table_axis_stride = cos.stride(kPositionAxis) / size_of(cos.dtype);
     job_.table_rows = cos.size(kInner);
     if (!job_.lookup) return;
     const int64_t position_axes = read_positions(kIntegers);
-    require(position_axes == 1 || position_axes == job_.axis_count, "positions and ", cos,
-            " differ in their axes");
+    require(position_axes == 1 || position_axes == job_.axis_count, "positions and ", cos, " differ in their axes");
   }
 
   void read_norm(double eps, double weight_offset) {
@@ -229,8 +224,7 @@ class StreamReader {
       }
     }
     if (fields_.norm_input == kAbsent) return;
-    attach_rows(kNormInput, call_.arg(fields_.norm_input, "the norm's input", {source_.dtype}),
-                fields_.target_head);
+    attach_rows(kNormInput, call_.arg(fields_.norm_input, "the norm's input", {source_.dtype}), fields_.target_head);
     if (fields_.weight_gradient != kAbsent) read_weight_gradient();
   }
 
@@ -255,9 +249,11 @@ class StreamReader {
     if (fields_.weight_total == kAbsent) return;
     const Buffer total = call_.result(fields_.weight_total, "the weight's total gradient", kFloats);
     attach(kWeightTotal, total, job_.width);
-    
+
     for (int d = 0; d <= dim(kInner); ++d) {
-      require(total.size(d) == (d < dim(kPositionAxis) ? sums.size(d) : 1) && (d == dim(kInner) || total.size(d) == sums.size(d)), total, " is not the sum of ", sums);
+      require(total.size(d) == (d < dim(kPositionAxis) ? sums.size(d) : 1) &&
+                  (d == dim(kInner) || total.size(d) == sums.size(d)),
+              total, " is not the sum of ", sums);
       dimensions_[d].stride[kWeightTotal] = total.size(d) == 1 ? 0 : total.stride(d);
     }
   }
@@ -281,8 +277,8 @@ void require_results_written(const Call& call, const std::vector<StreamFields>& 
       heads += stream.heads;
     }
     const Buffer result = call.result(number, "the result", kStorable);
-    require(heads ? !sums && heads == result.size(kInner) : sums == 1, "the streams do not write all of ",
-            result, " exactly once");
+    require(heads ? !sums && heads == result.size(kInner) : sums == 1, "the streams do not write all of ", result,
+            " exactly once");
   }
 }
 
@@ -293,8 +289,7 @@ std::vector<Job> read_rotate_call(const Call& call) {
   const Integers numbers = call.attribute<Integers>("streams");
   const auto norms = call.attribute<ffi::Span<const double>>("norms");
   std::vector<StreamFields> streams(numbers.size() / kStreamFields);
-  require(!streams.empty() && numbers.size() == streams.size() * kStreamFields &&
-              norms.size() == streams.size() * 2,
+  require(!streams.empty() && numbers.size() == streams.size() * kStreamFields && norms.size() == streams.size() * 2,
           "'streams' must have ", kStreamFields, " entries for each stream, and 'norms' 2");
   memcpy(streams.data(), numbers.begin(), numbers.size() * sizeof(int64_t));
 

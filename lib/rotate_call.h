@@ -1,7 +1,7 @@
 // Reads and checks a call of `jax_rope_rotate_v1`, which `jax_rope/_core/wire.py` writes.
 //
-// Every buffer is [vmap dimensions..., position axis, three rows, inner heads, last]. The rows are batch,
-// sequence and heads in any order. An operand that is not rotated may have size 1 wherever it does not vary.
+// Every buffer is [vmap dimensions..., position axis, three rows, inner heads, last]. The rows are batch, sequence and
+// heads in any order. An operand that is not rotated may have size 1 wherever it does not vary.
 //
 // Attributes. Buffers are named by their number, or -1 if absent.
 //   angles        i64[6]    the operands positions, offset, frequencies, cos, sin and axes

@@ -41,7 +41,8 @@ void set_heads(Job& job, Dimension outer, Dimension within) {
 bool batch_joins_heads(const Streams& streams, int groups, int inner) {
   return groups + 1 == inner && holds_heads(streams, groups - 1) && holds_heads(streams, groups) &&
          for_all(streams, [&](const auto& dimensions) {
-           return dimensions[groups - 1].size < kShortDimension && dimensions[groups].size < INT32_MAX / kShortDimension && dimensions[inner].size == 1;
+           return dimensions[groups - 1].size < kShortDimension &&
+                  dimensions[groups].size < INT32_MAX / kShortDimension && dimensions[inner].size == 1;
          });
 }
 
@@ -81,10 +82,12 @@ int put_summed_first(const Streams& streams, std::vector<int>& order) {
   const auto summed = [&](int d) {
     return for_all(streams, [&](const auto& dimensions) { return dimensions[d].stride[kWeightGradient] == 0; });
   };
-  const int count = std::min<int>(std::stable_partition(order.begin(), order.end(), summed) - order.begin(), kTokenDims);
+  const int count =
+      std::min<int>(std::stable_partition(order.begin(), order.end(), summed) - order.begin(), kTokenDims);
   const auto size = [&](int d) { return streams[0].dimensions[d].size; };
   if (count > 1 && size(order[0]) < kShortDimension) {
-    std::swap(order[0], *std::max_element(order.begin(), order.begin() + count, [&](int a, int b) { return size(a) < size(b); }));
+    std::swap(order[0],
+              *std::max_element(order.begin(), order.begin() + count, [&](int a, int b) { return size(a) < size(b); }));
   }
   return count;
 }
@@ -102,8 +105,8 @@ void append_each(Job job, const std::vector<Dimension>& dimensions, size_t rank,
 }  // namespace
 
 View& view_of(Job& job, Role role) {
-  View* const views[kRoles] = {&job.source,    &job.target, &job.norm_input,     &job.cache_scale, &job.frequencies,
-                               &job.positions, &job.offset, &job.sequence_index, &job.weight,      &job.cache_index,
+  View* const views[kRoles] = {&job.source,    &job.target, &job.norm_input,      &job.cache_scale, &job.frequencies,
+                               &job.positions, &job.offset, &job.sequence_index,  &job.weight,      &job.cache_index,
                                &job.cos,       &job.sin,    &job.weight_gradient, &job.weight_total};
   return *views[role];
 }
@@ -122,7 +125,8 @@ std::vector<Job> make_jobs(Streams streams, int groups) {
     job.summed_dims = summed_dims;
     for (int d = 0; d < kTokenDims; ++d) {
       job.extent[d] = static_cast<int32_t>(ordered[d].size);
-      for (int role = 0; role < kRoles; ++role) view_of(job, static_cast<Role>(role)).stride[d] = ordered[d].stride[role];
+      for (int role = 0; role < kRoles; ++role)
+        view_of(job, static_cast<Role>(role)).stride[d] = ordered[d].stride[role];
     }
     append_each(job, ordered, ordered.size(), jobs);
   }

@@ -45,8 +45,7 @@ def _weights(norms, widths):
 
 def _rms_norms(norms, weights):
     return tuple(
-        norm and RMSNorm(weight, norm.eps, norm.weight_offset)
-        for norm, weight in zip(norms, weights, strict=True)
+        norm and RMSNorm(weight, norm.eps, norm.weight_offset) for norm, weight in zip(norms, weights, strict=True)
     )
 
 
@@ -91,9 +90,7 @@ class Rotation:
     def backward(self, x, norm, weight, cotangent):
         """The gradients for x and for the weight."""
         turned = self._rotate(cotangent, True)
-        return (
-            oracle.rms_norm_vjp(x, turned, weight, norm.eps, norm.weight_offset) if norm else (turned, None)
-        )
+        return oracle.rms_norm_vjp(x, turned, weight, norm.eps, norm.weight_offset) if norm else (turned, None)
 
 
 def check_rope(
@@ -176,9 +173,7 @@ def check_tables(
         return with_vjp(op)(cotangents, xs)
 
     with allowing(*dtypes, table_dtype):
-        ys, (dxs,) = run(
-            implementation, program, cotangents, xs, cos, sin, positions, kernels=_kernels(xs, 2)
-        )
+        ys, (dxs,) = run(implementation, program, cotangents, xs, cos, sin, positions, kernels=_kernels(xs, 2))
     for x, cotangent, y, dx in zip(xs, cotangents, ys, dxs, strict=True):
         assert_close(y, oracle.rotate_tables(x, cos, sin, positions=positions, **options), x.dtype)
         expected = oracle.rotate_tables(cotangent, cos, sin, positions=positions, transpose=True, **options)

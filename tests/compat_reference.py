@@ -33,9 +33,7 @@ def rot_pos_emb(inv_freq, grids, merge):
     rows = [
         np.concatenate([(merge * block_row + i) * f64(inv_freq), (merge * block_column + j) * f64(inv_freq)])
         for frames, height, width in grids
-        for _, block_row, block_column, i, j in np.ndindex(
-            frames, height // merge, width // merge, merge, merge
-        )
+        for _, block_row, block_column, i, j in np.ndindex(frames, height // merge, width // merge, merge, merge)
     ]
     return np.reshape(rows, (len(rows), 2 * len(inv_freq)))
 

@@ -41,9 +41,7 @@ def rotation(implementation, q, k, positions):
 
 def tables(implementation, x, cos, sin, positions):
     options = {"per": "channel", "positions": positions, "blocks": 2, "layout": "bhsd"}
-    return with_gradients(
-        lambda x: apply_rope_tables(x, cos, sin, **options, implementation=implementation), x
-    )
+    return with_gradients(lambda x: apply_rope_tables(x, cos, sin, **options, implementation=implementation), x)
 
 
 def projection(implementation, qkv, weight):

@@ -144,9 +144,7 @@ def split(packing):
 
 def decode(qkv, k_cache, v_cache, weight, positions, index):
     options = packed_options(qkv, "grouped")
-    return apply_rope_and_cache(
-        qkv, k_cache, v_cache, positions, cache_index=index, k_norm=RMSNorm(weight), **options
-    )
+    return apply_rope_and_cache(qkv, k_cache, v_cache, positions, cache_index=index, k_norm=RMSNorm(weight), **options)
 
 
 def decode_paged(q, k, v, k_cache, v_cache, positions, slots):
@@ -188,9 +186,7 @@ CASES = {
     "shared_positions_and_offsets": Case(
         lambda x, p, offset: apply_rope(x, p, offset=offset), "bshd", data=(indices("s"), indices("b"))
     ),
-    "multimodal": Case(
-        lambda x, p: apply_rope(x, p, Rope.multimodal(12, (2, 2, 2))), "bshd", data=(indices("abs"),)
-    ),
+    "multimodal": Case(lambda x, p: apply_rope(x, p, Rope.multimodal(12, (2, 2, 2))), "bshd", data=(indices("abs"),)),
     "one_shared_k_head_in_place": Case(
         lambda q, k, p: apply_rope((q, k), p, Rope(6, span="back"), inplace=True),
         "bshd bs1f",
@@ -231,9 +227,7 @@ CASES = {
     "qkv_without_norm": Case(
         lambda qkv: apply_rope_qkv(qkv, **packed_options(qkv, "grouped")), "bsg", outputs=QKV, whole="s"
     ),
-    "cache": Case(
-        decode, "btg brkd brkd", "d", (indices("bt"), ROWS), outputs="bthd brkd brkd", differentiable=False
-    ),
+    "cache": Case(decode, "btg brkd brkd", "d", (indices("bt"), ROWS), outputs="bthd brkd brkd", differentiable=False),
     "float8_cache": Case(
         decode_to_float8, "bthd btkd btkd brkd", "k", (ROWS,), outputs="bthd brkd brkd", differentiable=False
     ),
@@ -270,9 +264,7 @@ CASES = {
         data=(("b1", np.sort(integers((8, 4), high=25)) * np.int32([0, 1, 1, 1])),),
         whole="s",
     ),
-    "wall_x": Case(
-        functools.partial(wall_x.multimodal_rope, mrope_section=(1, 2, 3)), "bhsd bksd", tables="absd absd"
-    ),
+    "wall_x": Case(functools.partial(wall_x.multimodal_rope, mrope_section=(1, 2, 3)), "bhsd bksd", tables="absd absd"),
     "wall_x_angles": Case(patch_angles, "shd", tables="f", data=(("11", GRIDS),), whole="s"),
     "apex": Case(apex.fused_apply_rotary_pos_emb, "sbhd", tables="s11f"),
     "apex_cached": Case(apex.fused_apply_rotary_pos_emb_cached, "sbhd", tables="r11d r11d", whole="s"),
@@ -302,9 +294,7 @@ PLANS = {"qkv_concat": {"b": "data", "s": "seq"}, "paged_cache": {"h": "heads", 
 
 
 def on_one_device(function, *args):
-    return jax.device_get(
-        jax.jit(function, compiler_options=QUICK)(*jax.device_put(args, jax.devices("cpu")[0]))
-    )
+    return jax.device_get(jax.jit(function, compiler_options=QUICK)(*jax.device_put(args, jax.devices("cpu")[0])))
 
 
 @functools.cache
@@ -342,12 +332,9 @@ class Sharded:
             return forward
         plan = {letter: axis for letter, axis in self.plan.items() if axis in manual}
         inputs, results = (
-            [P(*map(plan.get, letters)) for letters in arrays]
-            for arrays in (self.case.inputs, self.case.results)
+            [P(*map(plan.get, letters)) for letters in arrays] for arrays in (self.case.inputs, self.case.results)
         )
-        return jax.shard_map(
-            forward, mesh=self.mesh, in_specs=tuple(inputs), out_specs=results, axis_names=set(manual)
-        )
+        return jax.shard_map(forward, mesh=self.mesh, in_specs=tuple(inputs), out_specs=results, axis_names=set(manual))
 
     @property
     def argument_shardings(self):

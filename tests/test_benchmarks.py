@@ -186,9 +186,7 @@ def test_a_kernel_named_like_a_marker_is_an_error():
 
 
 def test_overlapping_kernels_count_once():
-    assert (
-        clocks.busy_us([Kernel("a", 0, 10), Kernel("b", 2, 4), Kernel("c", 8, 12), Kernel("d", 20, 21)]) == 13
-    )
+    assert clocks.busy_us([Kernel("a", 0, 10), Kernel("b", 2, 4), Kernel("c", 8, 12), Kernel("d", 20, 21)]) == 13
 
 
 def test_only_gpu_streams_are_read_from_a_profile():

@@ -47,9 +47,7 @@ CASES = {
     "wider cache": dict(dtype="bfloat16", cache_dtype="float32"),
     "a dtype for each cache": dict(dtype="bfloat16", cache_dtype=("float16", "bfloat16")),
     "float8, no scales": dict(cache_dtype=FLOAT8),
-    "float8, scalar scales": dict(
-        cache_dtype=FLOAT8, dtype="bfloat16", k_scale=0.03, v_scale=0.7, norm=Norm()
-    ),
+    "float8, scalar scales": dict(cache_dtype=FLOAT8, dtype="bfloat16", k_scale=0.03, v_scale=0.7, norm=Norm()),
     "float8, scales by head": dict(
         cache_dtype=FLOAT8, k_scale=np.float32([0.01, 3]), v_scale=np.float32([50, 0.1]), packing="grouped"
     ),
@@ -73,18 +71,14 @@ def test_options(implementation, case):
 
 
 def store(implementation, qkv, k_cache, v_cache, **options):
-    return apply_rope_and_cache(
-        qkv, k_cache, v_cache, None, num_heads=1, implementation=implementation, **options
-    )
+    return apply_rope_and_cache(qkv, k_cache, v_cache, None, num_heads=1, implementation=implementation, **options)
 
 
 def test_float8_rounds_every_value_to_nearest_even(implementation):
     v = np.arange(2**16, dtype=np.uint16).view(np.float16).reshape(1, -1, 1, 32)
     cache = np.zeros(v.shape, jnp.dtype(FLOAT8))
     qkv = np.concatenate([np.zeros_like(v), np.zeros_like(v), v], axis=2)
-    _, _, stored = run(
-        implementation, lambda *args: store(implementation, *args, cache_index=0), qkv, cache, cache
-    )
+    _, _, stored = run(implementation, lambda *args: store(implementation, *args, cache_index=0), qkv, cache, cache)
     with np.errstate(invalid="ignore"):
         expected = np.clip(oracle.f64(v), -448, 448).astype(cache.dtype)
     np.testing.assert_array_equal(oracle.f64(stored), oracle.f64(expected))

@@ -91,9 +91,7 @@ PORTS = {
     "boostr_yarn": Port(
         inserting(boostr.apply_rope_yarn, 3, 1.3), inserting(reference.boostr_half, 3, 1.3), *BOOSTR_SHAPES
     ),
-    "boostr_yarn_traced": Port(
-        boostr.apply_rope_yarn, reference.boostr_half, [(2, 3, 5, 12)], [(7, 6), (7, 6), ()]
-    ),
+    "boostr_yarn_traced": Port(boostr.apply_rope_yarn, reference.boostr_half, [(2, 3, 5, 12)], [(7, 6), (7, 6), ()]),
 }
 every_port = pytest.mark.parametrize("port", PORTS.values(), ids=PORTS)
 
@@ -118,9 +116,7 @@ def test_value_and_gradient(port, dtype, implementation):
     check_value_and_transpose(port, implementation, dtype)
 
 
-@pytest.mark.parametrize(
-    "name", ["wall_x", "apex_cached", "apex_2d", "llmc_backward", "boostr", "boostr_yarn_traced"]
-)
+@pytest.mark.parametrize("name", ["wall_x", "apex_cached", "apex_2d", "llmc_backward", "boostr", "boostr_yarn_traced"])
 def test_16_bit_tables_of_another_dtype_round_once(name, implementation):
     check_value_and_transpose(PORTS[name], implementation, "float16", "bfloat16")
 

@@ -44,12 +44,8 @@ def test_files_as_editors_save_them(tmp_path, encoding):
     "config",
     [
         json.loads(json.dumps(LLAMA), parse_int=float),
-        LLAMA
-        | dict.fromkeys(
-            ["head_dim", "rope_parameters", "partial_rotary_factor", "text_config", "layer_types"]
-        ),
-        LLAMA
-        | {"rope_scaling": SCALING | {"rope_theta": None, "type": None, "note": "x"}, "extra": {"a": 1}},
+        LLAMA | dict.fromkeys(["head_dim", "rope_parameters", "partial_rotary_factor", "text_config", "layer_types"]),
+        LLAMA | {"rope_scaling": SCALING | {"rope_theta": None, "type": None, "note": "x"}, "extra": {"a": 1}},
         LLAMA | {"rope_scaling": SCALING | {"note": {"by": "a script"}}},
         PLAIN | {"rope_parameters": SCALING | {"rope_theta": 5e5}, "rope_scaling": None, "rope_theta": 1.0},
         {"model_type": "llava", "hidden_size": 7, "text_config": LLAMA},
@@ -112,12 +108,8 @@ def test_overrides():
         64, 1e6, pairing="interleaved"
     )
     assert Rope.from_config({"model_type": "llama"}, dim=32) == Rope(32, span="front")
-    assert Rope.from_config(PLAIN | {"rope_scaling": {"type": "new"}}, scaling=Linear(2)) == Rope(
-        64, scaling=Linear(2)
-    )
-    assert Rope.from_config({"model_type": "qwen3_vl_vision", **SIZES}, theta=100) == Rope.axial(
-        (32, 32), theta=100
-    )
+    assert Rope.from_config(PLAIN | {"rope_scaling": {"type": "new"}}, scaling=Linear(2)) == Rope(64, scaling=Linear(2))
+    assert Rope.from_config({"model_type": "qwen3_vl_vision", **SIZES}, theta=100) == Rope.axial((32, 32), theta=100)
     assert Rope.from_config(LLAMA, scaling=None, frequencies=[1] * 32) == Rope(64, frequencies=[1] * 32)
 
 

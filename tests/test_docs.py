@@ -56,9 +56,7 @@ def test_the_code_runs(page):
 
 
 def test_the_reference_has_every_public_name():
-    documented = re.findall(
-        r"^::: (\S+)", (ROOT / "docs" / "api.md").read_text(encoding="utf-8"), re.MULTILINE
-    )
+    documented = re.findall(r"^::: (\S+)", (ROOT / "docs" / "api.md").read_text(encoding="utf-8"), re.MULTILINE)
     public = [*jax_rope.__all__, *(f"compat.{name}" for name in jax_rope.compat.__all__)]
     assert sorted(documented) == sorted(f"jax_rope.{name}" for name in public)
 
@@ -73,9 +71,7 @@ def attend(q, k, v, *, causal):
 def qwen3_layer(recipes, x, positions):
     """From the three separate weights, so that the recipe's packing is checked too."""
     params = recipes.params
-    q, k, v = (
-        (f64(x) @ f64(w)).reshape(*x.shape[:2], -1, 128) for w in (recipes.w_q, recipes.w_k, recipes.w_v)
-    )
+    q, k, v = ((f64(x) @ f64(w)).reshape(*x.shape[:2], -1, 128) for w in (recipes.w_q, recipes.w_k, recipes.w_v))
     q = oracle.rotate(oracle.rms_norm(q, params["q_norm"].weight), positions, theta=1e6)
     k = oracle.rotate(oracle.rms_norm(k, params["k_norm"].weight), positions, theta=1e6)
     return attend(q, k, v, causal=True).reshape(*x.shape[:2], -1) @ f64(params["out"])
@@ -104,8 +100,7 @@ def test_latent_attention(recipes):
     slowed = np.clip((np.arange(32) - 10) / (23 - 10), 0, 1)
     inv_freq = (1e4 ** (-np.arange(32) / 32) * (1 - slowed + slowed / 40)).astype(np.float32)
     q_tail, k_tail = (
-        oracle.rotate(x, positions, inv_freq=inv_freq, pairing="interleaved")
-        for x in (q[..., 128:], k_shared)
+        oracle.rotate(x, positions, inv_freq=inv_freq, pairing="interleaved") for x in (q[..., 128:], k_shared)
     )
     content = np.einsum("bshd,bthd->bhst", f64(q[..., :128]), f64(k_content))
     rotary = np.einsum("bshd,btd->bhst", q_tail, k_tail[:, :, 0])
@@ -123,7 +118,5 @@ def test_the_flux_layer(recipes):
         return np.concatenate(turned, axis=-1)
 
     q, k, v = oracle.split_qkv(qkv, 2, 2)
-    found = recipes.flux_attention(
-        qkv.reshape(1, 10, -1), recipes.flux_positions(4, 2, 3), q_weight, k_weight
-    )
+    found = recipes.flux_attention(qkv.reshape(1, 10, -1), recipes.flux_positions(4, 2, 3), q_weight, k_weight)
     assert_close(found, attend(turn(q, q_weight), turn(k, k_weight), v, causal=False), tolerance=TOLERANCE)

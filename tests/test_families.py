@@ -105,9 +105,7 @@ def test_each_layer_turns_as_in_transformers(family):
 @pytest.mark.parametrize("family", ["deepseek_v3", "gemma4_vision", "glm4v_text", "nanochat", "pixtral"])
 def test_the_ops_turn_as_in_transformers(family, implementation):
     def turn(x, positions, rope):
-        return run(
-            implementation, lambda x, at: apply_rope(x, at, rope, implementation=implementation), x, positions
-        )
+        return run(implementation, lambda x, at: apply_rope(x, at, rope, implementation=implementation), x, positions)
 
     case = next(case for case in CASES[family] if case["variant"] == "sparse")
     assert_turns_as_recorded(case["config"], Rope.from_config(case["config"]), case["rotations"][0], turn)
@@ -117,17 +115,13 @@ def test_the_ops_turn_as_in_transformers(family, implementation):
 def test_the_records_tell_a_wrong_rope_from_the_right_one(wrong):
     case = next(case for case in CASES["deepseek_v3"] if case["variant"] == "sparse")
     with pytest.raises(AssertionError):
-        assert_turns_as_recorded(
-            case["config"], Rope.from_config(case["config"], **wrong), case["rotations"][0]
-        )
+        assert_turns_as_recorded(case["config"], Rope.from_config(case["config"], **wrong), case["rotations"][0])
 
 
 @pytest.mark.parametrize("case", PARENTS, ids=lambda case: case["config"]["model_type"])
 def test_a_composite_config_gives_its_text_models_rope(case):
     for kind in set(case["text"].get("layer_types") or [None]):
-        assert Rope.from_config(case["config"], layer_type=kind) == Rope.from_config(
-            case["text"], layer_type=kind
-        )
+        assert Rope.from_config(case["config"], layer_type=kind) == Rope.from_config(case["text"], layer_type=kind)
 
 
 def test_the_docs_list_every_family():

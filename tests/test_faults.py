@@ -201,9 +201,7 @@ def test_the_attention_factor_is_applied_once(implementation):
     rope, x = Rope(8, scaling=YaRN(4.0, 64)), normal((1, 1, 2, 8))
 
     def program(x, first, second):
-        routes = {
-            name: partial(route, rope=rope, implementation=implementation) for name, route in ROUTES.items()
-        }
+        routes = {name: partial(route, rope=rope, implementation=implementation) for name, route in ROUTES.items()}
         return {name: route(route(x, first), second, scale=1.0) for name, route in routes.items()}
 
     results = run(implementation, program, x, np.int32([[5]]), np.int32([[-2]]), kernels=2 * len(ROUTES))
@@ -249,9 +247,7 @@ def test_sizes_beyond_a_cuda_grid(axis, d):
     assert_every_route_gives(oracle.rotate(x, positions), "native", x, positions)
 
 
-@pytest.mark.parametrize(
-    **named({"B": dict(b=0), "S": dict(s=0), "H": dict(heads=(0, 0)), "K": dict(heads=(3, 0))})
-)
+@pytest.mark.parametrize(**named({"B": dict(b=0), "S": dict(s=0), "H": dict(heads=(0, 0)), "K": dict(heads=(3, 0))}))
 def test_empty_arrays(implementation, case):
     check_rope(implementation, **case)
     check_rope(implementation, norm=Norm(), **case)
@@ -265,10 +261,7 @@ def test_empty_arrays(implementation, case):
 @pytest.mark.parametrize("shape", [(0, 2, 3, 2, 4), (3, 0, 3, 2, 4), (3, 2, 0, 2, 4)], ids=str)
 def test_empty_arrays_under_vmap(implementation, shape):
     def program(x, positions):
-        return {
-            name: route(x, positions, Rope(4), implementation=implementation)
-            for name, route in ROUTES.items()
-        }
+        return {name: route(x, positions, Rope(4), implementation=implementation) for name, route in ROUTES.items()}
 
     results = jax.jit(jax.vmap(program))(np.ones(shape, np.float32), np.ones(shape[:3], np.int32))
     assert {result.shape for result in results.values()} == {shape}
@@ -353,9 +346,7 @@ def test_packed_padding_is_defined_in_output_and_gradient(implementation):
 
 def test_skewed_packing_needs_no_padded_grid(implementation):
     cu_seqlens = np.cumsum([0, 32768] + [16] * 2048, dtype=np.int32)
-    compiled = compile_for(
-        partial(packed_positions, total_tokens=65536, implementation=implementation), cu_seqlens
-    )
+    compiled = compile_for(partial(packed_positions, total_tokens=65536, implementation=implementation), cu_seqlens)
     np.testing.assert_array_equal(compiled(cu_seqlens), oracle.packed_positions(cu_seqlens, 65536))
     assert compiled.memory_analysis().temp_size_in_bytes < 2049 * 32768 / 10
 
@@ -392,9 +383,7 @@ def test_one_array_as_both_q_and_k_in_place(implementation, name, donate):
 def test_an_eager_call_in_place_leaves_its_input_alone(implementation):
     values = normal((2, 3, 2, 16))
     x = jnp.asarray(values.copy())
-    assert_all_close(
-        apply_rope((x, x), inplace=True, implementation=implementation), [oracle.rotate(values)] * 2
-    )
+    assert_all_close(apply_rope((x, x), inplace=True, implementation=implementation), [oracle.rotate(values)] * 2)
     assert_same_bits(x, values)
 
 
@@ -404,9 +393,7 @@ def test_frequencies_and_positions_get_no_silent_zero_gradient(implementation):
             given = {} if route is by_tables else {"inv_freq": inv_freq}
             return route(tokens(E), positions, Rope(2), implementation=implementation, **given).sum()
 
-        return {
-            name: jax.grad(loss, (1, 2))(route, inv_freq, positions) for name, route in DIFFERENTIABLE.items()
-        }
+        return {name: jax.grad(loss, (1, 2))(route, inv_freq, positions) for name, route in DIFFERENTIABLE.items()}
 
     gradients = run(implementation, program, np.float32([1]), np.float32([[3]]), kernels=0)
     assert_each_close({name: g[0] for name, g in gradients.items() if name != "tables"}, -3.393338)
@@ -449,18 +436,14 @@ def test_replay_inside_a_cuda_graph(name, tmp_path):
     compiled = compile_with_graphs(tmp_path, partial(chain_of_eight, name), x, np.int32([[1]]))
     assert len(kernel_calls(compiled)) == 8
     for position in (1, 1, 2, 2, 1):
-        assert_close(
-            compiled(x, np.int32([[position]])).ravel(), unit_circle(8 * position)[0], tolerance=4e-5
-        )
+        assert_close(compiled(x, np.int32([[position]])).ravel(), unit_circle(8 * position)[0], tolerance=4e-5)
     assert_custom_calls_are_captured(tmp_path)
 
 
 @pytest.mark.gpu
 def test_positions_replay_inside_a_cuda_graph(tmp_path):
     def program(cu_seqlens, grids):
-        return [
-            (packed_positions(cu_seqlens, n), grid_positions(grids, total_tokens=n)) for n in range(6, 10)
-        ]
+        return [(packed_positions(cu_seqlens, n), grid_positions(grids, total_tokens=n)) for n in range(6, 10)]
 
     examples = [(np.int32([0, n, 6]), np.int32([[1, n, 2]])) for n in (1, 1, 2, 3, 1)]
     compiled = compile_with_graphs(tmp_path, program, *examples[0])

@@ -94,9 +94,7 @@ class Call:
         call = jax.ffi.ffi_call(
             f"jax_rope_{self.target}_v1",
             [jax.ShapeDtypeStruct(like.shape, like.dtype) for like in present(self.results).values()],
-            input_output_aliases={
-                self.number(arg): self.number(to) for arg, to in present(self.aliases).items()
-            },
+            input_output_aliases={self.number(arg): self.number(to) for arg, to in present(self.aliases).items()},
         )
         return jax.jit(functools.partial(call, **self.all_attributes()))
 

@@ -40,13 +40,8 @@ def turned(x, positions=None):
 
 def causal_attention(weights, positions=None):
     """What both of Flax's modules compute from X, in float64."""
-    q, k, v = (
-        np.einsum("bsf,fhd->bshd", X, oracle.f64(weights[name]["kernel"]))
-        for name in ("query", "key", "value")
-    )
-    scores = (
-        np.exp(np.einsum("bshd,bthd->bhst", turned(q, positions), turned(k, positions)) / 8**0.5) * CAUSAL
-    )
+    q, k, v = (np.einsum("bsf,fhd->bshd", X, oracle.f64(weights[name]["kernel"])) for name in ("query", "key", "value"))
+    scores = np.exp(np.einsum("bshd,bthd->bhst", turned(q, positions), turned(k, positions)) / 8**0.5) * CAUSAL
     attended = np.einsum("bhst,bthd->bshd", scores / scores.sum(-1, keepdims=True), v)
     return np.einsum("bshd,hdf->bsf", attended, oracle.f64(weights["out"]["kernel"]))
 
@@ -61,9 +56,7 @@ def nnx_layer(implementation):
 def test_nnx_attention_with_positions(implementation):
     layer, weights = nnx_layer(implementation)
     positions = np.int32([[0, 1, 2, 0, 1], [9, 4, 7, 7, 30]])
-    found = run(
-        implementation, lambda x, at: layer(x, mask=CAUSAL, decode=False, input_positions=at), X, positions
-    )
+    found = run(implementation, lambda x, at: layer(x, mask=CAUSAL, decode=False, input_positions=at), X, positions)
     assert_close(found, causal_attention(weights, positions))
 
 
@@ -101,9 +94,7 @@ def rotated(query, key, value=None, mask=None):
 def test_any_number_of_batch_axes_and_separate_key_positions(batch, implementation):
     q, k = normal((*batch, 2, 4, 8)), normal((*batch, 5, 2, 8))
     at = np.arange(2 * np.prod(batch, dtype=int), dtype=np.int32).reshape(*batch, 2) * 3
-    attention = with_rope(
-        rotated, ROPE, positions=at, key_positions=np.arange(5) + 7, implementation=implementation
-    )
+    attention = with_rope(rotated, ROPE, positions=at, key_positions=np.arange(5) + 7, implementation=implementation)
     found_q, found_k = run(implementation, attention, q, k, kernels=2)
     assert_close(found_q, turned(q.reshape(-1, 2, 4, 8), at.reshape(-1, 2)).reshape(q.shape))
     assert_close(found_k, turned(k.reshape(-1, 5, 2, 8), np.arange(5) + 7).reshape(k.shape))

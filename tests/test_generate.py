@@ -50,9 +50,7 @@ def test_prefill_and_cached_steps_match_transformers(recorded):
 
 def test_the_command_streams_the_likeliest_tokens(folder, recorded, capsys):
     tokens, logits = recorded
-    example.main(
-        ["--model", str(folder), "--max-tokens", "12", " ".join(f"w{token}" for token in tokens[0, :12])]
-    )
+    example.main(["--model", str(folder), "--max-tokens", "12", " ".join(f"w{token}" for token in tokens[0, :12])])
     words = capsys.readouterr().out.split()
     assert len(words) == 12 and words[0] == f"w{logits[0, 11].argmax()}"
 
@@ -74,9 +72,7 @@ def test_a_sharded_bfloat16_llama_with_tied_embeddings_loads(folder):
             folder / f"model-{shard}.safetensors",
         )
     config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(
-        json.dumps(config | {"model_type": "llama", "tie_word_embeddings": True})
-    )
+    (folder / "config.json").write_text(json.dumps(config | {"model_type": "llama", "tie_word_embeddings": True}))
     model, weights = example.load(folder, "bfloat16")
     np.testing.assert_array_equal(weights["head"].T, stored["model.embed_tokens.weight"].astype(jnp.bfloat16))
     assert len(list(example.generate(model, weights, [1], 3, temperature=1.0))) == 3

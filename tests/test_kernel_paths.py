@@ -64,9 +64,7 @@ NORM = {
 
 TABLES = {
     "16 bytes, many, by channel": dict(MANY, d=128, per="channel", rows=(3, 1031), axes=SECTIONS * 2),
-    "16 bytes, few, by pair": dict(
-        INTERLEAVED, d=64, per="pair", table_dtype="float16", rows=5, positions=None
-    ),
+    "16 bytes, few, by pair": dict(INTERLEAVED, d=64, per="pair", table_dtype="float16", rows=5, positions=None),
     "16 bytes, blocks": dict(BF16, d=64, per="channel", blocks=2, table_dtype="bfloat16", layout="bhsd"),
     "8 bytes, in place": dict(BF16, **INTERLEAVED, d=96, dim=24, span="back", per="channel", inplace=True),
     "scalar, float64": dict(dtype="float64", d=7, dim=6, span="front", per="channel", table_dtype="float64"),
@@ -75,9 +73,7 @@ TABLES = {
 QKV = {
     "16 bytes, many": dict(MANY, d=128, flat=True),
     "16 bytes, many, normed": dict(MANY, d=64, heads=(9, 3), packing="grouped", norm=Norm("bfloat16")),
-    "16 bytes, few, normed": dict(
-        INTERLEAVED, d=128, dim=64, span="front", layout="sbhd", norm=(None, Norm())
-    ),
+    "16 bytes, few, normed": dict(INTERLEAVED, d=128, dim=64, span="front", layout="sbhd", norm=(None, Norm())),
     "16 bytes, identity": dict(BF16, d=64, identity=True, packing="grouped"),
     "8 bytes, normed": dict(dtype="float16", d=72, norm=Norm(), layout="bhsd"),
     "scalar, normed": dict(BF16, d=6, packing="grouped", norm=(Norm(), None)),
@@ -87,9 +83,7 @@ OUTSIDE = np.int32([[-1, 16, 0, 2**31 - 1, 15], [-(2**31), -16, 17, 6, -1]])
 CACHE = {
     "16 bytes, few, slots outside": dict(BF16, d=128, norm=Norm(), slots=OUTSIDE),
     "16 bytes, many, past the end": dict(MANY, d=128, cache_index=np.int32([0, 9, -1])),
-    "8 bytes, separate": dict(
-        BF16, d=(96, 96, 72), dim=24, span="back", packing=None, cache_index=OUTSIDE - 10
-    ),
+    "8 bytes, separate": dict(BF16, d=(96, 96, 72), dim=24, span="back", packing=None, cache_index=OUTSIDE - 10),
     "float8, few": dict(BF16, **FLOAT8, d=128, norm=Norm(), k_scale=np.float32([1e-3, 2]), v_scale=0.1),
     "float8, many": dict(MANY, **FLOAT8, **INTERLEAVED, d=80, packing="grouped", k_scale=0.5, v_scale=4e-3),
     "scalar, float8": dict(FLOAT8, d=10, k_scale=np.float32([1e-3, 2]), slots=OUTSIDE),
@@ -166,9 +160,7 @@ def test_tables_under_four_vmaps():
         op = jax.vmap(op, tuple(0 if operand == level else None for operand in range(4)))
     y = run("native", op, x, cos, sin, positions)
     for i, j, k, m in np.ndindex(y.shape[:4]):
-        assert_close(
-            y[i, j, k, m], oracle.rotate_tables(x[i], cos[j], sin[k], per="pair", positions=positions[m])
-        )
+        assert_close(y[i, j, k, m], oracle.rotate_tables(x[i], cos[j], sin[k], per="pair", positions=positions[m]))
 
 
 def test_positions():
@@ -176,9 +168,7 @@ def test_positions():
     grids = integers((1100, 3), 0, 5)
 
     def program(cu_seqlens, offsets, grids):
-        return packed_positions(cu_seqlens, 5003, offsets=offsets), grid_positions(
-            grids, 2, total_tokens=9001
-        )
+        return packed_positions(cu_seqlens, 5003, offsets=offsets), grid_positions(grids, 2, total_tokens=9001)
 
     packed, grid = run("native", program, cu_seqlens, offsets, grids, kernels=2)
     np.testing.assert_array_equal(packed, oracle.packed_positions(cu_seqlens, 5003, offsets))

@@ -17,8 +17,7 @@ RECORDED = json.loads((Path(__file__).parent / "fixtures" / "mrope.json").read_t
 @pytest.mark.parametrize("case", RECORDED, ids=lambda case: case["model_type"])
 def test_matches_transformers(case, convert):
     arguments = {
-        name: convert(value) if isinstance(value, list) else value
-        for name, value in case["arguments"].items()
+        name: convert(value) if isinstance(value, list) else value for name, value in case["arguments"].items()
     }
     positions, deltas = mrope_positions(**arguments)
     np.testing.assert_array_equal(positions, np.int32(case["positions"]), strict=True)

@@ -85,9 +85,7 @@ def test_traced_int64_arguments(implementation, x64):
 
 def test_a_traced_side_that_merge_size_does_not_divide_is_floored(implementation):
     grids = np.int32([[1, 5, 3], [1, 2, 2]])
-    ids = run(
-        implementation, lambda g: grid_positions(g, 2, total_tokens=19, implementation=implementation), grids
-    )
+    ids = run(implementation, lambda g: grid_positions(g, 2, total_tokens=19, implementation=implementation), grids)
     np.testing.assert_array_equal(ids, oracle.grid_positions([[1, 4, 2], [1, 2, 2]], 2, 19))
 
 

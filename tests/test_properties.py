@@ -44,9 +44,7 @@ def cases(draw, layouts=LAYOUTS, columns_per_pair=1):
     case = draw(geometries(layouts))
     columns, axis_count = columns_per_pair * case["dim"] // 2, draw(st.integers(1, 3))
     if 1 < axis_count <= columns:
-        case["axes"] = tuple(
-            np.random.default_rng(columns).permutation(np.arange(columns) % axis_count).tolist()
-        )
+        case["axes"] = tuple(np.random.default_rng(columns).permutation(np.arange(columns) % axis_count).tolist())
     return case | {
         "dtype": draw(st.sampled_from(DTYPES)),
         "positions": draw(st.sampled_from(["batched", "one row", "shared", None])),
@@ -70,9 +68,7 @@ def test_apply_rope_and_its_transpose_equal_the_oracle(case, heads, norm, inplac
 @given(st.data(), st.sampled_from(["pair", "channel"]), head_counts, st.sampled_from(DTYPES), st.booleans())
 def test_tables_and_their_transpose_equal_the_oracle(data, per, heads, table_dtype, inplace):
     case = data.draw(cases(columns_per_pair=1 if per == "pair" else 2))
-    check_tables(
-        "native", per=per, heads=heads, rows=case["s"], table_dtype=table_dtype, inplace=inplace, **case
-    )
+    check_tables("native", per=per, heads=heads, rows=case["s"], table_dtype=table_dtype, inplace=inplace, **case)
 
 
 @settings(max_examples=25)
@@ -91,9 +87,7 @@ def test_qkv_and_its_gradients_equal_the_oracle(case, heads, packing, norm):
     st.none() | st.integers(-1, 6),
 )
 def test_cache_equals_the_oracle(case, heads, packing, norm, cache_dtype, index):
-    check_cache(
-        "native", heads=heads, packing=packing, norm=norm, cache_dtype=cache_dtype, cache_index=index, **case
-    )
+    check_cache("native", heads=heads, packing=packing, norm=norm, cache_dtype=cache_dtype, cache_index=index, **case)
 
 
 def array_and_rotation(geometry, seed=0):

@@ -78,9 +78,7 @@ def test_a_traced_length_may_be_mapped_and_narrow(schedule, x64):
         np.testing.assert_allclose(found, [rope.inv_freq(length) for length in lengths], rtol=1e-6)
 
 
-@pytest.mark.parametrize(
-    "schedule", [YaRN(4, 8), Dynamic(2, 4), LongRope([1] * 4, [2, 3, 4, 5], 4, factor=8)], ids=str
-)
+@pytest.mark.parametrize("schedule", [YaRN(4, 8), Dynamic(2, 4), LongRope([1] * 4, [2, 3, 4, 5], 4, factor=8)], ids=str)
 def test_a_schedule_reaches_every_op(schedule, implementation):
     rope, qkv, cache = Rope(8, scaling=schedule), normal((2, 5, 4, 8)), np.zeros((2, 5, 1, 8), np.float32)
 

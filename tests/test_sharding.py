@@ -191,9 +191,7 @@ def test_sizes_that_the_mesh_does_not_divide(op, shape, spec):
         "tables": (lambda x, t: apply_rope_tables(x, t, t * t, per="pair"), 8, (11, 4)),
         "table_rows": (lambda x, t: apply_rope_tables(x, t, t * t, per="pair", positions=rows), 8, (11, 4)),
         "qkv": (
-            lambda x, w: sum(
-                apply_rope_qkv(x.reshape(*shape[:2], -1), k_norm=RMSNorm(w), **grouped)[1:], 0.0
-            ),
+            lambda x, w: sum(apply_rope_qkv(x.reshape(*shape[:2], -1), k_norm=RMSNorm(w), **grouped)[1:], 0.0),
             24,
             (8,),
         ),
@@ -354,9 +352,7 @@ def test_pmap(name):
     inputs, cotangents = case.arguments()
 
     def stacked(arrays, letters):
-        return [
-            x[:, None] if "b" in axes else np.stack([x] * 8) for x, axes in zip(arrays, letters, strict=True)
-        ]
+        return [x[:, None] if "b" in axes else np.stack([x] * 8) for x, axes in zip(arrays, letters, strict=True)]
 
     def joined(arrays, letters):
         arrays = jax.device_get(arrays)

@@ -59,9 +59,7 @@ def test_tables_get_gradients(implementation, case):
     cos, sin = normal(shape, seed=2), normal(shape, seed=3)
 
     def op(cos, sin):
-        return apply_rope_tables(
-            (x[:, :, :2], x[:, :, 2:]), cos, sin, implementation=implementation, **options
-        )
+        return apply_rope_tables((x[:, :, :2], x[:, :, 2:]), cos, sin, implementation=implementation, **options)
 
     def loss(cos, sin):
         return np.sum(oracle.rotate_tables(x, cos, sin, **options) * cotangent)
@@ -77,9 +75,7 @@ def test_16_bit_tables_get_gradients_summed_in_float32(implementation):
 
     def program(x, table, positions):
         def op(cos):
-            return apply_rope_tables(
-                x, cos, table, per="pair", positions=positions, implementation=implementation
-            )
+            return apply_rope_tables(x, cos, table, per="pair", positions=positions, implementation=implementation)
 
         return with_vjp(op)(x, table)
 

@@ -11,9 +11,7 @@ from helpers import compile_for, kernel_calls
 
 pytestmark = pytest.mark.standard_promotion
 
-spec = importlib.util.spec_from_file_location(
-    "train", pathlib.Path(__file__).parents[1] / "examples/train.py"
-)
+spec = importlib.util.spec_from_file_location("train", pathlib.Path(__file__).parents[1] / "examples/train.py")
 train = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(train)
 

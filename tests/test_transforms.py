@@ -67,9 +67,7 @@ def norm_call(implementation, q, k, q_weight, k_weight, **operands):
 
 def norm_expected(q, k, q_weight, k_weight, **operands):
     normed = (oracle.rms_norm(q, q_weight), oracle.rms_norm(k, k_weight, weight_offset=1.0))
-    return tuple(
-        oracle.rotate(x, axes=AXES, pairing="interleaved", layout="bhsd", **operands) for x in normed
-    )
+    return tuple(oracle.rotate(x, axes=AXES, pairing="interleaved", layout="bhsd", **operands) for x in normed)
 
 
 def tables_call(implementation, q, k, **operands):
@@ -313,23 +311,17 @@ def test_gradient_when_one_output_is_used(implementation, name, used):
 def test_each_output_alone(name):
     op = OPS[name]
     for i, expected in enumerate(op.expected(**op.operands())):
-        output = run(
-            "native", lambda operands, i=i: op.call("native", **operands)[i], op.operands(), kernels=0
-        )
+        output = run("native", lambda operands, i=i: op.call("native", **operands)[i], op.operands(), kernels=0)
         assert_close(output, expected)
 
 
 def assert_vmap_equals_a_loop(implementation, op, names):
     examples, stacked, axes = mapped(op, names)
     function = jax.vmap(lambda operands: op.call(implementation, **operands), (axes,))
-    assert_all_close(
-        run(implementation, function, stacked), stack([op.expected(**each) for each in examples])
-    )
+    assert_all_close(run(implementation, function, stacked), stack([op.expected(**each) for each in examples]))
 
 
-@pytest.mark.parametrize(
-    ("name", "operand"), [(name, operand) for name in OPS for operand in OPS[name].makers]
-)
+@pytest.mark.parametrize(("name", "operand"), [(name, operand) for name in OPS for operand in OPS[name].makers])
 def test_vmap_of_one_operand(name, operand):
     assert_vmap_equals_a_loop("native", OPS[name], [operand])
 

@@ -65,10 +65,7 @@ def compare(folder: Path) -> None:
         found.append(logits)
         start = end
     error = np.abs(np.concatenate(found, axis=1) - recorded["logits"]).max()
-    print(
-        f"{tokens.shape[1]} tokens, logits up to {np.abs(recorded['logits']).max():.1f}, largest error "
-        f"{error:.1e}"
-    )
+    print(f"{tokens.shape[1]} tokens, logits up to {np.abs(recorded['logits']).max():.1f}, largest error {error:.1e}")
     if not error <= TOLERANCE:
         sys.exit(f"The error is above {TOLERANCE}.")
 

@@ -108,9 +108,7 @@ SETUPS = {
     "timesfm2_5": _layer("TimesFm2_5"),
     "voxtral_realtime_text": _layer("VoxtralRealtimeText", "VoxtralRealtime"),
     "xcodec2": _layer("Xcodec2"),
-    "zamba2": Setup(
-        {"use_mem_rope": True}, {"layers_block_type": ["linear_attention", "hybrid"] * 3, "chunk_size": 4}
-    ),
+    "zamba2": Setup({"use_mem_rope": True}, {"layers_block_type": ["linear_attention", "hybrid"] * 3, "chunk_size": 4}),
     "zaya": Setup({"layer_types": ["hybrid", "hybrid_sliding"] * 3}, {"sliding_window": 8}),
 }
 
@@ -186,9 +184,7 @@ OWN_VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
         "implied_tail": {"swa_head_dim": 128, "swa_qk_nope_head_dim": 112},
     },
     "embedding_gemma2_text": _GEMMA4,
-    "ernie4_5_vl_moe_text": {
-        "sections": {"rope_parameters": {"rope_type": "default", "mrope_section": [20, 20, 24]}}
-    },
+    "ernie4_5_vl_moe_text": {"sections": {"rope_parameters": {"rope_type": "default", "mrope_section": [20, 20, 24]}}},
     "exaone4": _UNWINDOWED,
     "gemma3_text": _GEMMA3,
     "gemma3n_text": _GEMMA3,
@@ -212,15 +208,12 @@ OWN_VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
         "proportional": _scaling("proportional", partial_rotary_factor=0.3, factor=2.0),
         "yarn_defaults": _scaling("yarn", factor=4.0),
         "yarn_null_factor": _scaling("yarn", factor=None, original_max_position_embeddings=512),
-        "yarn_options": _scaling(
-            "yarn", factor=4.0, beta_fast=16, beta_slow=2, truncate=False, attention_factor=0.9
-        ),
+        "yarn_options": _scaling("yarn", factor=4.0, beta_fast=16, beta_slow=2, truncate=False, attention_factor=0.9),
         "yarn_outer_length": {"original_max_position_embeddings": 128, **_scaling("yarn", **YARN)},
         "both_names": _scaling("dynamic", rope_type="linear", factor=2.0),
         "both_dicts": {"rope_parameters": {"rope_theta": 777.0}, **_scaling("linear", factor=2.0)},
     },
-    "llama4_text": _NO_ROPE
-    | {"scout": _scaling("llama3", factor=16.0, low_freq_factor=1.0, high_freq_factor=1.0)},
+    "llama4_text": _NO_ROPE | {"scout": _scaling("llama3", factor=16.0, low_freq_factor=1.0, high_freq_factor=1.0)},
     "minimax_m2": {"rotary_dim": {"rotary_dim": 64}},
     "minimax_m3_vl_text": {"rotary_dim": {"rotary_dim": 64}},
     "modernbert": _BERT,

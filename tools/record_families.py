@@ -65,9 +65,7 @@ def record_family(name: str) -> Iterator[dict[str, Any]]:
         seen = [layer for number, layer in enumerate(layers) if layer and layer not in layers[:number]]
         outcome = {
             "rotations": seen,
-            "layers": [
-                [type_, layer and seen.index(layer)] for type_, layer in zip(types, layers, strict=False)
-            ],
+            "layers": [[type_, layer and seen.index(layer)] for type_, layer in zip(types, layers, strict=False)],
         }
         if name in DIFFERENT.get(variant, "").split():
             continue
@@ -143,9 +141,7 @@ def write_mrope() -> None:
         config = transformers.CONFIG_MAPPING[name]()
         config.vision_config.tokens_per_second = 2
         kind = getattr(modeling_module(config), type(config).__name__.replace("Config", "Model"))
-        model = SimpleNamespace(
-            config=config, get_vision_position_ids=kind.get_vision_position_ids.__get__(object())
-        )
+        model = SimpleNamespace(config=config, get_vision_position_ids=kind.get_vision_position_ids.__get__(object()))
         positions, deltas = kind.get_rope_index(
             model,
             torch.tensor(types),

@@ -102,9 +102,7 @@ def run_attention(
     module = modeling_module(config)
     kind = getattr(module, attention)
     known = {"config": config, "layer_idx": 0, "is_causal": True, "hidden_size": config.hidden_size}
-    known |= dict.fromkeys(
-        ("num_heads", "num_attention_heads", "num_key_value_heads"), config.num_attention_heads
-    )
+    known |= dict.fromkeys(("num_heads", "num_attention_heads", "num_key_value_heads"), config.num_attention_heads)
     wanted = [name for name in inspect.signature(kind).parameters if name in known]
     layer = kind(**{name: known[name] for name in wanted or ("config", "layer_idx")})
     table = getattr(module, rotary)(config)
@@ -123,9 +121,7 @@ def run_attention(
     return torch.nn.ModuleDict({"layers": torch.nn.ModuleList([layer]), "table": table}), call
 
 
-def run_tower(
-    config: transformers.PreTrainedConfig, name: str | None = None
-) -> tuple[torch.nn.Module, Callable]:
+def run_tower(config: transformers.PreTrainedConfig, name: str | None = None) -> tuple[torch.nn.Module, Callable]:
     model = _model_class(config, name)(config)
     (rows, columns), patch = GRID, config.patch_size
     accepted = inspect.signature(model.forward).parameters
@@ -150,9 +146,7 @@ def _place(module: torch.nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, d
     if bound.arguments["position_ids"].shape[-1] != TOKENS:  # DeepSeek-V4's compressed keys.
         return args, kwargs
     axes = 3 if hasattr(module, "mrope_section") else 2 if "NeoMME" in type(module).__name__ else 0
-    bound.arguments["position_ids"] = (
-        torch.tensor(POSITIONS[:axes])[:, None] if axes else torch.tensor(POSITIONS[:1])
-    )
+    bound.arguments["position_ids"] = torch.tensor(POSITIONS[:axes])[:, None] if axes else torch.tensor(POSITIONS[:1])
     return bound.args, bound.kwargs
 
 
@@ -163,9 +157,7 @@ def _callers() -> Iterator[Any]:
         frame = frame.f_back
 
 
-def _observe(
-    name: str, turn: Callable, query: torch.Tensor, attention: torch.nn.Module, tokens: Any
-) -> dict[str, Any]:
+def _observe(name: str, turn: Callable, query: torch.Tensor, attention: torch.nn.Module, tokens: Any) -> dict[str, Any]:
     width = query.shape[-1]
     result = turn(torch.tensor(probe(width), dtype=query.dtype).expand(query.shape).contiguous())
     turned = (result[0] if isinstance(result, tuple) else result).double().numpy()
@@ -183,9 +175,7 @@ def _observe(
     return seen
 
 
-def rotations(
-    config: transformers.PreTrainedConfig, run: Callable, tower: bool = False
-) -> list[dict[str, Any] | None]:
+def rotations(config: transformers.PreTrainedConfig, run: Callable, tower: bool = False) -> list[dict[str, Any] | None]:
     """What each layer did to its queries; None for a layer that did not rotate them."""
     model, call = run(config)
     model.eval()
@@ -209,9 +199,7 @@ def rotations(
                 number = int(re.search(r"\.(\d+)(\.|$)", paths[id(caller)])[1])
                 if number not in seen:
                     seen[number] = {}  # Some of these functions call each other.
-                    seen[number] = _observe(
-                        name, lambda x: function(x, *args[1:], **kwargs), args[0], caller, tokens
-                    )
+                    seen[number] = _observe(name, lambda x: function(x, *args[1:], **kwargs), args[0], caller, tokens)
                     if tower:
                         raise _Seen
                     result = function(*args, **kwargs)

@@ -46,9 +46,7 @@ def _job(
     return Job(name, about, inputs, contenders, tuple(activations), (), moved, _NEAR_THE_FLOOR)
 
 
-def _spelled(
-    function: Callable[[Spelling, Arrays], Outputs], spellings: Sequence[Spelling]
-) -> dict[str, Function]:
+def _spelled(function: Callable[[Spelling, Arrays], Outputs], spellings: Sequence[Spelling]) -> dict[str, Function]:
     return {f"jnp/{spelling.__name__}": functools.partial(function, spelling) for spelling in spellings}
 
 
@@ -67,9 +65,7 @@ def _tables(shape: tuple[int, ...], dtype: str, suffix: str = "") -> dict[str, I
 
 
 def _qk(case: Case) -> dict[str, Input]:
-    return {
-        name: Noise(shape, case.dtype, seed) for seed, (name, shape) in enumerate(case.activations.items())
-    }
+    return {name: Noise(shape, case.dtype, seed) for seed, (name, shape) in enumerate(case.activations.items())}
 
 
 def _cu_seqlens(lengths: Sequence[int]) -> Input:
@@ -238,9 +234,7 @@ def _apex_2d_job(size: Size) -> Job:
     tables = {name: Noise((1, side, 1, _D // 2), size.dtype, 10 + seed) for seed, name in enumerate(names)}
 
     def ours(a: Arrays) -> Outputs:
-        return (
-            apex.fused_apply_rotary_pos_emb_2d(a["t"], side, side, *(a[name] for name in names), **_NATIVE),
-        )
+        return (apex.fused_apply_rotary_pos_emb_2d(a["t"], side, side, *(a[name] for name in names), **_NATIVE),)
 
     def spell(spelling: Spelling, a: Arrays) -> Outputs:
         by_row, by_column = jnp.split(a["t"].reshape(size.batch, side, side, _H, _D), 2, -1)

@@ -23,9 +23,7 @@ def jobs(size: Size) -> Iterator[Job]:
                 case = replace(job.case, batch=1, seq=size.seq // 2)
                 yield replace(case_job(name, about, case, Speedup("jnp", speedup)), rounds=4)
             elif job.name in _DECODING:
-                yield replace(
-                    job, name=name, about=about, targets=(Speedup("jnp", 1, (FORWARD,)),), rounds=50
-                )
+                yield replace(job, name=name, about=about, targets=(Speedup("jnp", 1, (FORWARD,)),), rounds=50)
 
 
 def run(options: Options) -> Iterator[Row]:

@@ -51,9 +51,7 @@ def parameters(case: Case, layers: int) -> dict[str, Input]:
 
 
 def _neither(case: Case, inputs: Arrays) -> tuple[jax.Array, ...]:
-    return (
-        tuple(baselines.split_qkv(case.model, inputs["qkv"])) if case.packed else (inputs["q"], inputs["k"])
-    )
+    return tuple(baselines.split_qkv(case.model, inputs["qkv"])) if case.packed else (inputs["q"], inputs["k"])
 
 
 def _attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
@@ -103,16 +101,12 @@ def per_layer(samples: list[Sample]) -> dict[str, Any]:
     """Microseconds a layer: `us` while no matmul or attention kernel runs, and `step_us` in all."""
     samples = complete(samples)
     shared = [[kernel for kernel in sample if _is_matmul_or_attention(kernel.name)] for sample in samples]
-    outside = statistics.median(
-        busy_us(all_) - busy_us(some) for all_, some in zip(samples, shared, strict=True)
-    )
+    outside = statistics.median(busy_us(all_) - busy_us(some) for all_, some in zip(samples, shared, strict=True))
     timing = {"us": round(outside / LAYERS, 2), "step_us": round(summarise(samples)["us"] / LAYERS, 1)}
     if samples[0][0].name != WALL:
         timing |= {"kernel_us": {}, "left_out_us": {}}
         for name, us in kernel_times(samples).items():
-            timing["left_out_us" if _is_matmul_or_attention(name) else "kernel_us"][name] = round(
-                us / LAYERS, 1
-            )
+            timing["left_out_us" if _is_matmul_or_attention(name) else "kernel_us"][name] = round(us / LAYERS, 1)
     return timing
 
 

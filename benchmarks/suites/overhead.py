@@ -58,9 +58,7 @@ def _call(case: Case, rounds: int) -> dict[str, dict[str, Any]]:
         for name, function in job.contenders.items():
             for _ in range(RUN_LENGTH):
                 clock.time(name, lambda function=function: jax.block_until_ready(function(inputs)))
-    return {
-        CALL: {name: summarise(samples[WARM_UPS * RUN_LENGTH :]) for name, samples in clock.samples.items()}
-    }
+    return {CALL: {name: summarise(samples[WARM_UPS * RUN_LENGTH :]) for name, samples in clock.samples.items()}}
 
 
 def run(options: Options) -> Iterator[Row]:

@@ -113,9 +113,7 @@ def run(options: Options) -> Iterator[Row]:
         yield {"job": "all", "skipped": "PyTorch is not installed"}
         return
     jobs = {
-        job.name: dataclasses.replace(
-            job, contenders={"ours": job.contenders["ours"]}, moved_bytes={}, targets=()
-        )
+        job.name: dataclasses.replace(job, contenders={"ours": job.contenders["ours"]}, moved_bytes={}, targets=())
         for job in core.jobs(options.size)
         if options.wants(job.name)
     }
@@ -123,9 +121,7 @@ def run(options: Options) -> Iterator[Row]:
     rows = list(measure(jobs.values(), options))
     with ExitStack() as stack:
         workers = {
-            name: stack.enter_context(
-                closing(_Worker(job, _liger_applies(job.case) and not _why_not_liger()))
-            )
+            name: stack.enter_context(closing(_Worker(job, _liger_applies(job.case) and not _why_not_liger())))
             for name, job in jobs.items()
         }
         deadline = time.monotonic() + _COMPILE_LIMIT_S * math.ceil(len(jobs) / (os.cpu_count() or 1))

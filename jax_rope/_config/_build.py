@@ -42,9 +42,7 @@ def build(config: Config, family: Family, parameters: Config, overrides: Config)
     fields |= {"dim": dim, "theta": theta}
     if family.arrange and not (family.sections and "axes" in overrides):
         fields |= family.arrange(dim, theta, _sections(family, parameters))
-    elif "axes" not in overrides and (
-        "mrope_section" in parameters or parameters.get("rope_type") == "mrope"
-    ):
+    elif "axes" not in overrides and ("mrope_section" in parameters or parameters.get("rope_type") == "mrope"):
         raise ValueError(
             "the config has an mrope_section, but this model_type is not known to use one, and the order of "
             "the axes cannot be guessed; pass axes=Rope.multimodal(...).axes"
@@ -85,7 +83,5 @@ def _sections(family: Family, parameters: Config) -> tuple[int, ...]:
         return ()
     sections = read(parameters, "mrope_section", each, family.sections, item=whole)
     if len(sections) != len(family.sections):
-        raise ValueError(
-            f"the config's mrope_section must have {len(family.sections)} entries, got {list(sections)}"
-        )
+        raise ValueError(f"the config's mrope_section must have {len(family.sections)} entries, got {list(sections)}")
     return sections

@@ -162,9 +162,7 @@ _ROWS: dict[str, Family] = {
     "gpt_neox_japanese": NEOX.but(partial=1.0),
     # Interleaved pairing.
     "blt_patcher": INTERLEAVED,
-    "blt_global_transformer blt_local_decoder blt_local_encoder cohere ernie4_5_moe": INTERLEAVED.but(
-        theta=5e5
-    ),
+    "blt_global_transformer blt_local_decoder blt_local_encoder cohere ernie4_5_moe": INTERLEAVED.but(theta=5e5),
     "ernie4_5": INTERLEAVED.but(theta=5e5, head_dim=128, null_head_dim_splits=True),
     "helium": INTERLEAVED.but(theta=1e5, head_dim=128),
     "pe_audio_encoder pe_audio_video_encoder pe_video_encoder": INTERLEAVED.but(theta=2e4, head_dim=128),
@@ -209,9 +207,7 @@ _ROWS: dict[str, Family] = {
     "afmoe flint lara_mini": SLIDING_ONLY.but(head_dim=128),
     "kolibri1_1": SLIDING_ONLY.but(head_dim=128, layers={SLIDING: {}, FULL: {}, "indexed_attention": {}}),
     "cohere2": SLIDING_ONLY.but(pairing="interleaved", omitted_when_nested=_sizes(8192, 64, 8192)),
-    "cohere2_moe": SLIDING_ONLY.but(
-        pairing="interleaved", head_dim=128, layer_rule=rules.sliding_and_dense_layers
-    ),
+    "cohere2_moe": SLIDING_ONLY.but(pairing="interleaved", head_dim=128, layer_rule=rules.sliding_and_dense_layers),
     "exaone4 exaone_moe": SLIDING_IF_WINDOWED,
     "kolibri1": SLIDING_IF_WINDOWED.but(head_dim=128),
     "smollm3": Family(theta=2e6, layer_rule=rules.listed_or_periodic),
@@ -259,9 +255,7 @@ _ROWS: dict[str, Family] = {
     ),
     "liquid_codec_decoder": Family(theta=1e6, head_dim=64, layers={SLIDING: _own(1e6)}),
     "liquid_codec_encoder": Family(theta=1e6, head_dim=64, layers={FULL: _own(1e6)}),
-    "zaya": Family(
-        partial=1.0, head_dim=128, layers={"hybrid": _own(5e6, 0.5), "hybrid_sliding": _own(1e4, 0.5)}
-    ),
+    "zaya": Family(partial=1.0, head_dim=128, layers={"hybrid": _own(5e6, 0.5), "hybrid_sliding": _own(1e4, 0.5)}),
     "deepseek_v4": INTERLEAVED.but(
         partial=0.125,
         head_dim=512,
@@ -289,9 +283,7 @@ _ROWS: dict[str, Family] = {
     "qwen3_omni_moe_text": QWEN3_VL.but(theta=1e6),
     "qwen3_omni_moe_talker_text": QWEN3_VL.but(theta=1e4),
     "cosmos3_edge_text": QWEN3_VL.but(theta=1e8, head_dim=128),
-    "qwen3_5_moe_text qwen3_5_text": QWEN3_VL.but(
-        theta=1e4, head_dim=256, partial=0.25, sections=(11, 11, 10)
-    ),
+    "qwen3_5_moe_text qwen3_5_text": QWEN3_VL.but(theta=1e4, head_dim=256, partial=0.25, sections=(11, 11, 10)),
     "qwen4_exp_text qwen4_moe_text qwen4_text": QWEN3_VL.but(
         theta=1e4, head_dim=256, partial=1.0, sections=(11, 11, 10)
     ),
@@ -316,9 +308,7 @@ _ROWS: dict[str, Family] = {
     "pixtral": TOWER.but(arrange=arrangements.even_rows_then_odd_columns),
     "kimi_k25_vision": TOWER.but(arrange=arrangements.column_and_row_in_turn),
     "gemma4_vision": TOWER.but(theta=100.0, head_dim=64, arrange=arrangements.column_block_then_row_block),
-    "llama4_vision_model": TOWER.but(
-        pairing="interleaved", keys=NO_HEAD_DIM, arrange=arrangements.columns_then_rows
-    ),
+    "llama4_vision_model": TOWER.but(pairing="interleaved", keys=NO_HEAD_DIM, arrange=arrangements.columns_then_rows),
     "dinov3_vit": TOWER.but(theta=100.0, keys=NO_HEAD_DIM, arrange=arrangements.rows_then_columns_in_turns),
 }
 
@@ -339,8 +329,7 @@ UNLISTED = Family(
 UNLISTED_LATENT = MLA.but(keys={**UNLISTED.keys, **MLA.keys})
 
 _NOT_A_ROTATION = (
-    "it gives the two channels of a pair different angles. Pass its cos and sin to "
-    'apply_rope_tables(per="channel")'
+    'it gives the two channels of a pair different angles. Pass its cos and sin to apply_rope_tables(per="channel")'
 )
 
 REFUSED = {

@@ -72,9 +72,7 @@ class Stack:
         kinds = _unique(layer.type for layer in ropes)
         if len({(layer.type, rope) for layer, rope in ropes.items()}) > len(kinds):
             which = "layers" if kind is None else f"{kind} layers"
-            raise ValueError(
-                f"this model's {which} do not all use the same rope; pass layer=, the layer's index"
-            )
+            raise ValueError(f"this model's {which} do not all use the same rope; pass layer=, the layer's index")
         raise ValueError(
             "this model's rope depends on the type of layer; pass layer_type=, one of "
             + ", ".join(map(repr, _unique([*self.named, *kinds])))
@@ -86,9 +84,7 @@ class Stack:
             return Rope.identity()
         kind = self.family.layer_aliases.get(layer.type or "", layer.type or "")
         if self.named and layer.type is not None and kind not in self.named:
-            raise ValueError(
-                f"the config's layer_types has {kind!r}, but it has ropes only for {_unique(self.named)}"
-            )
+            raise ValueError(f"the config's layer_types has {kind!r}, but it has ropes only for {_unique(self.named)}")
         config, family = self._specialise(kind, layer)
         given = self._given_parameters(kind, family)
         if given is None:
@@ -110,9 +106,7 @@ class Stack:
             fields.pop("head_dim", None)
             keys.pop("head_dim", None)
             if per_layer and not self.listed and self.named:
-                raise ValueError(
-                    "the config has a per_layer_config but no 'layer_types' to match it with; add them"
-                )
+                raise ValueError("the config has a per_layer_config but no 'layer_types' to match it with; add them")
             for number, values in per_layer.items():
                 if str(number).lstrip("0") == str(layer.number).lstrip("0"):
                     config = {**config, **mapping(values, f"the config's per_layer_config[{number!r}]")}
@@ -124,12 +118,8 @@ class Stack:
         if own is None and (family.optional or (self._may_be_null() and kind in self.by_type)):
             return None
         if family.own_entry:
-            if own is None and (
-                self.by_type or self.shared.keys() & {"rope_theta", "factor", "partial_rotary_factor"}
-            ):
-                raise ValueError(
-                    f"this family needs an entry for each layer type, and rope_parameters has no {kind!r}"
-                )
+            if own is None and (self.by_type or self.shared.keys() & {"rope_theta", "factor", "partial_rotary_factor"}):
+                raise ValueError(f"this family needs an entry for each layer type, and rope_parameters has no {kind!r}")
             return dict(own or {})
         shared = dict(self.shared)
         if not family.scaled:
@@ -200,9 +190,7 @@ def _top_level(config: Config, family: Family, name: str, layer: Layer) -> Any:
     if not isinstance(value, list | tuple):
         return value
     if layer.number is None:
-        raise ValueError(
-            f"the config's {key} is a list, and its layer_types has no {layer.type!r} to pick from it"
-        )
+        raise ValueError(f"the config's {key} is a list, and its layer_types has no {layer.type!r} to pick from it")
     return entry(config, key, layer)
 
 

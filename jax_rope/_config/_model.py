@@ -23,8 +23,7 @@ def identify(config: Config, pairing_given: bool) -> tuple[Config, Family]:
         raise ValueError(_why_unknown(name, config))
     if family.switched_off and (reason := family.switched_off(config)):
         raise ValueError(
-            f"this {name} model does not use RoPE: {reason}. To run the ops without a rotation, use "
-            "Rope.identity()"
+            f"this {name} model does not use RoPE: {reason}. To run the ops without a rotation, use Rope.identity()"
         )
     if nested:
         config = _with_defaults(config, family.omitted_when_nested)
@@ -44,9 +43,7 @@ def _descend(name: str | None, config: Config, nested: bool) -> tuple[str | None
         if child is not None:
             child = _with_defaults(child, TEXT_DEFAULTS.get(parent, {}))
             own_name = read(child, "model_type", text, None)
-            return _descend(
-                FIXED_TEXT.get(parent) or own_name or DEFAULT_TEXT.get(parent), child, nested=True
-            )
+            return _descend(FIXED_TEXT.get(parent) or own_name or DEFAULT_TEXT.get(parent), child, nested=True)
         if parent in TOWERS and "vision_config" not in config and find(config, *_TOWER_KEYS)[1] is not None:
             return TOWERS[parent], config, True
         if parent in FLAT:
@@ -60,9 +57,7 @@ def _why_unknown(name: str | None, config: Config) -> str:
     if name in FIXED_TEXT or name in DEFAULT_TEXT:
         return f"this {name} config has no 'text_config'; pass the model's whole config.json"
     parts = [
-        key
-        for key, part in config.items()
-        if isinstance(part, Mapping) and str(part.get("model_type")) in FAMILIES
+        key for key, part in config.items() if isinstance(part, Mapping) and str(part.get("model_type")) in FAMILIES
     ]
     if parts:
         return f"model_type {name!r} has several parts; pass the one you mean: " + ", ".join(

@@ -16,9 +16,7 @@ class _Settings:
     family: Family
     parameters: Config
 
-    def get(
-        self, key: str, convert: Callable[..., Any] = real, default: Any = REQUIRED, **limits: Any
-    ) -> Any:
+    def get(self, key: str, convert: Callable[..., Any] = real, default: Any = REQUIRED, **limits: Any) -> Any:
         if default is REQUIRED and self.parameters.get(key) is None:
             raise ValueError(
                 f"rope_type {self.parameters['rope_type']!r} needs {key!r} in the config's rope_parameters "
@@ -136,9 +134,7 @@ def read_schedule(config: Config, family: Family, parameters: Config) -> scaling
             "schedule yourself, pass scaling= (or scaling=None with frequencies=)"
         )
     if "rope_type" not in parameters and find(parameters, "factor", "long_factor")[1] is not None:
-        raise ValueError(
-            "the config's rope_parameters (or rope_scaling) has a factor but no 'rope_type'; add it"
-        )
+        raise ValueError("the config's rope_parameters (or rope_scaling) has a factor but no 'rope_type'; add it")
     schedule = reader(_Settings(config, family, parameters))
     if (
         family.scales_softmax

@@ -48,9 +48,7 @@ class RotateAndCache(RotationOp):
                 part.arrays,
                 any(c.dtype != part.arrays.dtype for c in jax.tree.leaves(part.buffers)),
             )
-            return plain_part(
-                x.astype(compute_dtype(x.dtype)) if converts else x, [side.weight for side in part.sides]
-            )
+            return plain_part(x.astype(compute_dtype(x.dtype)) if converts else x, [side.weight for side in part.sides])
 
         def store(values: Any, side: Any, cache: Any, dtype: Any) -> Any:
             if cache is None:
@@ -70,8 +68,7 @@ class RotateAndCache(RotationOp):
     def fits_shards(self, types: Operands) -> bool:
         rows = [FIRST_ROW, self.turn.seq_axis] if self.paged else [self.turn.seq_axis]
         return all(
-            mesh.spec_of(cache) == mesh.spec_of(part.arrays)
-            and not any(mesh.spec_of(cache)[row] for row in rows)
+            mesh.spec_of(cache) == mesh.spec_of(part.arrays) and not any(mesh.spec_of(cache)[row] for row in rows)
             for part in types.parts
             for cache in jax.tree.leaves(part.buffers)
         )

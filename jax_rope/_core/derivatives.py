@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_rope._core.jax_versions import flatten_tree
 from jax_rope._core.op import Operands, Part, Results, by_groups
 from jax_rope._core.plan import Angles, has_norm
 from jax_rope._core.primitive import (
@@ -33,21 +34,16 @@ def _rotate(op: Rotate, angles: Angles, parts: tuple[Part, ...]) -> Results:
 
 def _rotate_forward(op: Rotate, angles: Angles, parts: tuple[Part, ...]) -> tuple[Results, Operands]:
     operands = Operands(angles, parts)
-    saved = [
-        part if has_norm(streams) else part._replace(arrays=None) for streams, part in op.each_part(operands)
-    ]
+    saved = [part if has_norm(streams) else part._replace(arrays=None) for streams, part in op.each_part(operands)]
     return bind(op, operands), Operands(angles, tuple(saved))
 
 
 def _rotate_backward(op: Rotate, saved: Operands, cotangents: Results) -> tuple[None, tuple[Part, ...]]:
-    parts = [
-        Part((tuple(group), part.arrays), part.sides)
-        for group, part in zip(cotangents, saved.parts, strict=True)
-    ]
+    parts = [Part((tuple(group), part.arrays), part.sides) for group, part in zip(cotangents, saved.parts, strict=True)]
     results = bind(op.as_op(Backward), Operands(saved.shared, tuple(parts)))
     pulled = []
     for part, (x_cotangent, *weight_cotangents) in zip(parts, results, strict=True):
-        weights, tree = jax.tree.flatten(part.sides)
+        weights, tree = flatten_tree(part.sides)
         pulled.append(Part(x_cotangent, tree.unflatten(map(_sum_like, weight_cotangents, weights))))
     return None, tuple(pulled)
 
@@ -89,9 +85,7 @@ class NormTangent(RotationOp):
 
     def reference(self, operands: Operands) -> Results:
         changes = tuple(Part(part.arrays[1], part.sides[1]) for part in operands.parts)
-        return reference_jvp(
-            self.as_op(Rotate), _point(operands), Operands(_nothing(operands.shared), changes)
-        )
+        return reference_jvp(self.as_op(Rotate), _point(operands), Operands(_nothing(operands.shared), changes))
 
 
 def _point(operands: Operands) -> Operands:
@@ -103,9 +97,7 @@ def _rotate_jvp(op: Rotate, primals: Operands, tangents: Operands) -> Results:
         if not moving:
             return [[None] * len(streams) for streams in op.streams]
         if not any(map(has_norm, op.streams)):
-            return bind(
-                op, Operands(both.shared, tuple(Part(part.arrays[1], part.sides[0]) for part in both.parts))
-            )
+            return bind(op, Operands(both.shared, tuple(Part(part.arrays[1], part.sides[0]) for part in both.parts)))
         return bind(op.as_op(NormTangent), both)
 
     pairs = [
@@ -133,9 +125,7 @@ def _norm_tangent_transpose(op: NormTangent, operands: Operands, cotangents: Res
         if found is None:
             return _nothing(part)
         changes = Part(part.arrays[1], part.sides[1])
-        kept = jax.tree.map(
-            lambda given, new: None if given is None else new, changes, found, is_leaf=_is_none
-        )
+        kept = jax.tree.map(lambda given, new: None if given is None else new, changes, found, is_leaf=_is_none)
         return Part((None, kept.arrays), (_nothing(part.sides[0]), kept.sides))
 
     pulled = _pull_back(op.as_op(Rotate), _point(operands), cotangents)

@@ -28,10 +28,7 @@ class _Params:
 
 @_custom_call.def_abstract_eval
 def _result_types(first: Any, *_: Any, params: _Params) -> list[Any]:
-    return [
-        first.update(shape=result.shape, dtype=result.dtype, weak_type=False)
-        for result in params.call.results
-    ]
+    return [first.update(shape=result.shape, dtype=result.dtype, weak_type=False) for result in params.call.results]
 
 
 def _lower(ctx: Any, *values: Any, params: _Params) -> Any:
@@ -49,13 +46,12 @@ mlir.register_lowering(_custom_call, _lower)
 
 
 def _emit(call: Call, *, partitioned: bool) -> list[Array]:
-    return list(
-        _custom_call.bind(*call.args, params=_Params(dataclasses.replace(call, args=()), partitioned))
-    )
+    return list(_custom_call.bind(*call.args, params=_Params(dataclasses.replace(call, args=()), partitioned)))
 
 
 def launch(call: Call) -> list[Array]:
-    sizes = [size for buffer in (*call.args, *call.results) for size in buffer.shape]
+    buffers: list[Any] = [*call.args, *call.results]
+    sizes = [size for buffer in buffers for size in buffer.shape]
     passed = call
     if call.outer_shapes and not any(map(jax.export.is_symbolic_dim, sizes)):
         shapes = iter(call.outer_shapes)
@@ -101,9 +97,7 @@ def launch_partitioned(call: Call, *, devices: int) -> list[Array]:
         masks.append(sum(1 << dim for dim in pooled))
 
     attributes = {**call.attributes, "widened": np.array(masks, np.int64)} if any(masks) else call.attributes
-    values = _emit(
-        dataclasses.replace(call, args=args, results=results, attributes=attributes), partitioned=True
-    )
+    values = _emit(dataclasses.replace(call, args=args, results=results, attributes=attributes), partitioned=True)
     for i in call.sums:
         values[i] = values[i].sum((*narrow_dims(call.results[i]), -2), keepdims=True)
     return values

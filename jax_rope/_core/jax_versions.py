@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import partial_eval
 
@@ -14,3 +15,8 @@ def register_dce_rule(primitive: Primitive, rule: DceRule) -> None:
         return rule(used_outputs, next(arg for arg in rest if isinstance(arg, JaxprEqn)))
 
     partial_eval.dce_rules[primitive] = adapted
+
+
+def flatten_tree(tree: Any) -> tuple[list[Any], Any]:
+    """`jax.tree.flatten`, whose annotation of the structure some releases hide from type checkers."""
+    return jax.tree.flatten(tree)

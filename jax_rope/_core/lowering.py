@@ -27,9 +27,7 @@ def register(primitive: Primitive) -> None:
 def _lower(ctx: Any, *values: Any, op: Op, tree: Any, platform: str | None) -> Any:
     types, devices = tree.unflatten(ctx.avals_in), _devices(ctx)
     device_mesh = mesh.mesh_of(types)
-    symbolic = any(
-        jax.export.is_symbolic_dim(size) for aval in (*ctx.avals_in, *ctx.avals_out) for size in aval.shape
-    )
+    symbolic = any(jax.export.is_symbolic_dim(size) for aval in (*ctx.avals_in, *ctx.avals_out) for size in aval.shape)
     function: Callable[[Operands], Results]
     keep_types = False
     if not op.has_kernel or not _use_kernel(op.implementation, platform):
@@ -85,10 +83,7 @@ def _launch(op: Op, operands: Operands, launch: Callable[[Any], list[Any]]) -> R
         return regroup(launch(op.call(operands)), op.result_types(jax.tree.map(jax.typeof, operands)))
 
     types = op.result_types(jax.tree.map(jax.typeof, operands))
-    empty = [
-        any(0 in leaf.shape for leaf in jax.tree.leaves(both))
-        for both in zip(operands.parts, types, strict=True)
-    ]
+    empty = [any(0 in leaf.shape for leaf in jax.tree.leaves(both)) for both in zip(operands.parts, types, strict=True)]
     return by_groups(empty, op, operands, run)
 
 
@@ -119,6 +114,6 @@ def _on_explicit_mesh(op: Op, device_mesh: AbstractMesh, operands: Operands) -> 
 
     in_specs, out_specs = jax.tree.map(lambda leaf: PartitionSpec(*mesh.spec_of(leaf)), (operands, types))
     axes = set(device_mesh.explicit_axes)
-    return jax.shard_map(
-        on_shard, in_specs=(in_specs,), out_specs=out_specs, axis_names=axes, check_vma=False
-    )(operands)
+    return jax.shard_map(on_shard, in_specs=(in_specs,), out_specs=out_specs, axis_names=axes, check_vma=False)(
+        operands
+    )

@@ -51,9 +51,7 @@ def reshape(array: Array, shape: Sequence[Any], spec: Sequence[Any]) -> Array:
         return lax.reshape(array, shape)
     mesh = mesh_of(array)
     shards = [math.prod(mesh.shape[axis] for axis in axes_in([axes])) for axes in spec]
-    spec = [
-        axes if size % count == 0 else None for size, axes, count in zip(shape, spec, shards, strict=True)
-    ]
+    spec = [axes if size % count == 0 else None for size, axes, count in zip(shape, spec, shards, strict=True)]
     return lax.reshape(array, shape, out_sharding=NamedSharding(mesh, PartitionSpec(*spec)))
 
 
@@ -90,12 +88,7 @@ def _align_specs(op: Op, operands: Operands) -> Operands:
 
     common: list[Any] = [None] * (rank - TRAILING)
     for spec in map(spec_of, jax.tree.leaves(everything)):
-        taken = {
-            axis
-            for part in operands.parts
-            if head is not None
-            for axis in axes_in([spec_of(part.first)[head]])
-        }
+        taken = {axis for part in operands.parts if head is not None for axis in axes_in([spec_of(part.first)[head]])}
         for dim, axes in enumerate(spec[:-TRAILING]):
             if dim != head and common[dim] is None and not axes_in([axes]) & (axes_in(common) | taken):
                 common[dim] = axes

@@ -96,9 +96,7 @@ def status(platform: str) -> str:
 
 def require(platform: str | None) -> None:
     if reason := why_unusable(platform):
-        raise ValueError(
-            f"implementation='native' is unavailable: {reason}. Pass implementation='xla' or None."
-        )
+        raise ValueError(f"implementation='native' is unavailable: {reason}. Pass implementation='xla' or None.")
 
 
 @functools.cache
@@ -106,7 +104,5 @@ def usable_or_warn(platform: str | None) -> bool:
     """Whether the kernels can run. Where they should but cannot, warn once."""
     reason = why_unusable(platform)
     if reason and platform in PLATFORMS:
-        warnings.warn(
-            f"jax_rope is using jax.numpy on the GPU, which is slower: {reason}.", RuntimeWarning, 2
-        )
+        warnings.warn(f"jax_rope is using jax.numpy on the GPU, which is slower: {reason}.", RuntimeWarning, 2)
     return reason is None

@@ -115,9 +115,7 @@ def regroup(flat: Sequence[Any], like: Results) -> Results:
     return [[next(values) for _ in group] for group in like]
 
 
-def by_groups(
-    keys: Sequence[Any], op: Op, operands: Operands, run: Callable[[Any, Any, Operands], Results]
-) -> Results:
+def by_groups(keys: Sequence[Any], op: Op, operands: Operands, run: Callable[[Any, Any, Operands], Results]) -> Results:
     """Run the parts that have equal keys together, and return the results in the parts' order."""
     results: dict[int, list[Any]] = {}
     for key in dict.fromkeys(keys):

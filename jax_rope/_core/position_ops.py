@@ -30,9 +30,7 @@ class _PositionOp(Op):
 
     def _call(self, target: str, operands: Operands, **attributes: Any) -> Call:
         [[aval]] = self.result_types(operands)
-        return Call(
-            target, jax.tree.leaves(operands), [jax.ShapeDtypeStruct(aval.shape, aval.dtype)], attributes
-        )
+        return Call(target, jax.tree.leaves(operands), [jax.ShapeDtypeStruct(aval.shape, aval.dtype)], attributes)
 
     def _result(self, extra: Any) -> tuple[tuple[Any, Any], Any]:
         raise NotImplementedError

@@ -10,7 +10,8 @@ from jax import Array
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, xla
 
-from jax_rope._core import jax_versions, lowering, mesh
+from jax_rope._core import lowering, mesh
+from jax_rope._core.jax_versions import flatten_tree, register_dce_rule
 from jax_rope._core.op import Op, Operands, Part, Results, by_groups, flatten, pick, regroup
 
 OpType = TypeVar("OpType", bound=type[Op])
@@ -29,7 +30,7 @@ def define(name: str) -> Callable[[OpType], OpType]:
         primitive.def_impl(partial(xla.apply_primitive, primitive))
         primitive.def_abstract_eval(lambda *avals, op, tree: flatten(op.result_types(tree.unflatten(avals))))
         batching.fancy_primitive_batchers[primitive] = _batch
-        jax_versions.register_dce_rule(primitive, _drop_unused_parts)
+        register_dce_rule(primitive, _drop_unused_parts)
         lowering.register(primitive)
         define_jvp(cls, reference_jvp)
         define_transpose(cls, reference_transpose)
@@ -39,7 +40,7 @@ def define(name: str) -> Callable[[OpType], OpType]:
 
 
 def bind(op: Op, operands: Operands) -> Results:
-    leaves, tree = jax.tree.flatten(mesh.align(op, operands))
+    leaves, tree = flatten_tree(mesh.align(op, operands))
     like = op.result_types(tree.unflatten(map(jax.typeof, leaves)))
     return regroup(op.primitive.bind(*leaves, op=op, tree=tree), like)
 
@@ -69,9 +70,7 @@ def _batch(axis: Any, args: Sequence[Array], dims: Sequence[int | None], *, op: 
             operands = jax.tree.map(lambda leaf: leaf.array, operands)
         return [[_Mapped(result, 0 if mapped else None) for result in group] for group in bind(op, operands)]
 
-    mapped = [
-        any(leaf.dim is not None for leaf in jax.tree.leaves((moved.shared, part))) for part in moved.parts
-    ]
+    mapped = [any(leaf.dim is not None for leaf in jax.tree.leaves((moved.shared, part))) for part in moved.parts]
     results = flatten(by_groups(mapped, op, moved, run))
     return [result.array for result in results], [result.dim for result in results]
 
@@ -90,7 +89,7 @@ def _drop_unused_parts(used: Sequence[bool], eqn: JaxprEqn) -> tuple[list[bool],
     if not live:
         return [False] * len(eqn.invars), None
     op, numbers = pick(op, tree.unflatten(range(len(eqn.invars))), live)
-    kept, tree = jax.tree.flatten(numbers)
+    kept, tree = flatten_tree(numbers)
     outvars = regroup(eqn.outvars, like)
     return [i in kept for i in range(len(eqn.invars))], eqn.replace(
         invars=[eqn.invars[i] for i in kept],
@@ -104,9 +103,7 @@ def define_jvp(cls: type[Op], rule: JvpRule) -> None:
         results = cls.primitive.bind(*primals, op=op, tree=tree)
         changes = flatten(rule(op, tree.unflatten(primals), tree.unflatten(map(_none_if_zero, tangents))))
         zeros = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
-        return results, [
-            zero if change is None else change for change, zero in zip(changes, zeros, strict=True)
-        ]
+        return results, [zero if change is None else change for change, zero in zip(changes, zeros, strict=True)]
 
     ad.primitive_jvps[cls.primitive] = flat_rule
 
@@ -114,13 +111,9 @@ def define_jvp(cls: type[Op], rule: JvpRule) -> None:
 def define_transpose(cls: type[Op], rule: TransposeRule) -> None:
     def flat_rule(cotangents: Sequence[Any], *args: Any, op: Op, tree: Any) -> list[Any]:
         types = [arg.aval if ad.is_undefined_primal(arg) else jax.typeof(arg) for arg in args]
-        grouped = regroup(
-            [_none_if_zero(value) for value in cotangents], op.result_types(tree.unflatten(types))
-        )
+        grouped = regroup([_none_if_zero(value) for value in cotangents], op.result_types(tree.unflatten(types)))
         pulled = tree.flatten_up_to(rule(op, tree.unflatten(map(_as_leaf, args)), grouped))
-        return [
-            value if ad.is_undefined_primal(arg) else None for value, arg in zip(pulled, args, strict=True)
-        ]
+        return [value if ad.is_undefined_primal(arg) else None for value, arg in zip(pulled, args, strict=True)]
 
     ad.primitive_transposes[cls.primitive] = flat_rule
 
@@ -147,7 +140,7 @@ def fill_zeros(cotangents: Results, types: Results) -> Results:
 
 def _reference_of_some(op: Op, operands: Operands, chosen: Sequence[int]) -> Callable[..., Results]:
     """Return the reference as a function of the chosen leaves alone."""
-    leaves, tree = jax.tree.flatten(operands)
+    leaves, tree = flatten_tree(operands)
 
     def function(*values: Array) -> Results:
         given = dict(zip(chosen, values, strict=True))
@@ -157,19 +150,15 @@ def _reference_of_some(op: Op, operands: Operands, chosen: Sequence[int]) -> Cal
 
 
 def reference_jvp(op: Op, primals: Operands, tangents: Operands) -> Results:
-    leaves, tree = jax.tree.flatten(primals)
+    leaves, tree = flatten_tree(primals)
     moving = {i: tangent for i, tangent in enumerate(tree.flatten_up_to(tangents)) if tangent is not None}
     function = _reference_of_some(op, primals, list(moving))
     return jax.jvp(function, [leaves[i] for i in moving], list(moving.values()))[1]
 
 
 def reference_transpose(op: Op, operands: Operands, cotangents: Results) -> Operands:
-    leaves, tree = jax.tree.flatten(operands)
+    leaves, tree = flatten_tree(operands)
     linear = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.core.ShapedArray)]
-    results, pullback = jax.vjp(
-        _reference_of_some(op, operands, linear), *(zeros_if_type(leaves[i]) for i in linear)
-    )
-    pulled = dict(
-        zip(linear, pullback(fill_zeros(cotangents, jax.tree.map(jax.typeof, results))), strict=True)
-    )
+    results, pullback = jax.vjp(_reference_of_some(op, operands, linear), *(zeros_if_type(leaves[i]) for i in linear))
+    pulled = dict(zip(linear, pullback(fill_zeros(cotangents, jax.tree.map(jax.typeof, results))), strict=True))
     return tree.unflatten(pulled.get(i) for i in range(len(leaves)))

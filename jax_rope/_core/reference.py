@@ -40,9 +40,7 @@ def split_and_rotate(
     results = []
     for stream, side, piece in zip(streams, sides, pieces, strict=True):
         heads = _normalise(stream, piece, side.weight)
-        results.append(
-            _rotate(turn, heads, *tables, x.dtype) if tables and stream.turns else heads.astype(x.dtype)
-        )
+        results.append(_rotate(turn, heads, *tables, x.dtype) if tables and stream.turns else heads.astype(x.dtype))
     return results
 
 
@@ -63,9 +61,7 @@ def _cos_sin(turn: Turn, angles: Angles, x: Array) -> tuple[Array, Array]:
         angles = rows_for_tokens(turn, angles, x)
         cos, sin = _by_column(turn, angles.cos), _by_column(turn, angles.sin)
     else:
-        positions = (
-            sequence_index(turn, x) if angles.positions is None else _by_column(turn, angles.positions)
-        )
+        positions = sequence_index(turn, x) if angles.positions is None else _by_column(turn, angles.positions)
         frequencies = angles.frequencies.astype(dtype) if dtype == np.float64 else angles.frequencies
         shape = (*x.shape[:-2], *frequencies.shape[-2:])
         cos, sin = exact_cos_sin(positions, frequencies, angles.offset, shape)
@@ -88,9 +84,7 @@ def _rotate(turn: Turn, heads: Array, cos: Array, sin: Array, dtype: Any) -> Arr
 
     start = turn.start(heads.shape[-1])
     # Unlike those of slices, a split's gradients are joined rather than added, so they too keep their bits.
-    before, span, after = lax.split(
-        heads, [start, turn.dim, heads.shape[-1] - start - turn.dim], heads.ndim - 1
-    )
+    before, span, after = lax.split(heads, [start, turn.dim, heads.shape[-1] - start - turn.dim], heads.ndim - 1)
     a, b = partners(span.astype(cos.dtype), 2)
     (cos_a, cos_b), (sin_a, sin_b) = (partners(table, 2 if turn.per_channel else 1) for table in (cos, sin))
     if turn.transposed:

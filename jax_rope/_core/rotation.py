@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_rope._core import mesh, reference
+from jax_rope._core.jax_versions import flatten_tree
 from jax_rope._core.op import Call, Op, Operands, Part, Results
 from jax_rope._core.plan import RANK, Angles, Forms, Stream, StreamSides, Turn, compute_dtype
 from jax_rope._core.primitive import define
@@ -44,9 +45,7 @@ class RotationOp(Op):
 
     def for_shards(self, operands: Operands, *, tiled: bool) -> tuple[Self, Operands]:
         angles, turn, like = operands.shared, self.turn, operands.parts[0].first
-        if (
-            turn.lookup and tiled
-        ):  # Repeating a whole table for every shard would cost more than reading it here.
+        if turn.lookup and tiled:  # Repeating a whole table for every shard would cost more than reading it here.
             angles, turn = (
                 reference.rows_for_tokens(turn, angles, like),
                 dataclasses.replace(turn, lookup=False),
@@ -77,9 +76,7 @@ class Rotate(RotationOp):
         call = RotateCall()
         for streams, part in self.each_part(operands):
             source, head = call.arg(part.arrays, self.forms.array), 0
-            for stream, side, aval in zip(
-                streams, part.sides, stream_types(streams, part.arrays), strict=True
-            ):
+            for stream, side, aval in zip(streams, part.sides, stream_types(streams, part.arrays), strict=True):
                 target = call.result(aval, self.forms.stream, reusing=source if self.inplace else None)
                 call.stream(stream, source=source, source_head=head, target=target, weight=side.weight)
                 head += stream.heads
@@ -108,9 +105,7 @@ class Backward(RotationOp):
 
     def _part_types(self, streams: Sequence[Stream], part: Part) -> list[Any]:
         like = part.first
-        types = [
-            mesh.retyped(like, (*like.shape[:-2], sum(stream.heads for stream in streams), like.shape[-1]))
-        ]
+        types = [mesh.retyped(like, (*like.shape[:-2], sum(stream.heads for stream in streams), like.shape[-1]))]
         shape = (*like.shape[:-RANK], *[1] * (RANK - 1), like.shape[-1])
         for weight in jax.tree.leaves(part.sides):
             final = weight.shape == shape and not self.sharded
@@ -122,16 +117,14 @@ class Backward(RotationOp):
 
     def _pull_back(self, streams: Sequence[Stream], angles: Angles, part: Part) -> list[Any]:
         cotangents, x = part.arrays
-        weights, tree = jax.tree.flatten(part.sides)
+        weights, tree = flatten_tree(part.sides)
         types = self._part_types(streams, part)[1:]
         sides = tree.unflatten(
             jnp.broadcast_to(w.astype(t.dtype), t.shape) for w, t in zip(weights, types, strict=True)
         )
         if x is None:  # The rotation is linear, so any point will do.
             x = jnp.concatenate(cotangents, -2)
-        _, pull = jax.vjp(
-            lambda *args: reference.split_and_rotate(self.turn, streams, angles, *args), x, sides
-        )
+        _, pull = jax.vjp(lambda *args: reference.split_and_rotate(self.turn, streams, angles, *args), x, sides)
         return jax.tree.leaves(pull(list(cotangents)))
 
     def call(self, operands: Operands) -> Call:
@@ -147,9 +140,7 @@ class Backward(RotationOp):
                 if side.weight is not None:
                     slots, dtype = self._slots(joined), compute_dtype(joined.dtype)
                     fields |= call.weight_gradient(weight_types.pop(0), slots, dtype, total=not self.tiled)
-                call.stream(
-                    stream, source=source, target=target, target_head=head, weight=side.weight, **fields
-                )
+                call.stream(stream, source=source, target=target, target_head=head, weight=side.weight, **fields)
                 head += stream.heads
         transposed = dataclasses.replace(self.turn, transposed=not self.turn.transposed)
         return call.finish(transposed, operands.shared)

@@ -96,6 +96,4 @@ class RotateCall:
             "consecutive": consecutive,
         }
         shapes = self.arg_shapes + self.result_shapes
-        return Call(
-            "rotate", self.args, self.results, attributes, self.aliases, self.sums, self.scratch, shapes
-        )
+        return Call("rotate", self.args, self.results, attributes, self.aliases, self.sums, self.scratch, shapes)

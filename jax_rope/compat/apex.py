@@ -116,9 +116,7 @@ def fused_apply_rotary_pos_emb_thd(
     if (known := concrete(bounds)) is not None:
         require_rows("freqs", angles, int(np.diff(known).max(initial=0)))
     angles = jnp.pad(angles, ((1, 0), (0, 0)))
-    return _rotate(
-        t, jnp.cos(angles), jnp.sin(angles), positions=rows, layout="shd", implementation=implementation
-    )
+    return _rotate(t, jnp.cos(angles), jnp.sin(angles), positions=rows, layout="shd", implementation=implementation)
 
 
 def fused_apply_rotary_pos_emb_2d(

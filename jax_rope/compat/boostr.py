@@ -77,9 +77,7 @@ def apply_rope_yarn(
     x, cos, sin = _operands(x, cos_cache, sin_cache)
     if isinstance(attn_scale, Real):
         scale = float(attn_scale)
-        return apply_rope_tables(
-            x, cos, sin, per="pair", layout="bhsd", scale=scale, implementation=implementation
-        )
+        return apply_rope_tables(x, cos, sin, per="pair", layout="bhsd", scale=scale, implementation=implementation)
     factor = jnp.asarray(attn_scale)
     if factor.ndim or jnp.iscomplexobj(factor):
         raise ValueError(f"attn_scale must be a real scalar, but is {factor.dtype} of shape {factor.shape}")
@@ -91,9 +89,7 @@ def apply_rope_yarn(
     return apply_rope(x, cos, sin, implementation=implementation)
 
 
-def _operands(
-    x: ArrayLike, cos_cache: ArrayLike, sin_cache: ArrayLike
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _operands(x: ArrayLike, cos_cache: ArrayLike, sin_cache: ArrayLike) -> tuple[jax.Array, jax.Array, jax.Array]:
     x = _boostr_array("x", x, "B", "H", "S", "D")
     pairs = head_width("x", x) // 2
     cos = _boostr_array("cos_cache", cos_cache, "rows", pairs)

@@ -55,9 +55,7 @@ def rope_forward(x: ArrayLike, freqs_cis: ArrayLike, *, implementation: Implemen
     return apply_rope_tables(x, cos, sin, per="pair", pairing="interleaved", implementation=implementation)
 
 
-def rope_backward(
-    dout: ArrayLike, freqs_cis: ArrayLike, *, implementation: Implementation = None
-) -> jax.Array:
+def rope_backward(dout: ArrayLike, freqs_cis: ArrayLike, *, implementation: Implementation = None) -> jax.Array:
     """Turns `dout` by the conjugate table. `jax.grad` of `rope_forward` gives the same values.
 
     Args:

@@ -92,9 +92,7 @@ def rot_pos_emb(
         angles = wall_x.rot_pos_emb(jnp.array([1.0, 0.1]), np.array([[1, 2, 4]]), 2)  # [8, 4]
         ```
     """
-    return grid_angles(
-        inv_freq, grid_thw, spatial_merge_size, total_tokens=total_tokens, implementation=implementation
-    )
+    return grid_angles(inv_freq, grid_thw, spatial_merge_size, total_tokens=total_tokens, implementation=implementation)
 
 
 def _channel_axes(mrope_section: Sequence[int] | ArrayLike, width: int, convention: str) -> tuple[int, ...]:

@@ -28,13 +28,18 @@ __attribute__((target("f16c"))) inline int64_t widen_vectors(const char* from, f
 
 __attribute__((target("f16c"))) inline int64_t narrow_vectors(const float* from, char* to, int64_t count) {
   for (int64_t i = 0; i + 8 <= count; i += 8) {
-    _mm_storeu_si128(reinterpret_cast<__m128i*>(to + 2 * i), _mm256_cvtps_ph(_mm256_loadu_ps(from + i), _MM_FROUND_TO_NEAREST_INT));
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(to + 2 * i),
+                     _mm256_cvtps_ph(_mm256_loadu_ps(from + i), _MM_FROUND_TO_NEAREST_INT));
   }
   return count & -8;
 }
 
-inline int64_t widen_with_f16c(const char* from, float* to, int64_t count) { return kHasF16C ? widen_vectors(from, to, count) : 0; }
-inline int64_t narrow_with_f16c(const float* from, char* to, int64_t count) { return kHasF16C ? narrow_vectors(from, to, count) : 0; }
+inline int64_t widen_with_f16c(const char* from, float* to, int64_t count) {
+  return kHasF16C ? widen_vectors(from, to, count) : 0;
+}
+inline int64_t narrow_with_f16c(const float* from, char* to, int64_t count) {
+  return kHasF16C ? narrow_vectors(from, to, count) : 0;
+}
 
 #else
 

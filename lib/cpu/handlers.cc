@@ -72,7 +72,8 @@ void plan_positions(const Call& call, Work& work) {
 }
 
 template <void (*kPlan)(const Call&, Work&)>
-ffi::Future handle(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results, ffi::Dictionary attributes) {
+ffi::Future handle(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results,
+                   ffi::Dictionary attributes) {
   const auto work = std::make_shared<Work>();
   const ffi::Error error = catch_errors([&] { kPlan({args, results, attributes}, *work); });
   const int64_t wanted = error.success() ? work->elements / kElementsPerPiece / 2 : 1;

@@ -21,9 +21,7 @@ template <class T>
 class Scratch {
  public:
   explicit Scratch(int64_t count) : memory_(new T[count + kLine / sizeof(T)]) {}
-  T* data() const {
-    return reinterpret_cast<T*>((reinterpret_cast<uintptr_t>(memory_.get()) + kLine - 1) & -kLine);
-  }
+  T* data() const { return reinterpret_cast<T*>((reinterpret_cast<uintptr_t>(memory_.get()) + kLine - 1) & -kLine); }
 
  private:
   static constexpr uintptr_t kLine = 64;
@@ -78,8 +76,7 @@ class Rotator {
         const char *source = job_.source.at(token), *input = job_.norm_input.at(token);
         char* target = job_.target.at(token);
         for_each_head([&](int32_t head, int32_t group) {
-          backward_row(source + job_.source.head_offset(head, group),
-                       input + job_.norm_input.head_offset(head, group),
+          backward_row(source + job_.source.head_offset(head, group), input + job_.norm_input.head_offset(head, group),
                        target + job_.target.head_offset(head, group));
         });
       }
@@ -157,8 +154,7 @@ class Rotator {
       if (!inside) std::fill_n(to, columns, Real{NAN});
       for (int32_t axis = 0; inside && axis < job_.axis_count; ++axis) {
         Real* values = axis ? row(kIn) : to;
-        widen(table->at(token) + job_.table_offset(token, axis) * size_of(table->dtype), table->dtype, values,
-              columns);
+        widen(table->at(token) + job_.table_offset(token, axis) * size_of(table->dtype), table->dtype, values, columns);
         for (int32_t j = 0; axis && j < columns; ++j) to[j] = job_.axis_of(j) == axis ? values[j] : to[j];
       }
     }
@@ -182,8 +178,7 @@ class Rotator {
       const int64_t size = size_of(from), rest = job_.outside_span(0) * size;
       if (dim < width && source != target) memcpy(target + rest, source + rest, (width - dim) * size);
       if (size == sizeof(Real)) {
-        return turn_span(reinterpret_cast<const Real*>(source) + start,
-                         reinterpret_cast<Real*>(target) + start, t);
+        return turn_span(reinterpret_cast<const Real*>(source) + start, reinterpret_cast<Real*>(target) + start, t);
       }
       widen(source + start * size, from, values, dim);
       turn_span(values, values, t);
@@ -206,7 +201,8 @@ class Rotator {
     const int64_t width = job_.width;
     Real* __restrict turned = row(kIn), * __restrict weighted = row(kOut), * __restrict x = row(kInput);
     Real* __restrict sums = row(kSums), * __restrict weight = weights(0);
-    for (const char* address : {source, input, static_cast<const char*>(target)}) prefetch_beyond(address, width * size_of(job_.source.dtype));
+    for (const char* address : {source, input, static_cast<const char*>(target)})
+      prefetch_beyond(address, width * size_of(job_.source.dtype));
     widen(source, job_.source.dtype, turned, width);
     widen(input, job_.source.dtype, x, width);
     turn_span(turned + job_.start, turned + job_.start, 0);
@@ -254,8 +250,7 @@ JAX_ROPE_VARIANT(rotate_avx512, target("avx2,fma,f16c,avx512f,avx512bw,avx512dq,
 Variant best_variant() {
 #ifdef __x86_64__
   if (!kHasF16C) return {"baseline", rotate_baseline};
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512vl")) {
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
     return {"AVX-512", rotate_avx512};
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return {"AVX2", rotate_avx2};
@@ -290,8 +285,6 @@ int64_t count_tasks(const Job& job) {
   return job.tokens() / job.extent[0] * ceil_div<int64_t>(job.extent[0], tile_tokens(job));
 }
 
-void rotate(const Job& job, int64_t first_task, int64_t end_task) {
-  best_variant().rotate(job, first_task, end_task);
-}
+void rotate(const Job& job, int64_t first_task, int64_t end_task) { best_variant().rotate(job, first_task, end_task); }
 
 }  // namespace jax_rope::cpu

@@ -50,11 +50,15 @@ struct Row {
   uint32_t head, group;
 
   __device__ Row(const Job& job, int64_t number)
-      : job(job), token(token_number(number / job.heads, job.extent)), head(number % job.heads), group(head / job.heads_in_group) {}
+      : job(job),
+        token(token_number(number / job.heads, job.extent)),
+        head(number % job.heads),
+        group(head / job.heads_in_group) {}
 
   __device__ char* in(const HeadView& view) const { return view.at(token) + view.head_offset(head, group); }
   __device__ Real weight(int32_t c) const {
-    return job.weight ? load<Real>(job.weight.at(token), job.weight.dtype, c) + static_cast<Real>(job.weight_offset) : 1;
+    return job.weight ? load<Real>(job.weight.at(token), job.weight.dtype, c) + static_cast<Real>(job.weight_offset)
+                      : 1;
   }
 
   // Calls `write(c, value)` for each channel, with `read` turned. The same lane always gets a channel, and reads both

@@ -8,7 +8,8 @@ namespace jax_rope::cuda {
 namespace {
 
 template <auto kRead, auto kLaunch>
-ffi::Error handle(cudaStream_t stream, ffi::RemainingArgs args, ffi::RemainingRets results, ffi::Dictionary attributes) {
+ffi::Error handle(cudaStream_t stream, ffi::RemainingArgs args, ffi::RemainingRets results,
+                  ffi::Dictionary attributes) {
   return catch_errors([&] {
     const cudaError_t error = kLaunch(kRead({args, results, attributes}), stream);
     if (error != cudaSuccess) throw std::runtime_error(std::string("a launch failed: ") + cudaGetErrorString(error));

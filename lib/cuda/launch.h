@@ -53,11 +53,13 @@ struct Rows {
   Index stride;
   uint32_t head_stride, group_gap;
 
-  JAX_ROPE_INLINE uint32_t head_offset(uint32_t head, uint32_t group) const { return head * head_stride + group * group_gap; }
+  JAX_ROPE_INLINE uint32_t head_offset(uint32_t head, uint32_t group) const {
+    return head * head_stride + group * group_gap;
+  }
 };
 
-// From any offset below `limit`, `distance` further on is what a later block reads. Asking L2 for it now shortens
-// that block's wait, and a block's waits are what keeps the forward pass from the speed of a copy.
+// From any offset below `limit`, `distance` further on is what a later block reads. Asking L2 for it now shortens that
+// block's wait, and a block's waits are what keeps the forward pass from the speed of a copy.
 struct Ahead {
   uint32_t distance, limit;
 };
@@ -114,15 +116,16 @@ struct Launch {
   uint32_t extent, tile_tokens;  // Along token dimension 0.
   uint32_t stream_threads;       // Any further threads only work out angles.
   uint32_t token_mixes;          // In vectors: how much shared memory a token takes.
-  
+
   Divisor head_tiles;
   Divisor distance;  // In vectors, from the first to the second of a lane in the span.
   Angles angles;
   Stream streams[kStreams];
 
-  // In the backward pass, `blocks_per_pool` blocks share out a pool's tiles and slots. A tile has threads for `token_rows` tokens, which step through the rest.
+  // In the backward pass, `blocks_per_pool` blocks share out a pool's tiles and slots. A tile has threads for
+  // `token_rows` tokens, which step through the rest.
   uint32_t token_rows, tiles[kTiledDims - 1], tiles_per_pool, blocks_per_pool;
-  
+
   uint32_t queue_start;  // In bytes of shared memory, after the mixes.
   SlotPool pool;
 };

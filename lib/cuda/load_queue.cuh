@@ -18,10 +18,12 @@ class LoadQueue {
 
  public:
   __device__ __forceinline__ explicit LoadQueue(const Launch& launch)
-      : first_(pinned(__cvta_generic_to_shared(shared_memory) + launch.queue_start + threadIdx.x / kWarp * kStages * kStageBytes + threadIdx.x % kWarp * Vec::kBytes)) {}
+      : first_(pinned(__cvta_generic_to_shared(shared_memory) + launch.queue_start +
+                      threadIdx.x / kWarp * kStages * kStageBytes + threadIdx.x % kWarp * Vec::kBytes)) {}
 
   // A row that does not exist is not read, and lands as zeros.
-  __device__ __forceinline__ void request(int number, const char* data, uint32_t row, const Lane& lane, bool exists) const {
+  __device__ __forceinline__ void request(int number, const char* data, uint32_t row, const Lane& lane,
+                                          bool exists) const {
     copy(place(2 * number), data, row + lane.a, exists);
     copy(place(2 * number + 1), data, row + lane.b, exists);
   }
@@ -32,7 +34,9 @@ class LoadQueue {
     stage_ = (stage_ + kStageBytes) % (kStages * kStageBytes);
   }
 
-  __device__ __forceinline__ void wait_for_oldest() const { asm volatile("cp.async.wait_group %0;" : : "n"(kStages - 1) : "memory"); }
+  __device__ __forceinline__ void wait_for_oldest() const {
+    asm volatile("cp.async.wait_group %0;" : : "n"(kStages - 1) : "memory");
+  }
 
   __device__ __forceinline__ void wait_for_all() const { asm volatile("cp.async.wait_all;" : : : "memory"); }
 
@@ -50,7 +54,10 @@ class LoadQueue {
     if constexpr (Vec::kBytes == 16) {
       asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" : : "r"(to), "l"(from), "r"(bytes) : "memory");
     } else {
-      asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" : : "r"(to), "l"(from), "r"(bytes), "n"(Vec::kBytes) : "memory");
+      asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;"
+                   :
+                   : "r"(to), "l"(from), "r"(bytes), "n"(Vec::kBytes)
+                   : "memory");
     }
   }
 

@@ -5,12 +5,11 @@
 
 namespace jax_rope::cuda {
 
-
-
 // Within a token's mixes, channels are counted from the start of the span, and those outside it follow.
 template <class Vec>
 __device__ __forceinline__ char* mixes_of(const Launch& launch, uint32_t token, uint32_t vector) {
-  return reinterpret_cast<char*>(shared_memory) + (token * launch.token_mixes + vector) * mix_bytes_per_vector(Vec::kSize);
+  return reinterpret_cast<char*>(shared_memory) +
+         (token * launch.token_mixes + vector) * mix_bytes_per_vector(Vec::kSize);
 }
 
 // The mixes of one word from each of a lane's vectors.
@@ -52,10 +51,12 @@ class PairReader {
 
   __device__ __forceinline__ PairTurn read(uint32_t token) const {
     if constexpr (kSource == AngleSource::kTables) return look_up(token);
-    const DType frequency_dtype = dtype_of(angles_.frequencies, DType::kF32), offset_dtype = dtype_of(angles_.offset, DType::kS32);
+    const DType frequency_dtype = dtype_of(angles_.frequencies, DType::kF32),
+                offset_dtype = dtype_of(angles_.offset, DType::kS32);
     const Wide given = position(token, axis_a_);
     Wide frequency, offset;
-    frequency.fetch(angles_.frequencies.data, frequency_dtype, tile_.offset(angles_.frequencies.stride, token) + column_a_ * size_of(frequency_dtype));
+    frequency.fetch(angles_.frequencies.data, frequency_dtype,
+                    tile_.offset(angles_.frequencies.stride, token) + column_a_ * size_of(frequency_dtype));
     offset.fetch(angles_.offset.data, offset_dtype, tile_.offset(angles_.offset.stride, token));
     const double sum = given.value(dtype_of(angles_.positions, DType::kS32)) + offset.value(offset_dtype);
     const CosSin<float> turn = exact_cos_sin<float>(sum, frequency.value(frequency_dtype));
@@ -63,7 +64,9 @@ class PairReader {
   }
 
  private:
-  __device__ __forceinline__ static DType dtype_of(const Side& side, DType usual) { return kSource == AngleSource::kUsual ? usual : side.dtype; }
+  __device__ __forceinline__ static DType dtype_of(const Side& side, DType usual) {
+    return kSource == AngleSource::kUsual ? usual : side.dtype;
+  }
 
   __device__ __forceinline__ Wide position(uint32_t token, uint32_t axis) const {
     Wide result{tile_.offset(angles_.positions.stride, token) + axis * angles_.position_axis_stride};
@@ -73,12 +76,22 @@ class PairReader {
 
   __device__ __forceinline__ PairTurn look_up(uint32_t token) const {
     uint32_t a = column_a_ + axis_a_ * angles_.table_axis_stride, b = column_b_ + axis_b_ * angles_.table_axis_stride;
+    constexpr uint32_t kAxesAtOnce = 3;  // Each wait for a position holds up the whole block.
 #pragma unroll 1
-    for (uint32_t axis = 0; angles_.lookup && axis <= angles_.last_axis; ++axis) {
-      const Wide row = position(token, axis);
-      if (!row.below(angles_.table_rows)) return {{NAN, NAN}, {NAN, NAN}};
-      if (axis == axis_a_) a += row.low * angles_.table_columns;
-      if (axis == axis_b_) b += row.low * angles_.table_columns;
+    for (uint32_t first = 0; angles_.lookup && first <= angles_.last_axis; first += kAxesAtOnce) {
+      Wide rows[kAxesAtOnce];
+#pragma unroll
+      for (uint32_t i = 0; i < kAxesAtOnce; ++i) {
+        if (first + i <= angles_.last_axis) rows[i] = position(token, first + i);
+      }
+      bool inside = true;
+#pragma unroll
+      for (uint32_t i = 0; i < kAxesAtOnce; ++i) {
+        inside &= rows[i].below(angles_.table_rows);
+        if (first + i == axis_a_) a += rows[i].low * angles_.table_columns;
+        if (first + i == axis_b_) b += rows[i].low * angles_.table_columns;
+      }
+      if (!inside) return {{NAN, NAN}, {NAN, NAN}};
     }
     const DType dtype = angles_.cos.dtype;
     const uint32_t start = tile_.offset(angles_.cos.stride, token);
@@ -101,7 +114,8 @@ class PairReader {
 };
 
 template <class Vec>
-__device__ __forceinline__ void write_mix(const Launch& launch, uint32_t token, uint32_t first_mix, uint32_t channel, float2 mix) {
+__device__ __forceinline__ void write_mix(const Launch& launch, uint32_t token, uint32_t first_mix, uint32_t channel,
+                                          float2 mix) {
   reinterpret_cast<float2*>(mixes_of<Vec>(launch, token, first_mix + channel / Vec::kSize))[channel % Vec::kSize] = mix;
 }
 
@@ -127,7 +141,8 @@ __device__ __forceinline__ void fill_span(const Launch& launch, const Tile& tile
     do {
       PairTurn turns[kBatch];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) turns[i] = reader.read(i ? min(token + i * angles.fill_tokens, tile.tokens - 1) : token);
+      for (int i = 0; i < kBatch; ++i)
+        turns[i] = reader.read(i ? min(token + i * angles.fill_tokens, tile.tokens - 1) : token);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i, token += angles.fill_tokens) {
         if (i && token >= tile.tokens) continue;
@@ -135,7 +150,8 @@ __device__ __forceinline__ void fill_span(const Launch& launch, const Tile& tile
 #pragma unroll
         for (int s = 0; s < (kWeighted ? kNormedStreams : 1); ++s) {
           const Stream& stream = launch.streams[s];
-          const float for_a = kWeighted ? weight_a[s].value(stream) : 1, for_b = kWeighted ? weight_b[s].value(stream) : 1;
+          const float for_a = kWeighted ? weight_a[s].value(stream) : 1,
+                      for_b = kWeighted ? weight_b[s].value(stream) : 1;
           write_mix<Vec>(launch, token, s ? stream.first_mix : 0, a, {mix.a.own * for_a, mix.a.other * for_b});
           write_mix<Vec>(launch, token, s ? stream.first_mix : 0, b, {mix.b.own * for_b, mix.b.other * for_a});
         }
@@ -172,7 +188,8 @@ __device__ __forceinline__ void fill_mixes(const Launch& launch, const Tile& til
   }
   const bool partial = launch.streams[0].other_vectors | launch.streams[1].other_vectors;
 #pragma unroll 1
-  for (int s = 0; s < (kWeighted && partial ? kNormedStreams : 0); ++s) fill_outside_span<Vec>(launch, tile, launch.streams[s]);
+  for (int s = 0; s < (kWeighted && partial ? kNormedStreams : 0); ++s)
+    fill_outside_span<Vec>(launch, tile, launch.streams[s]);
 }
 
 }  // namespace jax_rope::cuda

@@ -60,7 +60,8 @@ Side side(const View& view) { return {view.data, strides(view), view.dtype}; }
 
 Rows rows(const HeadView& view, int vector) {
   const int64_t unit = vector * size_of(view.dtype);
-  return {view.data, strides(view, unit), static_cast<uint32_t>(view.head_stride / unit), static_cast<uint32_t>(view.group_gap / unit)};
+  return {view.data, strides(view, unit), static_cast<uint32_t>(view.head_stride / unit),
+          static_cast<uint32_t>(view.group_gap / unit)};
 }
 
 Stream narrowed_stream(const Job& job, int vector) {
@@ -90,7 +91,8 @@ Angles narrowed_angles(const Job& job) {
   angles.positions = job.positions ? side(job.positions) : Side{nullptr, strides(job.sequence_index), DType::kS32};
   angles.axes = job.axes, angles.last_axis = job.axis_count - 1, angles.position_axis_stride = job.position_axis_stride;
   angles.scale = job.scale, angles.transposed = job.transposed;
-  angles.cos = side(job.cos), angles.sin = job.sin.data, angles.per_channel = job.per_channel, angles.lookup = job.lookup;
+  angles.cos = side(job.cos), angles.sin = job.sin.data, angles.per_channel = job.per_channel,
+  angles.lookup = job.lookup;
   angles.table_axis_stride = job.table_axis_stride, angles.table_rows = job.table_rows;
   angles.table_columns = job.table_columns();
   const bool usual = job.frequencies.dtype == DType::kF32 && angles.positions.dtype == DType::kS32 &&
@@ -146,7 +148,7 @@ Launch narrowed(const std::vector<Job>& jobs, int vector) {
   for (size_t i = 0; i < kStreams; ++i) {
     Stream& stream = launch.streams[i];
     if (i < jobs.size()) stream = narrowed_stream(jobs[i], vector);
-    
+
     if (i < jobs.size() && jobs[i].weight_gradient) launch.pool = jobs[i].pool;
     if (!launch.angles.weighted || i >= kNormedStreams) continue;
     stream.first_mix = launch.token_mixes;

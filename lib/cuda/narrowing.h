@@ -1,5 +1,4 @@
-// Decides whether jobs fit the narrow form of a `Launch`, and puts them in it. Those that do not go to the general
-// kernel.
+// Decides whether jobs fit the narrow form of a `Launch`, and puts them in it. The rest take the general kernel.
 #pragma once
 
 #include <vector>

@@ -16,8 +16,8 @@ cudaError_t launch(void (*kernel)(Problem), const Problem& problem, cudaStream_t
   return cudaGetLastError();
 }
 
-// Each block adds up the grids for itself, which saves a launch: a thread totals a run of them, the runs are
-// scanned, and a token then searches the runs and walks through one.
+// Each block adds up the grids for itself, which saves a launch: a thread totals a run of them, the runs are scanned,
+// and a token then searches the runs and walks through one.
 __device__ Patch find_patch(const GridProblem& problem, int64_t item, int64_t token) {
   __shared__ int64_t ends[kThreads];
   const int64_t run = ceil_div<int64_t>(problem.grids, kThreads);
@@ -70,8 +70,12 @@ __global__ void __launch_bounds__(kThreads) grid_kernel(const GridProblem proble
   }
 }
 
-cudaError_t packed_positions(const PackedProblem& problem, cudaStream_t stream) { return launch(packed_kernel, problem, stream); }
+cudaError_t packed_positions(const PackedProblem& problem, cudaStream_t stream) {
+  return launch(packed_kernel, problem, stream);
+}
 
-cudaError_t grid_positions(const GridProblem& problem, cudaStream_t stream) { return launch(grid_kernel, problem, stream); }
+cudaError_t grid_positions(const GridProblem& problem, cudaStream_t stream) {
+  return launch(grid_kernel, problem, stream);
+}
 
 }  // namespace jax_rope::cuda

@@ -14,15 +14,17 @@ Gpu current_gpu() {
     cudaDeviceGetAttribute(&value, attribute, device);
     return value;
   };
-  return {query(cudaDevAttrMultiProcessorCount), query(cudaDevAttrMaxRegistersPerMultiprocessor), query(cudaDevAttrMaxSharedMemoryPerMultiprocessor), query(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
+  return {query(cudaDevAttrMultiProcessorCount), query(cudaDevAttrMaxRegistersPerMultiprocessor),
+          query(cudaDevAttrMaxSharedMemoryPerMultiprocessor), query(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
 }
 
 cudaError_t launch_together(const std::vector<Job>& jobs, cudaStream_t stream) {
   if (jobs.empty()) return cudaSuccess;
   Launch launch;
   const std::optional<KernelShape> shape = plan_launch(jobs, current_gpu(), launch);
-  const cudaError_t error = !shape ? launch_general(jobs, stream)
-                                   : (shape->backward ? launch_tiled_backward : launch_tiled_forward)(launch, *shape, stream);
+  const cudaError_t error =
+      !shape ? launch_general(jobs, stream)
+             : (shape->backward ? launch_tiled_backward : launch_tiled_forward)(launch, *shape, stream);
   return error ? error : add_up_slots(jobs, stream);
 }
 

@@ -45,7 +45,9 @@ struct Weight {
     bits.fetch(stream.weight.data, tile.offset(stream.weight.stride, 0) + channel * size_of(stream.weight.dtype));
   }
 
-  __device__ __forceinline__ float value(const Stream& stream) const { return bits.value(stream.weight.dtype) + stream.weight_offset; }
+  __device__ __forceinline__ float value(const Stream& stream) const {
+    return bits.value(stream.weight.dtype) + stream.weight_offset;
+  }
 };
 
 }  // namespace jax_rope::cuda

@@ -35,7 +35,8 @@ __global__ void __launch_bounds__(kChannels* kSlotRows) slot_sums(const __grid_c
     for (int64_t slot = row; slot < end; slot += kLoads * kSlotRows) {
       Real values[kLoads];
 #pragma unroll
-      for (int i = 0; i < kLoads; ++i) values[i] = slot + i * kSlotRows < end ? slots[(slot + i * kSlotRows) * pools.width] : 0;
+      for (int i = 0; i < kLoads; ++i)
+        values[i] = slot + i * kSlotRows < end ? slots[(slot + i * kSlotRows) * pools.width] : 0;
 #pragma unroll
       for (Real value : values) sum += value;
     }
@@ -56,7 +57,8 @@ cudaError_t add_up_slots(const std::vector<Job>& jobs, cudaStream_t stream) {
   dim3 grid(0, 0, 0);
   for (const Job& job : jobs) {
     if (!job.weight_total) continue;
-    all.each[grid.z++] = {job.weight_gradient.data, job.weight_total.data, job.pools(), job.pool.size(), job.width, job.weight_total.dtype};
+    all.each[grid.z++] = {job.weight_gradient.data, job.weight_total.data, job.pools(), job.pool.size(), job.width,
+                          job.weight_total.dtype};
     grid.x = std::max<uint32_t>(grid.x, ceil_div(job.width, kChannels));
     grid.y = std::max<uint32_t>(grid.y, std::min<int64_t>(job.pools(), 65535));
   }

@@ -13,7 +13,8 @@ struct Tile {
   uint32_t tokens, head_tile;
 
   // Along dimension 0, `place` counts tiles.
-  __device__ __forceinline__ Tile(const Launch& launch, Index place, uint32_t head_tile) : first(place), head_tile(head_tile) {
+  __device__ __forceinline__ Tile(const Launch& launch, Index place, uint32_t head_tile)
+      : first(place), head_tile(head_tile) {
     first.along[0] *= launch.tile_tokens;
     tokens = min(launch.tile_tokens, launch.extent - first.along[0]);
   }
@@ -24,13 +25,14 @@ struct Tile {
 };
 
 __device__ __forceinline__ const Stream& stream_of_thread(const Launch& launch) {
-  return launch.streams[(threadIdx.x >= launch.streams[1].first_thread) + (threadIdx.x >= launch.streams[2].first_thread)];
+  return launch
+      .streams[(threadIdx.x >= launch.streams[1].first_thread) + (threadIdx.x >= launch.streams[2].first_thread)];
 }
 
 struct Lane {
   uint32_t token, head_row;  // Within the tile.
   uint32_t a, b;             // Its two vectors, within a head.
-  uint32_t in_order;  // Where its vectors would start, if lanes took them two by two in memory order.
+  uint32_t in_order;         // Where its vectors would start, if lanes took them two by two in memory order.
   uint32_t mix_a;            // Where the first's mixes are, within a token's.
   bool in_span, has_a, has_b;
 
@@ -51,7 +53,6 @@ struct Lane {
     b = a + (in_span ? launch.distance.value : has_b ? other_lanes : 0);  // A lone vector is simply read twice.
     mix_a = stream.first_mix + (in_span ? in_span_a : lane + stream.span_lanes);
   }
-
 };
 
 struct Head {

@@ -1,6 +1,6 @@
-// The backward pass of a norm and rotation. A thread steps through the tokens of one head, with the next few on
-// their way into shared memory, and keeps running sums of the weight's gradient in registers. The order of every
-// sum is fixed, so each run gives the same bits.
+// The backward pass of a norm and rotation. A thread steps through the tokens of one head, with the next few on their
+// way into shared memory, and keeps running sums of the weight's gradient in registers. The order of every sum is
+// fixed, so each run gives the same bits.
 #include "cuda/kernels.h"
 #include "cuda/load_queue.cuh"
 #include "cuda/mixes.cuh"
@@ -121,22 +121,26 @@ class Backward {
   __device__ __forceinline__ void turn(uint32_t mixes, Floats& values) const {
 #pragma unroll
     for (int w = 0; w < Vec::kWords; ++w) {
-      WordMixes<Vec>(static_cast<const char*>(__cvta_shared_to_generic(mixes)), lane_, w).template apply<kInterleaved>(values.a[w], values.b[w]);
+      WordMixes<Vec>(static_cast<const char*>(__cvta_shared_to_generic(mixes)), lane_, w)
+          .template apply<kInterleaved>(values.a[w], values.b[w]);
     }
   }
 
   // Replaces the cotangent with the input's. Under a norm, the whole warp must call it.
-  __device__ __forceinline__ void pull_back(uint32_t mixes, bool exists, bool normed, const Queue& queue, Share<Vec>& cotangent) {
+  __device__ __forceinline__ void pull_back(uint32_t mixes, bool exists, bool normed, const Queue& queue,
+                                            Share<Vec>& cotangent) {
     Floats values;
 #pragma unroll
-    for (int w = 0; w < Vec::kWords; ++w) values.a[w] = cotangent.a.words[w].unpack(), values.b[w] = cotangent.b.words[w].unpack();
-    if (exists && lane_.in_span) launch_.angles.half.value == 1 ? turn<true>(mixes, values) : turn<false>(mixes, values);
+    for (int w = 0; w < Vec::kWords; ++w)
+      values.a[w] = cotangent.a.words[w].unpack(), values.b[w] = cotangent.b.words[w].unpack();
+    if (exists && lane_.in_span)
+      launch_.angles.half.value == 1 ? turn<true>(mixes, values) : turn<false>(mixes, values);
     if (normed) pull_through_norm(queue.read(1), exists, values);
 #pragma unroll
-    for (int w = 0; w < Vec::kWords; ++w) cotangent.a.words[w].pack(values.a[w]), cotangent.b.words[w].pack(values.b[w]);
+    for (int w = 0; w < Vec::kWords; ++w)
+      cotangent.a.words[w].pack(values.a[w]), cotangent.b.words[w].pack(values.b[w]);
   }
 
-  
   __device__ __forceinline__ void pull_through_norm(const Share<Vec>& x, bool exists, Floats& values) {
     float totals[2] = {x.sum_of_squares(lane_), 0};
     const auto add_dot = [&](float2 value, float2 weight, float2 x) {

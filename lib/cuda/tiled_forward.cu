@@ -17,7 +17,8 @@ Features needed_features(const Launch& launch) {
     caches |= stream.cache_index.data != nullptr;
   }
   const bool usual = launch.angles.source == AngleSource::kUsual;
-  return static_cast<Features>((usual ? kPlain : kAnyAngles) | (caches || launch.angles.weighted ? kNormAndCache : kPlain));
+  return static_cast<Features>((usual ? kPlain : kAnyAngles) |
+                               (caches || launch.angles.weighted ? kNormAndCache : kPlain));
 }
 
 // One thread's work on its heads, in the order in which the kernel calls for it.
@@ -40,12 +41,14 @@ class Forward {
       const uint32_t row = from + head.offset(source);
       if ((stores_[i] = head.exists)) x_[i].load(source.data, row, lane_);
       if (head.exists && row < stream_.ahead.limit) {
-        prefetch(reinterpret_cast<const typename Vec::Bits*>(source.data) + (row + stream_.ahead.distance + lane_.in_order));
+        prefetch(reinterpret_cast<const typename Vec::Bits*>(source.data) +
+                 (row + stream_.ahead.distance + lane_.in_order));
       }
       to_[i] = offset(stream_.target.stride) + head.offset(stream_.target);
       const Rows& scales = stream_.cache_scale;
       const bool scaled = quantises() && scales.data && head.exists;
-      divisor_[i] = scaled ? reinterpret_cast<const float*>(scales.data)[offset(scales.stride) + head.offset(scales)] : 1;
+      divisor_[i] =
+          scaled ? reinterpret_cast<const float*>(scales.data)[offset(scales.stride) + head.offset(scales)] : 1;
     }
     const Side& index = stream_.cache_index;
     if (cached() && stores_[0]) cache_index_.fetch(index.data, index.dtype, offset(index.stride));
@@ -53,7 +56,7 @@ class Forward {
 
   // Does what needs no angles. The whole warp must call it.
   __device__ __forceinline__ void prepare() {
-    #pragma unroll
+#pragma unroll
     for (int i = 0; i < kHeads; ++i) factor_[i] = 1;
     if (normed()) {
 #pragma unroll

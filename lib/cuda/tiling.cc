@@ -1,14 +1,11 @@
 #include "cuda/tiling.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "cuda/narrowing.h"
 
 namespace jax_rope::cuda {
 namespace {
-
-int knob(const char* name, int fallback) { const char* v = getenv(name); return v ? atoi(v) : fallback; }  // KNOB
 
 constexpr int kWidestVector = 16;
 // Up to this many threads at one head each, a large GPU runs them all at once, and latency decides.
@@ -29,7 +26,8 @@ struct TileShape {
 
 class Planner {
  public:
-  Planner(const std::vector<Job>& jobs, const Gpu& gpu, Launch& launch, KernelShape& shape) : jobs_(jobs), gpu_(gpu), launch_(launch), shape_(shape), vector_(shape.vector_bytes / size_of(shape.dtype)) {
+  Planner(const std::vector<Job>& jobs, const Gpu& gpu, Launch& launch, KernelShape& shape)
+      : jobs_(jobs), gpu_(gpu), launch_(launch), shape_(shape), vector_(shape.vector_bytes / size_of(shape.dtype)) {
     for (size_t i = 0; i < jobs.size(); ++i) {
       lanes_per_token_ += int64_t{jobs[i].heads} * launch.streams[i].lanes.value;
       most_heads_ = std::max<int64_t>(most_heads_, jobs[i].heads);
@@ -81,22 +79,23 @@ class Planner {
   TileShape cheapest_tile(int64_t limit) const {
     TileShape best{most_heads_, 1};
     const int64_t most_tokens = std::min({max_tokens_, limit, std::max<int64_t>(1, kMostMixBytes / token_bytes())});
-    for (int64_t tokens = knob("K_TOK", 1); tokens <= most_tokens; tokens = tokens < 4 ? tokens + 1 : 2 * tokens) {
+    for (int64_t tokens = 1; tokens <= most_tokens; tokens = tokens < 4 ? tokens + 1 : 2 * tokens) {
       const int64_t fewest = std::max<int64_t>(1, threads({1, tokens}) / limit);
       for (TileShape tile{fewest, tokens}; tile.head_tiles <= std::min(fewest + 4, most_heads_); ++tile.head_tiles) {
         if (threads(tile) <= limit && cost(tile) < cost(best)) best = tile;
       }
-      if (few_ && threads(best) > kWarp * static_cast<int64_t>(jobs_.size())) break;  // More blocks reach more of the GPU.
+      if (few_ && threads(best) > kWarp * static_cast<int64_t>(jobs_.size()))
+        break;  // More blocks reach more of the GPU.
     }
     return best;
   }
 
-  // Small blocks get a little more out of the memory, but only where repeating the angles is cheap.
   TileShape choose_tile() const {
-    if (knob("K_THREADS", 0)) return cheapest_tile(knob("K_THREADS", 0));  // KNOB
     // Leaves a third of shared memory for the mixes.
-    if (shape_.backward) return cheapest_tile(std::min(kBackwardThreads, gpu_.block_shared_bytes * 2 / 3 / queue_bytes(1)));
-    if (!few_ && !launch_.angles.weighted && launch_.angles.source == AngleSource::kUsual) {
+    if (shape_.backward)
+      return cheapest_tile(std::min(kBackwardThreads, gpu_.block_shared_bytes * 2 / 3 / queue_bytes(1)));
+    // Small blocks get a little more out of the memory, but with weights, repeating the mixes costs more.
+    if (!few_ && !launch_.angles.weighted) {
       const TileShape small = cheapest_tile(kUsualThreads / 2);
       if (share_at_work(small) > 0.7) return small;
     }
@@ -136,7 +135,7 @@ class Planner {
       const uint32_t head = stream.heads - 1;
       stream.ahead = ahead(stream.source.stride, stream.source.head_offset(head, head / stream.heads_in_group.value));
     }
-    if (!launch_.angles.lookup ) launch_.angles.table_ahead = ahead(launch_.angles.cos.stride, 0);
+    if (!launch_.angles.lookup) launch_.angles.table_ahead = ahead(launch_.angles.cos.stride, 0);
   }
 
   bool plan_forward() {
@@ -146,10 +145,12 @@ class Planner {
     const int32_t* extent = jobs_[0].extent;
     const int64_t tiles = int64_t{launch_.head_tiles.value} * ceil_div(launch_.extent, launch_.tile_tokens);
     shape_.grid[0] = tiles, shape_.grid[1] = extent[1], shape_.grid[2] = extent[2];
-    return tiles <= INT32_MAX / launch_.head_tiles.value && std::max(extent[1], extent[2]) <= kMaxGridYZ ;
+    return tiles <= INT32_MAX / launch_.head_tiles.value && std::max(extent[1], extent[2]) <= kMaxGridYZ;
   }
 
-  int64_t queue_bytes(int64_t threads) const { return threads * kBackwardStages * kBackwardRows * 2 * shape_.vector_bytes; }
+  int64_t queue_bytes(int64_t threads) const {
+    return threads * kBackwardStages * kBackwardRows * 2 * shape_.vector_bytes;
+  }
 
   // How long a tile can be, if a multiprocessor is to hold this many blocks.
   int64_t steps_that_fit(int64_t blocks) const {
@@ -166,7 +167,8 @@ class Planner {
   // Over the first `dims` token dimensions.
   int64_t count_tiles(int64_t steps, int dims) const {
     int64_t tiles = launch_.head_tiles.value;
-    for (int d = 0; d < std::min(dims, kTiledDims); ++d) tiles *= ceil_div<int64_t>(jobs_[0].extent[d], d ? 1 : steps * launch_.token_rows);
+    for (int d = 0; d < std::min(dims, kTiledDims); ++d)
+      tiles *= ceil_div<int64_t>(jobs_[0].extent[d], d ? 1 : steps * launch_.token_rows);
     return tiles;
   }
 
@@ -188,15 +190,18 @@ class Planner {
     const int64_t resident = blocks_per_multiprocessor();
     const int64_t wanted = std::max<int64_t>(1, resident * gpu_.multiprocessors / job.pools());
     const int64_t blocks = has_gradient_ ? std::min<int64_t>(wanted, launch_.pool.size()) : wanted;
-    const int64_t steps = count_steps(std::min({steps_that_fit(resident), max_tokens_ / launch_.token_rows, kMostSteps}), blocks);
+    const int64_t steps =
+        count_steps(std::min({steps_that_fit(resident), max_tokens_ / launch_.token_rows, kMostSteps}), blocks);
     launch_.tile_tokens = steps * launch_.token_rows;
     launch_.tiles[0] = ceil_div(launch_.extent, launch_.tile_tokens), launch_.tiles[1] = job.extent[1];
     launch_.tiles_per_pool = count_tiles(steps, job.summed_dims);
     launch_.blocks_per_pool = std::min<int64_t>(blocks, launch_.tiles_per_pool);
     shape_.grid[0] = job.pools() * launch_.blocks_per_pool, shape_.grid[1] = shape_.grid[2] = 1;
     // Where the mixes go, the weights are first passed round, and last every thread's sums are gathered.
-    launch_.queue_start = std::max<int64_t>(launch_.tile_tokens * token_bytes(), shape_.threads * 2 * vector_ * sizeof(float));
-    shape_.shared_bytes = launch_.queue_start + queue_bytes(shape_.threads), shape_.shared_limit = gpu_.block_shared_bytes;
+    launch_.queue_start =
+        std::max<int64_t>(launch_.tile_tokens * token_bytes(), shape_.threads * 2 * vector_ * sizeof(float));
+    shape_.shared_bytes = launch_.queue_start + queue_bytes(shape_.threads),
+    shape_.shared_limit = gpu_.block_shared_bytes;
     return count_tiles(steps, kTiledDims) <= INT32_MAX && shape_.shared_bytes <= shape_.shared_limit;
   }
 

@@ -7,7 +7,9 @@
 
 namespace jax_rope::cuda {
 
-__device__ __forceinline__ void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" : : "l"(address)); }
+__device__ __forceinline__ void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
+}
 
 template <DType kDType>
 struct Word {
