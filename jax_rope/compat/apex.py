@@ -158,28 +158,21 @@ def fused_apply_rotary_pos_emb_2d(
     if t.shape[1] != img_h * img_w:
         raise ValueError(f"t must hold img_h * img_w = {img_h} * {img_w} tokens, but has shape {t.shape}")
     half = head_width("t", t, multiple_of=4) // 2
-    rows = max(img_h, img_w)
 
     def side_table(name: str, table: ArrayLike, side: int) -> jax.Array:
         array = float_array(name, table, 1, "rows", 1, half).squeeze((0, 2))
         require_rows(name, array, side)
-        return jnp.pad(array[:side], ((0, rows - side), (0, 0)))
+        return jnp.tile(array[:side], (1, 2))
 
-    def both_axes(name: str, by_row: ArrayLike, by_column: ArrayLike) -> jax.Array:
-        # One table serves both axes, since each axis reads only its own half of the columns.
-        halves = side_table(f"{name}_h", by_row, img_h), side_table(f"{name}_w", by_column, img_w)
-        return jnp.broadcast_to(jnp.concatenate(halves, axis=-1), (2, rows, 2 * half))
+    def for_tokens(name: str, by_row: ArrayLike, by_column: ArrayLike) -> jax.Array:
+        # With a spare image row, the table is not taken for one that is sharded along with the sequence.
+        rows = jnp.pad(side_table(f"{name}_h", by_row, img_h), ((0, 1), (0, 0)))
+        columns = side_table(f"{name}_w", by_column, img_w)
+        in_first_half = jnp.arange(2 * half)[None, None] < half
+        return jnp.where(in_first_half, rows[:, None], columns[None]).reshape((img_h + 1) * img_w, 2 * half)
 
-    return apply_rope_tables(
-        t,
-        both_axes("cos", cos_h, cos_w),
-        both_axes("sin", sin_h, sin_w),
-        per="channel",
-        positions=np.indices((img_h, img_w), np.int32).reshape(2, 1, img_h * img_w),
-        blocks=2,
-        axes=(0,) * half + (1,) * half,
-        implementation=implementation,
-    )
+    cos, sin = for_tokens("cos", cos_h, cos_w), for_tokens("sin", sin_h, sin_w)
+    return apply_rope_tables(t, cos, sin, per="channel", blocks=2, implementation=implementation)
 
 
 def _rotate(
