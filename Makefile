@@ -7,9 +7,9 @@ IN_PARALLEL := -n auto --maxprocesses 8
 NATIVE_SOURCES := $(shell find lib -type f)
 OLDEST_JAX := 0.10.2
 
-# The development install builds CUDA code for this machine's GPUs only. `make wheel` builds it for all.
+# The development install builds CUDA code for this machine's GPUs, or else for Ampere. `make wheel` builds for all.
 GPUS := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | tr -d . | grep -Ex '[0-9]+' | sort -u | paste -sd ';' -)
-BUILD_ENV := $(if $(GPUS),CUDAARCHS='$(GPUS)',JAX_ROPE_CPU_ONLY=1)
+BUILD_ENV := CUDAARCHS='$(or $(CUDAARCHS),$(GPUS),80)'
 PACKAGE := '.$(if $(GPUS),[cuda])'
 
 .PHONY: demo test lint docs bench wheel test-jax-versions test-asan test-compute-sanitizer

@@ -43,6 +43,7 @@ def test_the_xla_implementation_needs_no_allowance():
 
 
 def test_one_artifact_serves_platforms_with_and_without_kernels():
+    pytest.importorskip("jax_rope._cuda")
     x = normal((2, 5, 3, 8))
     assert not targets(round_trip(apply_rope, x, platforms=["tpu"]))
     exported = round_trip(apply_rope, x, platforms=["tpu", "cuda", "cpu"])
