@@ -11,19 +11,14 @@ export XLA_PYTHON_CLIENT_ALLOCATOR=platform
 # XLA's autotuner reads memory that it never wrote.
 export XLA_FLAGS="${XLA_FLAGS:-} --xla_gpu_autotune_level=0"
 kernels="--kernel-name kns=jax_rope"
-left_out='^$'
-if [ "$tool" = initcheck ]; then
-  # It has to see every write, and misses some inside CUDA graphs. XLA's scatters read past their indices.
-  export XLA_FLAGS="$XLA_FLAGS --xla_gpu_enable_command_buffer="
-  kernels="--kernel-name-exclude kns=input_scatter_fusion"
-  left_out=inside_a_cuda_graph
-fi
+# initcheck has to see every kernel's writes. XLA's scatters write in place, and read past their indices.
+[ "$tool" != initcheck ] || kernels="--kernel-name-exclude kns=input_scatter_fusion"
 
 # One sanitizer crashes under pytest-xdist's many processes, so each share of the tests gets its own.
 shares=$(mktemp -d)
 trap 'rm -r "$shares"' EXIT
 JAX_PLATFORMS=cpu $pytest --collect-only -q "$@" >"$shares/all"
-grep :: "$shares/all" | grep -v "$left_out" | split -e -n "r/$jobs" - "$shares/share."
+grep :: "$shares/all"  | split -e -n "r/$jobs" - "$shares/share."
 
 # XLA probes the driver with calls that may fail, so API errors are not reported.
 ls "$shares"/share.* | xargs -P "$jobs" -I {} compute-sanitizer --tool "$tool" --error-exitcode 1 \
