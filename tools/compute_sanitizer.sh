@@ -18,7 +18,7 @@ kernels="--kernel-name kns=jax_rope"
 shares=$(mktemp -d)
 trap 'rm -r "$shares"' EXIT
 JAX_PLATFORMS=cpu $pytest --collect-only -q "$@" >"$shares/all"
-grep :: "$shares/all"  | split -e -n "r/$jobs" - "$shares/share."
+grep :: "$shares/all" | split -e -n "r/$jobs" - "$shares/share."
 
 # XLA probes the driver with calls that may fail, so API errors are not reported.
 ls "$shares"/share.* | xargs -P "$jobs" -I {} compute-sanitizer --tool "$tool" --error-exitcode 1 \
