@@ -3,14 +3,14 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_rope._apply import apply_rope
-from jax_rope._checks import as_positions
+from jax_rope._checks import Implementation, as_positions
 from jax_rope._rope import Rope
 
 
@@ -21,7 +21,7 @@ def with_rope(
     positions: ArrayLike | None = None,
     key_positions: ArrayLike | None = None,
     seq_len: ArrayLike | None = None,
-    implementation: Literal["native", "xla"] | None = None,
+    implementation: Implementation = None,
 ) -> Callable[..., Any]:
     """An attention function that rotates q and k first, for `attention_fn=` in Flax's attention modules.
 

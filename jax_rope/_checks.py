@@ -126,9 +126,8 @@ def static_number(value: Any, name: str) -> float:
 def one_of(value: Any, name: str, choices: Collection[str | None]) -> Any:
     if not (isinstance(value, str | None) and value in choices):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r:.80}.")
-    return next(
-        choice for choice in choices if choice == value
-    )  # A NumPy string or an enum would show in reprs and pickles.
+    # The choice itself, since a NumPy string or an enum would show in reprs and pickles.
+    return next(choice for choice in choices if choice == value)
 
 
 def known_implementation(value: Any) -> str | None:
