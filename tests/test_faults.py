@@ -216,13 +216,7 @@ def check_every_op(implementation, *, heads, **case):
         check_cache(implementation, heads=heads, **case)
 
 
-@pytest.mark.parametrize(
-    ("implementation", "layout"),
-    [
-        *(("native", layout) for layout in LAYOUTS),
-        *(("xla", layout) for layout in ("bhsd", "sbhd", "hsd", "sbd")),
-    ],
-)
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_layouts_when_every_size_is_equal(implementation, layout):
     check_every_op(implementation, b=4, s=4, heads=(4, 4), d=4, layout=layout)
 

@@ -322,8 +322,8 @@ def assert_vmap_equals_a_loop(implementation, op, names):
 
 
 @pytest.mark.parametrize(("name", "operand"), [(name, operand) for name in OPS for operand in OPS[name].makers])
-def test_vmap_of_one_operand(name, operand):
-    assert_vmap_equals_a_loop("native", OPS[name], [operand])
+def test_vmap_of_one_operand(implementation, name, operand):
+    assert_vmap_equals_a_loop(implementation, OPS[name], [operand])
 
 
 @pytest.mark.parametrize("name", OPS)
