@@ -16,7 +16,7 @@ from jax_rope._checks import Implementation
 from jax_rope._core import mesh
 from jax_rope._core.cache_write import RotateAndCache
 from jax_rope._core.op import Operands, Part, flatten
-from jax_rope._core.plan import Forms, Stream, StreamSides
+from jax_rope._core.plan import Forms, StreamSides
 from jax_rope._core.primitive import bind
 from jax_rope._layout import Layout, Tokens
 from jax_rope._norm import RMSNorm, checked_norm
@@ -150,17 +150,18 @@ def _apply_and_cache(
         plan = plan_packed(inputs[0], arguments, norms, packing, given, layout)
     rows, consecutive = _place_index(index, plan.tokens, paged)
 
-    def with_cache(cache: _Cache | None, letter: str, source: Array, stream: Stream, side: StreamSides) -> Any:
-        if cache is None:
-            return side, None
-        head_shape = (source.shape[-3], stream.heads, source.shape[-1])
-        buffer = _place_cache(cache.array, letter, head_shape, plan.tokens, paged)
-        return StreamSides(side.weight, rows, _place_scale(cache.scale, letter, head_shape, layout)), buffer
-
-    parts, destinations = [], zip((None, *caches), "qkv", strict=True)
+    parts, cache_of_stream = [], zip("qkv", (None, *caches), strict=True)
     for streams, part in zip(plan.streams, plan.parts, strict=True):
-        pairs = [with_cache(*next(destinations), part.arrays, *each) for each in zip(streams, part.sides, strict=True)]
-        parts.append(Part(part.arrays, *zip(*pairs, strict=True)))
+        sides = list(part.sides)
+        buffers: list[Array | None] = [None] * len(streams)
+        for i, stream in enumerate(streams):
+            letter, cache = next(cache_of_stream)
+            if cache is None:
+                continue
+            head_shape = (part.arrays.shape[-3], stream.heads, part.arrays.shape[-1])
+            buffers[i] = _place_cache(cache.array, letter, head_shape, plan.tokens, paged)
+            sides[i] = StreamSides(sides[i].weight, rows, _place_scale(cache.scale, letter, head_shape, layout))
+        parts.append(Part(part.arrays, tuple(sides), tuple(buffers)))
     shapes = [cache.array.shape for cache in caches]
     if shapes[0][:-2] != shapes[1][:-2]:
         raise ValueError(f"k_cache and v_cache must have the same rows, got shapes {shapes}.")
