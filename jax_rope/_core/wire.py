@@ -12,7 +12,7 @@ from jax import Array
 from jax_rope._core.op import Call
 from jax_rope._core.plan import FIRST_ROW, RANK, Angles, Form, Norm, Stream, Turn
 
-ABSENT = -1
+_ABSENT = -1
 
 
 def _outer_shape(shape: tuple[Any, ...], form: Form | None) -> tuple[Any, ...]:
@@ -38,7 +38,7 @@ class RotateCall:
 
     def arg(self, array: Any, form: Form | None = None) -> int:
         if array is None:
-            return ABSENT
+            return _ABSENT
         self.args.append(array)
         self.arg_shapes.append(_outer_shape(array.shape, form))
         return len(self.args) - 1
@@ -54,7 +54,7 @@ class RotateCall:
         """Add the results for a weight's gradient, and return the arguments of `stream` that name them."""
         partial = self.result(jax.ShapeDtypeStruct((*like.shape[:-2], slots, like.shape[-1]), dtype))
         (self.scratch if total else self.sums).append(partial)
-        return {"weight_gradient": partial, "weight_total": self.result(like, (RANK,)) if total else ABSENT}
+        return {"weight_gradient": partial, "weight_total": self.result(like, (RANK,)) if total else _ABSENT}
 
     def stream(
         self,
@@ -65,9 +65,9 @@ class RotateCall:
         source_head: int = 0,
         target_head: int = 0,
         weight: Array | None = None,
-        norm_input: int = ABSENT,
-        weight_gradient: int = ABSENT,
-        weight_total: int = ABSENT,
+        norm_input: int = _ABSENT,
+        weight_gradient: int = _ABSENT,
+        weight_total: int = _ABSENT,
         cache_index: Array | None = None,
         cache_scale: Array | None = None,
     ) -> None:
