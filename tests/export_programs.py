@@ -8,7 +8,7 @@ import pathlib
 
 import jax
 import numpy as np
-from helpers import integers, normal
+from helpers import allowing, integers, normal
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -69,6 +69,37 @@ def positions(implementation, cu_seqlens, grids, inv_freq):
     return jax.vmap(one)(cu_seqlens, grids)
 
 
+def paged_float8(implementation, qkv, k_cache, v_cache, slots, scale):
+    options = {"num_heads": 4, "num_kv_heads": 2, "slots": slots, "k_scale": scale, "v_scale": 0.25}
+    return apply_rope_and_cache(qkv, k_cache, v_cache, None, **options, implementation=implementation)
+
+
+def separate_qkv(implementation, q, k, v, k_cache, v_cache, rows, weight):
+    options = {"cache_index": rows, "k_norm": RMSNorm(weight), "implementation": implementation}
+    return apply_rope_and_cache((q, k, v), k_cache, v_cache, rows, Rope(8, span="front"), **options)
+
+
+def in_place(implementation, q, k):
+    options = {"layout": "bhsd", "inplace": True, "implementation": implementation}
+    return with_gradients(lambda q, k: apply_rope((q, k), None, Rope(8, span="back"), **options), q, k)
+
+
+def frequency_gradient(implementation, x, inv_freq):
+    return with_gradients(lambda x, f: apply_rope(x, inv_freq=f, implementation=implementation), x, inv_freq)
+
+
+def table_gradient(implementation, x, cos, sin, positions):
+    options = {"per": "pair", "positions": positions, "axes": (0, 1, 1, 0), "implementation": implementation}
+    return with_gradients(lambda *floats: apply_rope_tables(*floats, **options), x, cos, sin)
+
+
+def float64(implementation, x, weight, positions):
+    def function(x, weight):
+        return apply_rope(x, positions, norm=RMSNorm(weight), implementation=implementation)
+
+    return with_gradients(function, x, weight)
+
+
 # Axes of length 8 that come first are the ones to shard.
 PROGRAMS = {
     rotation: (normal((8, 3, 2, 12)), normal((8, 3, 1, 8)), integers((3, 8, 3))),
@@ -80,6 +111,22 @@ PROGRAMS = {
         np.int32([[[1, 2, 4], [i % 2, 2, 2]] for i in range(8)]),
         normal((3,)),
     ),
+    paged_float8: (
+        normal((8, 2, 128), "bfloat16"),
+        *(normal((5, 4, 2, 16), "float8_e4m3fn", seed) for seed in (0, 1)),
+        np.int32([19, 3, -1, 7, 0, 20, 12, 5, 1, 16, 9, 2, 18, 11, 6, 14]).reshape(8, 2),
+        np.float32([0.5, 2]),
+    ),
+    separate_qkv: (
+        *(normal((8, 2, heads, width), "float16") for heads, width in ((3, 16), (1, 16), (1, 12))),
+        *(normal((8, 4, 1, width), "float16") for width in (16, 12)),
+        np.int32([[i % 5 - 1, i % 5] for i in range(8)]),
+        normal((16,), "float16"),
+    ),
+    in_place: (normal((8, 2, 3, 24)), normal((8, 1, 3, 8))),
+    frequency_gradient: (normal((8, 3, 2, 8)), normal((2, 4))),
+    table_gradient: (normal((8, 3, 2, 8)), normal((2, 5, 4)), normal((2, 5, 4), seed=1), integers((2, 8, 3), high=5)),
+    float64: (normal((8, 3, 2, 12), "float64"), normal((12,), "float64"), 1e6 * normal((8, 3), "float64")),
 }
 
 
@@ -90,3 +137,12 @@ def shardings_for(args, devices):
 
 def path_of(program, platform, device_count):
     return DIRECTORY / f"{program.__name__}.{platform}x{device_count}.bin"
+
+
+def results_path(program):
+    """What the release that stored the program computed with it, on one CPU."""
+    return DIRECTORY / f"{program.__name__}.results.npz"
+
+
+def allowing_dtypes_of(program):
+    return allowing(*(x.dtype for x in PROGRAMS[program]))

@@ -4,14 +4,15 @@ import functools
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from export_programs import PROGRAMS, VARIANTS, path_of, shardings_for
+from export_programs import PROGRAMS, VARIANTS, allowing_dtypes_of, path_of, results_path, shardings_for
 from helpers import assert_all_close, assert_close, compile_for, integers, kernel_calls, normal
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from sharding_cases import AXES, Sharded, expected_of, make_mesh, on_one_device
+from sharding_cases import AXES, Sharded, expected_of, make_mesh
 
 import jax_rope
 from jax_rope import RMSNorm, apply_rope, apply_rope_and_cache, apply_rope_qkv, packed_positions
@@ -128,23 +129,32 @@ def test_symbolic_shapes_on_several_devices(mode):
     assert_close(y, oracle.rotate(x))
 
 
-@functools.cache
-def expected_from(program):
-    return on_one_device(functools.partial(program, "xla"), *PROGRAMS[program])
-
-
 @pytest.mark.parametrize(
     ("platform", "device_count"), [("cpu", 1), ("cpu", 8), pytest.param("cuda", 1, marks=pytest.mark.gpu)]
 )
 @pytest.mark.parametrize("program", PROGRAMS)
-def test_a_stored_artifact_still_runs(program, platform, device_count):
-    args = PROGRAMS[program]
-    args = jax.device_put(args, shardings_for(args, jax.devices(platform)[:device_count]))
-    compiled = compile_for(stored(program, platform, device_count).call, *args)
-    assert kernel_calls(compiled)
-    actual, expected = (jax.tree.leaves(tree) for tree in (compiled(*args), expected_from(program)))
-    for got, wanted in zip(actual, expected, strict=True):
-        assert_close(got.astype(np.float32), wanted, tolerance=1e-5)
+def test_a_stored_artifact_still_gives_its_stored_results(program, platform, device_count):
+    with allowing_dtypes_of(program):
+        args = PROGRAMS[program]
+        args = jax.device_put(args, shardings_for(args, jax.devices(platform)[:device_count]))
+        compiled = compile_for(stored(program, platform, device_count).call, *args)
+        assert kernel_calls(compiled)
+        assert_stored_results(program, compiled(*args))
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_a_stored_program_traced_afresh_gives_its_stored_results(program, implementation):
+    with allowing_dtypes_of(program):
+        assert_stored_results(program, jax.jit(functools.partial(program, implementation))(*PROGRAMS[program]))
+
+
+def assert_stored_results(program, results):
+    with np.load(results_path(program)) as file:
+        for got, wanted in zip(jax.tree.leaves(results), file.values(), strict=True):
+            if jnp.issubdtype(got.dtype, np.integer):
+                np.testing.assert_array_equal(got, wanted)
+            else:
+                assert_close(got, wanted, tolerance=1e-12 if got.dtype == np.float64 else 1e-5)
 
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])

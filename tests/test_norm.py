@@ -1,5 +1,8 @@
 """`apply_rope(..., norm=)`: the result, and the gradients for x and the weights."""
 
+import pickle
+from pathlib import Path
+
 import jax
 import numpy as np
 import oracle
@@ -51,6 +54,14 @@ def test_only_the_weight_is_a_leaf():
     weight = normal((16,))
     assert [leaf.shape for leaf in jax.tree.leaves(RMSNorm(weight, eps=1e-5))] == [(16,)]
     assert jax.tree.leaves(RMSNorm()) == []
+
+
+def test_stored_pickles_still_open():
+    """Never rewrite that file: every release must open it."""
+    bare, weighted = pickle.loads((Path(__file__).parent / "fixtures" / "norms_v1.pickle").read_bytes())
+    assert bare == RMSNorm()
+    x, weight = normal((1, 2, 3, 4)), np.float32([1, 2, 3, 4])
+    assert_close(apply_rope(x, norm=weighted), oracle.rotate(oracle.rms_norm(x, weight, 0.5, 1.0)))
 
 
 def test_a_norm_can_be_passed_to_jit_and_differentiated(implementation):
