@@ -1,23 +1,24 @@
 """Rotary position embeddings for JAX, as fused CUDA and CPU kernels."""
 
 from jax_rope import scaling
-from jax_rope._apply import apply_rope
-from jax_rope._attention import with_rope
-from jax_rope._cache import apply_rope_and_cache
-from jax_rope._core.native import export_checks
-from jax_rope._mrope import mrope_positions
-from jax_rope._norm import RMSNorm
-from jax_rope._packing import pack_qkv, unpack_qkv
-from jax_rope._positions import grid_positions, packed_positions
-from jax_rope._qkv import apply_rope_qkv
-from jax_rope._rope import Rope
-from jax_rope._tables import apply_rope_tables
+from jax_rope._api.apply import apply_rope
+from jax_rope._api.attention import with_rope
+from jax_rope._api.cache import apply_rope_and_cache
+from jax_rope._api.mrope import mrope_positions
+from jax_rope._api.packing import pack_qkv, unpack_qkv
+from jax_rope._api.positions import grid_positions, packed_positions
+from jax_rope._api.qkv import apply_rope_qkv
+from jax_rope._api.tables import apply_rope_tables
+from jax_rope._native import export_checks
+from jax_rope._specs.norms import LayerNorm, RMSNorm
+from jax_rope._specs.rope import Rope
 
 from jax_rope import compat  # isort: skip  # It is built on the names above.
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "LayerNorm",
     "RMSNorm",
     "Rope",
     "apply_rope",

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 
 import jax_rope
-from jax_rope._checks import Implementation
+from jax_rope import _native as native
+from jax_rope._base.checks import Implementation
 from jax_rope._config import describe
-from jax_rope._core import native
 
 _TOLERANCE = 1e-5
 

@@ -20,7 +20,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_rope._fields import Record, each, flag, real, whole
+from jax_rope._base.fields import Record, each, flag, real, whole
 
 __all__ = ["NTK", "Dynamic", "Linear", "Llama3", "LongRope", "Proportional", "Schedule", "YaRN"]
 

@@ -105,7 +105,7 @@ def test_pickles_hold_no_private_name_and_no_cached_value():
 
 def test_a_pickle_from_a_later_format_is_refused(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("jax_rope._fields.PICKLE_VERSION", 2)
+        patch.setattr("jax_rope._base.fields.PICKLE_VERSION", 2)
         stored = pickle.dumps(Rope(8))
     with pytest.raises(ValueError, match="upgrade jax_rope"):
         pickle.loads(stored)

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from jax_rope._rope import Rope, axial_frequencies, interleaved_axes
+from jax_rope._specs.rope import Rope, axial_frequencies, interleaved_axes
 
 Fields = dict[str, Any]
 

@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from jax_rope._base.fields import each, flag, real, whole
 from jax_rope._config._family import Family
 from jax_rope._config._schedules import read_schedule, rope_type
 from jax_rope._config._source import Config, read
-from jax_rope._fields import each, flag, real, whole
-from jax_rope._rope import Rope
+from jax_rope._specs.rope import Rope
 
 
 def build(config: Config, family: Family, parameters: Config, overrides: Config) -> Rope:

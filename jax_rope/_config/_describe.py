@@ -7,7 +7,7 @@ from typing import Any
 from jax_rope._config._family import Layer
 from jax_rope._config._layers import Stack
 from jax_rope._config._source import load
-from jax_rope._rope import Rope
+from jax_rope._specs.rope import Rope
 
 
 def describe(source: Any) -> str:

@@ -4,13 +4,13 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from jax_rope._base.fields import each, whole
 from jax_rope._config._build import build
 from jax_rope._config._family import Family, Layer
 from jax_rope._config._model import identify
 from jax_rope._config._rules import FULL, SLIDING, entry
 from jax_rope._config._source import Config, find, load, mapping, read, text, without_nulls
-from jax_rope._fields import each, whole
-from jax_rope._rope import Rope
+from jax_rope._specs.rope import Rope
 
 _ATTENTION_TYPES = (
     FULL,

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from jax_rope._base.fields import each, flag, real, whole
 from jax_rope._config._family import Layer
 from jax_rope._config._source import Config, find, mapping, read, text
-from jax_rope._fields import each, flag, real, whole
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from jax_rope import scaling
+from jax_rope._base.fields import each, flag, real, whole
 from jax_rope._config._family import Family
 from jax_rope._config._source import REQUIRED, Config, find, read, text
-from jax_rope._fields import each, flag, real, whole
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_rope._checks import as_floats
-from jax_rope._core import mesh
+from jax_rope._base.checks import as_floats
+from jax_rope._jax import mesh
 
 
 def float_array(name: str, value: ArrayLike, *dims: str | int) -> jax.Array:

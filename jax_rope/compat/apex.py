@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_rope import apply_rope_tables, packed_positions
-from jax_rope._checks import Implementation, as_array, as_wide_floats, concrete, static_count
+from jax_rope._base.checks import Implementation, as_array, as_wide_floats, concrete, static_count
 from jax_rope.compat._arguments import first_rows, float_array, head_width, require_rows
 
 __all__ = [

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_rope import apply_rope_tables
-from jax_rope._checks import Implementation
+from jax_rope._base.checks import Implementation
 from jax_rope.compat._arguments import first_rows, float_array, head_width, require_rows
 
 __all__ = ["apply_rope", "apply_rope_interleaved", "apply_rope_yarn"]

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_rope import Rope, apply_rope_tables
-from jax_rope._checks import Implementation, as_array, static_count
+from jax_rope._base.checks import Implementation, as_array, static_count
 from jax_rope.compat._arguments import first_rows, float_array, head_width
 from jax_rope.scaling import Llama3
 

@@ -7,8 +7,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_rope import apply_rope_tables
-from jax_rope._checks import Implementation, as_array, concrete, one_of
-from jax_rope._positions import grid_angles
+from jax_rope._api.positions import grid_angles
+from jax_rope._base.checks import Implementation, as_array, concrete, one_of
 from jax_rope.compat._arguments import float_array, head_width
 
 __all__ = ["multimodal_rope", "rot_pos_emb"]

@@ -1,0 +1,1 @@
+"""Argument checks and exact trigonometry, which every other layer uses."""

@@ -1,0 +1,1 @@
+"""Reduces the many shapes that callers have to the one form that operations take."""

@@ -1,0 +1,120 @@
+"""Chooses, when a program is compiled, between a kernel and `jax.numpy`, and how to run it on a mesh."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.core import Primitive
+from jax.extend.mlir import lower_with_sharding_in_types
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, PartitionSpec
+
+from jax_rope import _native as native
+from jax_rope._jax import ffi, mesh
+from jax_rope._jax.op import Op, Operands, Results, by_groups, flatten, regroup
+
+_NO_MESH = AbstractMesh((), ())
+
+
+def register(primitive: Primitive) -> None:
+    mlir.register_lowering(primitive, partial(_lower, platform=None))
+    for platform in native.PLATFORMS:
+        mlir.register_lowering(primitive, partial(_lower, platform=platform), platform=platform)
+
+
+def _lower(ctx: Any, *values: Any, op: Op, tree: Any, platform: str | None) -> Any:
+    types, devices = tree.unflatten(ctx.avals_in), _devices(ctx)
+    device_mesh = mesh.mesh_of(types)
+    symbolic = any(jax.export.is_symbolic_dim(size) for aval in (*ctx.avals_in, *ctx.avals_out) for size in aval.shape)
+    function: Callable[[Operands], Results]
+    keep_types = False
+    if not op.has_kernel or not _use_kernel(op.implementation, platform):
+        function = op.reference
+    elif devices == 1:
+        function = partial(_on_one_device, op)
+    elif symbolic:
+        if op.implementation == "native":
+            raise ValueError(
+                "implementation='native' cannot split symbolic shapes over several devices. Leave "
+                "implementation out, which uses jax.numpy here, or export with fixed shapes."
+            )
+        function = op.reference
+    elif device_mesh.explicit_axes and not device_mesh.auto_axes and op.fits_shards(types):
+        function, keep_types = partial(_on_explicit_mesh, op, device_mesh), True
+    else:
+        function = op.composed() or partial(_on_auto_mesh, op, devices)
+
+    def flat_function(*leaves: Any) -> list[Any]:  # Sums over shards are taken in the compute dtype.
+        pairs = zip(flatten(function(tree.unflatten(leaves))), ctx.avals_out, strict=True)
+        return [result.astype(aval.dtype) for result, aval in pairs]
+
+    if not keep_types:  # The compiler then infers the sharding of what lies between operands and results.
+        ctx = ctx.replace(avals_in=[jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in])
+    with jax.sharding.use_abstract_mesh(device_mesh if keep_types else _NO_MESH):
+        results = mlir.lower_fun(flat_function)(ctx, *values)
+    return [lower_with_sharding_in_types(ctx, *pair) for pair in zip(results, ctx.avals_out, strict=True)]
+
+
+def _use_kernel(implementation: str | None, platform: str | None) -> bool:
+    if implementation == "xla":
+        return False
+    if implementation == "native":
+        native.require(platform)
+        return True
+    return native.usable_or_warn(platform)
+
+
+def _devices(ctx: Any) -> int:
+    """Count the devices that the compiler may still split this operation over."""
+    context = ctx.module_context.axis_context
+    if isinstance(context, mlir.SPMDAxisContext):
+        return math.prod(size for axis, size in context.mesh.shape.items() if axis not in context.manual_axes)
+    return context.num_devices
+
+
+def _launch(op: Op, operands: Operands, launch: Callable[[Any], list[Any]]) -> Results:
+    """Call the kernel on the parts that hold anything. Empty ones are left to `jax.numpy`."""
+
+    def run(empty: bool, op: Op, operands: Operands) -> Results:
+        if empty:
+            return op.reference(operands)
+        return regroup(launch(op.call(operands)), op.result_types(jax.tree.map(jax.typeof, operands)))
+
+    types = op.result_types(jax.tree.map(jax.typeof, operands))
+    empty = [any(0 in leaf.shape for leaf in jax.tree.leaves(both)) for both in zip(operands.parts, types, strict=True)]
+    return by_groups(empty, op, operands, run)
+
+
+def _on_one_device(op: Op, operands: Operands) -> Results:
+    return _launch(op, operands, ffi.launch)
+
+
+def _on_auto_mesh(op: Op, devices: int, operands: Operands) -> Results:
+    """Make one call for each part, since XLA's batch partitioner splits all of a call's operands alike."""
+    op, operands = op.for_shards(operands, tiled=True)
+    launch = partial(ffi.launch_partitioned, devices=devices)
+    return by_groups(range(len(operands.parts)), op, operands, lambda _, op, part: _launch(op, part, launch))
+
+
+def _on_explicit_mesh(op: Op, device_mesh: AbstractMesh, operands: Operands) -> Results:
+    op, operands = op.for_shards(operands, tiled=False)
+    operands = mesh.align(op, operands)
+    types = op.result_types(jax.tree.map(jax.typeof, operands))
+
+    def on_shard(local: Operands) -> Results:
+        results = _on_one_device(op, local)
+        for part, group, group_types in zip(operands.parts, results, types, strict=True):
+            for i, aval in enumerate(group_types):
+                summed_over = mesh.axes_in(mesh.spec_of(part.first)) - mesh.axes_in(mesh.spec_of(aval))
+                if summed_over:
+                    group[i] = lax.psum(group[i], tuple(sorted(summed_over)))
+        return results
+
+    in_specs, out_specs = jax.tree.map(lambda leaf: PartitionSpec(*mesh.spec_of(leaf)), (operands, types))
+    axes = set(device_mesh.explicit_axes)
+    return jax.shard_map(on_shard, in_specs=(in_specs,), out_specs=out_specs, axis_names=axes, check_vma=False)(
+        operands
+    )

@@ -1,0 +1,108 @@
+"""Loads the compiled modules, registers their handlers with XLA, and says why one is missing."""
+
+import functools
+import importlib
+import re
+import warnings
+from pathlib import Path
+from types import ModuleType
+
+import jax
+
+# Exported programs hold these names. A released one keeps its meaning: a change takes a new version.
+_VERSIONS = {"rotate": 1, "packed_positions": 1, "grid_positions": 1}
+_XLA_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
+PLATFORMS = tuple(_XLA_PLATFORMS)
+
+
+def target_name(target: str, *, partitioned: bool) -> str:
+    return f"jax_rope_{target}{'_sharded' if partitioned else ''}_v{_VERSIONS[target]}"
+
+
+def export_checks() -> list[jax.export.DisabledSafetyCheck]:
+    """Return the checks to disable so that `jax.export` accepts this library's kernels.
+
+    The process that runs the exported program must import `jax_rope` first.
+
+    Example:
+        ```python
+        exported = jax.export.export(jax.jit(apply_rope), disabled_checks=export_checks())(x)
+        ```
+    """
+    names = [target_name(target, partitioned=flag) for target in _VERSIONS for flag in (False, True)]
+    return [jax.export.DisabledSafetyCheck.custom_call(name) for name in names]
+
+
+def _runtime_ffi_version() -> tuple[int, ...]:
+    header = (Path(jax.ffi.include_dir()) / "xla/ffi/api/c_api.h").read_text()
+    return tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header)))
+
+
+def _load(platform: str) -> ModuleType:
+    module = importlib.import_module(f"jax_rope._{platform}")
+    built, running = tuple(module.ffi_version), _runtime_ffi_version()
+    if built[0] != running[0] or built > running:  # Registering it would take down JAX's whole backend.
+        raise ImportError(
+            f"it was built for XLA FFI {built[0]}.{built[1]}, but this jaxlib has {running[0]}.{running[1]}. "
+            "Upgrade jax and jax_rope, or rebuild jax_rope against this jaxlib"
+        )
+    for target, handler in module.handlers().items():
+        for partitioned in (False, True):
+            name = target_name(target, partitioned=partitioned)
+            jax.ffi.register_ffi_target(name, handler, platform=_XLA_PLATFORMS[platform])
+    return module
+
+
+try:
+    _load("cpu")
+except ModuleNotFoundError as error:
+    raise ImportError(
+        f"jax_rope was imported from {Path(__file__).parent}, which holds no compiled kernels. If that is a "
+        "source checkout, it hides the installed package: start Python in another folder, or install the checkout "
+        "with `pip install -e .`."
+    ) from error
+except ImportError as error:
+    raise ImportError(f"jax_rope's CPU module did not load: {error}.") from error
+
+_cuda: ModuleType | ImportError
+try:
+    _cuda = _load("cuda")
+except ImportError as error:  # Kept for `why_unusable`: it matters only once a program is compiled for a GPU.
+    _cuda = error
+
+for _target in _VERSIONS:
+    jax.ffi.register_ffi_target_as_batch_partitionable(target_name(_target, partitioned=True))
+
+
+@functools.cache
+def why_unusable(platform: str | None) -> str | None:
+    """Return the reason that the kernels cannot run on `platform`, or None if they can."""
+    if platform == "cpu":
+        return None
+    if platform != "cuda":
+        return "there are kernels for the CPU and CUDA only"
+    if isinstance(_cuda, ModuleNotFoundError):
+        return "this build has no CUDA module; reinstall jax_rope on Linux without JAX_ROPE_CPU_ONLY"
+    if isinstance(_cuda, ImportError):
+        return f"the CUDA module did not load: {_cuda}"
+    return _cuda.why_unusable() or None
+
+
+def status(platform: str) -> str:
+    if reason := why_unusable(platform):
+        return f"unavailable, as {reason}"
+    return f"loaded ({importlib.import_module(f'jax_rope._{platform}').variant()})"
+
+
+def require(platform: str | None) -> None:
+    if reason := why_unusable(platform):
+        raise ValueError(f"implementation='native' is unavailable: {reason}. Pass implementation='xla' or None.")
+
+
+@functools.cache
+def usable_or_warn(platform: str | None) -> bool:
+    """Whether the kernels can run. Where they should but cannot, warn once."""
+    reason = why_unusable(platform)
+    if reason and platform in PLATFORMS:
+        warnings.warn(f"jax_rope is using jax.numpy on the GPU, which is slower: {reason}.", RuntimeWarning, 2)
+    return reason is None

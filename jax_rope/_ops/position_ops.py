@@ -1,0 +1,105 @@
+"""Positions of packed sequences and of vision grids, as operations. Each has one part, of arrays alone."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_rope._jax import mesh
+from jax_rope._jax.op import TRAILING, Call, Op, Operands, Results
+from jax_rope._jax.primitive import define
+
+
+@dataclasses.dataclass(frozen=True)
+class _PositionOp(Op):
+    tokens: Any
+
+    def result_types(self, operands: Operands) -> Results:
+        like, extra = operands.parts[0].arrays
+        shape, dtype = self._result(extra)
+        return [[mesh.retyped(like, (*like.shape[:-TRAILING], *shape), dtype)]]
+
+    def reference(self, operands: Operands) -> Results:
+        function = self._compute
+        for _ in operands.parts[0].first.shape[:-TRAILING]:
+            function = jax.vmap(function)
+        return [[function(*operands.parts[0].arrays)]]
+
+    def _call(self, target: str, operands: Operands, **attributes: Any) -> Call:
+        [[aval]] = self.result_types(operands)
+        return Call(target, jax.tree.leaves(operands), [jax.ShapeDtypeStruct(aval.shape, aval.dtype)], attributes)
+
+    def _result(self, extra: Any) -> tuple[tuple[Any, Any], Any]:
+        raise NotImplementedError
+
+    def _compute(self, sizes: Array, extra: Array | None) -> Array:
+        raise NotImplementedError
+
+    def _locate(self, ends: Array) -> tuple[Array, Array]:
+        """Return every token's index and the number of the run that holds it."""
+        token = jnp.arange(self.tokens, dtype=np.int32)
+        if jax.export.is_symbolic_dim(ends.shape[0]):  # `searchsorted` needs a constant length.
+            return token, (ends[None] <= token[:, None]).sum(-1, dtype=np.int32)
+        return token, jnp.searchsorted(ends, token, side="right")
+
+
+@define("jax_rope_packed_positions")
+class PackedPositions(_PositionOp):
+    """From `cu_seqlens` `[1, N + 1]` and optional offsets `[1, N]` to positions `[1, T]`."""
+
+    def _result(self, extra: Any) -> tuple[tuple[Any, Any], Any]:
+        return (1, self.tokens), np.dtype(np.int32)
+
+    def _compute(self, sizes: Array, extra: Array | None) -> Array:
+        bounds = sizes[0]
+        if bounds.shape[0] == 1:
+            return jnp.zeros((1, self.tokens), np.int32)
+        token, sequence = self._locate(bounds[1:])
+        start = jnp.take(bounds, sequence, mode="clip")
+        offset = 0 if extra is None else jnp.take(extra[0], sequence, mode="clip")
+        return jnp.where((sequence < bounds.shape[0] - 1) & (token >= start), token - start + offset, 0)[None]
+
+    def call(self, operands: Operands) -> Call:
+        return self._call("packed_positions", operands)
+
+
+@define("jax_rope_grid_positions")
+@dataclasses.dataclass(frozen=True)
+class GridPositions(_PositionOp):
+    """From grids `[G, 3]` to rows and columns `[2, N]` or, given frequencies `[1, F]`, to angles `[N, 2F]`."""
+
+    merge: int
+
+    def _result(self, extra: Any) -> tuple[tuple[Any, Any], Any]:
+        if extra is None:
+            return (2, self.tokens), np.dtype(np.int32)
+        return (self.tokens, 2 * extra.shape[-1]), np.dtype(np.float32)
+
+    def _compute(self, sizes: Array, extra: Array | None) -> Array:
+        ids = self._rows_and_columns(jnp.concatenate([sizes, jnp.zeros((1, 3), np.int32)]))
+        if extra is None:
+            return ids
+        return jnp.concatenate([axis[:, None].astype(np.float32) * extra for axis in ids], -1)
+
+    def _rows_and_columns(self, grids: Array) -> Array:
+        """The last grid is empty, and stands for the padding."""
+        merge, limit = self.merge, jnp.asarray(self.tokens, np.int32)
+
+        def times(a: Array, b: Array) -> Array:  # Counts stop at the token count, so that none overflows.
+            return jnp.where(a > limit // jnp.maximum(b, 1), limit * jnp.minimum(b, 1), a * b)
+
+        frames, height, width = jnp.maximum(grids, 0).T
+        area = times(height // merge * merge, width // merge * merge)
+        counts = times(frames, area)
+        ends = jax.lax.associative_scan(lambda a, b: a + jnp.minimum(b, limit - a), counts)
+        token, grid = self._locate(ends[:-1])
+        cell = (token - (jnp.roll(ends, 1).at[0].set(0))[grid]) % jnp.maximum(area[grid], 1)
+        block, inside = jnp.divmod(cell, merge * merge)
+        block_row, block_column = jnp.divmod(block, jnp.maximum(width[grid] // merge, 1))
+        return jnp.stack([block_row * merge + inside // merge, block_column * merge + inside % merge])
+
+    def call(self, operands: Operands) -> Call:
+        return self._call("grid_positions", operands, merge=np.int64(self.merge))

@@ -1,0 +1,1 @@
+"""The public descriptions that operations take: ropes, tables, norms and quantized caches."""

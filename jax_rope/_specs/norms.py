@@ -1,0 +1,102 @@
+"""`RMSNorm` and `LayerNorm`: the norms that the kernels apply along with the rotation."""
+
+import dataclasses
+from typing import Literal
+
+import jax
+from jax.typing import ArrayLike
+
+from jax_rope._base.checks import one_of, static_flag, static_number
+
+Reach = Literal["head", "all_heads"]
+_STATIC = {"static": True}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class RMSNorm:
+    """A root-mean-square norm: `x / sqrt(mean(x**2) + eps) * (weight_offset + weight)`.
+
+    It covers whole heads, channels outside the rope's span too. This is a pytree whose only leaf is the weight, so
+    gradients reach it.
+
+    Args:
+        weight: `[D]`, shared by the heads, or `[heads, D]` or `[heads * D]`, each head its own. Any float dtype.
+            `None` leaves the factor out.
+        eps: Added to the mean square.
+        weight_offset: 1.0 for models that store `weight - 1`, such as Gemma.
+        over: What one mean covers: a `"head"`, or `"all_heads"` of the array for one token (OLMo-2, Wan).
+            **Inside `shard_map` that is the shard's heads alone.** Under any other sharding it is all of them.
+        after_rope: Normalise the rotated, scaled head (HunYuan), rather than rotate the normalised one.
+
+    Example:
+        ```python
+        q, k = apply_rope((q, k), norm=(RMSNorm(q_weight), RMSNorm(k_weight)))
+        ```
+    """
+
+    # Pickles name the class by this path, so private modules can move.
+    __module__ = "jax_rope"
+
+    weight: ArrayLike | None = None
+    eps: float = dataclasses.field(default=1e-6, metadata=_STATIC)
+    weight_offset: float = dataclasses.field(default=0.0, metadata=_STATIC)
+    _: dataclasses.KW_ONLY
+    over: Reach = dataclasses.field(default="head", metadata=_STATIC)
+    after_rope: bool = dataclasses.field(default=False, metadata=_STATIC)
+
+    def __post_init__(self) -> None:
+        _check_settings(self)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class LayerNorm:
+    """An `RMSNorm` of the values less their mean, plus a bias. It goes wherever an `RMSNorm` does.
+
+    The mean is taken off before anything is squared, so the result stays accurate where the mean is far larger
+    than the spread. This is a pytree whose leaves are the weight and the bias.
+
+    Args:
+        weight: As in `RMSNorm`.
+        bias: Added last, in any of the shapes that a weight may have. `None` leaves it out.
+        eps: Added to the variance.
+        weight_offset: As in `RMSNorm`.
+        over: As in `RMSNorm`.
+        after_rope: As in `RMSNorm`.
+
+    Example:
+        ```python
+        q, k = apply_rope((q, k), norm=(LayerNorm(q_weight), LayerNorm(k_weight)))
+        ```
+    """
+
+    __module__ = "jax_rope"
+
+    weight: ArrayLike | None = None
+    bias: ArrayLike | None = None
+    eps: float = dataclasses.field(default=1e-5, metadata=_STATIC)
+    weight_offset: float = dataclasses.field(default=0.0, metadata=_STATIC)
+    _: dataclasses.KW_ONLY
+    over: Reach = dataclasses.field(default="head", metadata=_STATIC)
+    after_rope: bool = dataclasses.field(default=False, metadata=_STATIC)
+
+    def __post_init__(self) -> None:
+        _check_settings(self)
+
+
+AnyNorm = RMSNorm | LayerNorm
+
+
+def _check_settings(norm: AnyNorm) -> None:
+    kind = type(norm).__name__
+    settings = {
+        "eps": static_number(norm.eps, f"{kind}'s eps"),
+        "weight_offset": static_number(norm.weight_offset, f"{kind}'s weight_offset"),
+        "over": one_of(norm.over, f"{kind}'s over", ("head", "all_heads")),
+        "after_rope": static_flag(norm.after_rope, f"{kind}'s after_rope"),
+    }
+    for name, value in settings.items():
+        object.__setattr__(norm, name, value)
+    if norm.eps < 0:
+        raise ValueError(f"{kind}'s eps must not be negative, got {norm.eps}.")

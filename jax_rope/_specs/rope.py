@@ -1,0 +1,304 @@
+"""`Rope`: the static description of a rotation."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jax_rope._base.checks import as_positions, one_of
+from jax_rope._base.fields import Record, each, real, whole
+from jax_rope._base.trig import exact_cos_sin
+from jax_rope.scaling import Schedule
+
+DEFAULT_THETA = 10_000.0
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, repr=False)
+class Rope(Record):
+    """Which channels turn, how they pair up and how fast.
+
+    Pair j of the span, `(a, b)`, becomes `(a cos t - b sin t, a sin t + b cos t)` times `attention_factor`,
+    with `t = positions[axes[j]] * inv_freq[j]`.
+
+    A `Rope` is frozen and hashable and holds no arrays. It can be a static argument or a field of a Flax or
+    Equinox module, where no optimizer or cast can touch it. Its `repr` is code that rebuilds it.
+
+    Args:
+        dim: The rotary width R, an even number.
+        theta: The base of the frequencies, `inv_freq[j] = theta ** (-2j / R)`.
+        pairing: `"half"` pairs channels `(j, j + R/2)`, and `"interleaved"` pairs `(2j, 2j + 1)`.
+        span: Where the R channels sit in a wider head, `"front"` or `"back"`. With `None` the head must be
+            R wide.
+        blocks: Half pairing applies inside each of this many equal blocks of the span.
+        scaling: A schedule from `jax_rope.scaling`.
+        axes: For each pair, the position axis that turns it. `None` means one axis.
+        frequencies: R/2 values in place of those from `theta`. Negative ones turn the other way.
+
+    Example:
+        ```python
+        llama = Rope(128, 500_000.0)
+        mla = Rope(64, pairing="interleaved", span="back")
+        ```
+    """
+
+    # Pickles name the class by this path, so private modules can move.
+    __module__ = "jax_rope"
+
+    dim: int
+    theta: float = DEFAULT_THETA
+    _: dataclasses.KW_ONLY
+    pairing: Literal["half", "interleaved"] = "half"
+    span: Literal["front", "back"] | None = None
+    blocks: int = 1
+    scaling: Schedule | None = None
+    axes: Sequence[int] | None = None
+    frequencies: Sequence[float] | None = None
+
+    def __post_init__(self) -> None:
+        self._normalise("dim", whole)
+        self._normalise("theta", real, above=0)
+        self._normalise("pairing", one_of, choices=("half", "interleaved"))
+        self._normalise("span", one_of, choices=(None, "front", "back"))
+        self._normalise("blocks", whole, at_least=1)
+        if self.dim % 2:
+            raise ValueError(f"Rope: dim must be even, since channels turn in pairs, got {self.dim}")
+        if self.dim == 0 and self.span is None:
+            raise ValueError("Rope: dim must be positive; for a layer without RoPE use Rope.identity()")
+        if self.dim % (2 * self.blocks):
+            raise ValueError(f"Rope: dim={self.dim} does not split into blocks={self.blocks} of even width")
+        if self.pairing == "interleaved":  # Neighbours pair up the same way in any blocks.
+            object.__setattr__(self, "blocks", 1)
+        for name, item in (("axes", whole), ("frequencies", real)):
+            if getattr(self, name) is not None:
+                self._normalise(name, each, item=item)
+                if (count := len(getattr(self, name))) != self.dim // 2:
+                    raise ValueError(
+                        f"Rope: {name} needs one entry for each pair, {self.dim // 2} for dim={self.dim}, got {count}"
+                    )
+        self._check_frequencies()
+
+    def _check_frequencies(self) -> None:
+        if not (self.theta == DEFAULT_THETA or self._follows_theta() or self._follows_theta(self._runs())):
+            raise ValueError(f"Rope: frequencies replace theta={self.theta}; pass only one of them")
+        if self.scaling is not None:
+            if not isinstance(self.scaling, Schedule):
+                raise TypeError(
+                    "Rope: scaling must be a schedule such as jax_rope.scaling.Linear(2.0), got "
+                    f"{self.scaling!r}. Rope.from_config reads a model's rope_scaling"
+                )
+            if self.scaling._needs_theta and not self._follows_theta():
+                raise ValueError(
+                    f"Rope: {type(self.scaling).__name__} is defined by theta, so it cannot scale explicit "
+                    "or axial frequencies; scale them yourself and pass the result as frequencies="
+                )
+            self.scaling._check(self.dim // 2, self.theta)
+        if not np.all(np.abs(self._frequencies(seq_len=0)) <= np.finfo(np.float32).max):
+            raise ValueError("Rope: the frequencies overflow float32; check theta, frequencies and scaling")
+
+    def _follows_theta(self, pairs: Sequence[int] | None = None) -> bool:
+        """Whether the frequencies are theta's up to sign, restarting after each of `pairs`."""
+        if self.frequencies is None:
+            return True
+        expected = axial_frequencies(pairs or [self.dim // 2], self.theta)
+        return bool(np.allclose(np.abs(self.frequencies), expected, rtol=1e-12, atol=0))
+
+    def _runs(self) -> list[int]:
+        return [len(list(run)) for _, run in itertools.groupby(self.axes or ())]
+
+    @classmethod
+    def identity(cls) -> "Rope":
+        """A rope that turns nothing, at any head width, for layers without RoPE."""
+        return cls(0, span="front")
+
+    @classmethod
+    def multimodal(
+        cls,
+        dim: int,
+        sections: Sequence[int],
+        *,
+        order: Literal["chunked", "interleaved"] = "chunked",
+        **fields: Any,
+    ) -> "Rope":
+        """M-RoPE: one run of frequencies, shared out among several position axes.
+
+        Args:
+            dim: The rotary width R.
+            sections: How many pairs each axis gets, usually (time, height, width). They add up to R/2.
+            order: `"chunked"` gives each axis consecutive pairs (Qwen2-VL). `"interleaved"` deals the
+                pairs out in turn, and those left over go to the first axis (Qwen3-VL).
+            **fields: Other arguments of `Rope`.
+
+        Example:
+            ```python
+            Rope.multimodal(16, (4, 2, 2), order="interleaved").axes  # (0, 1, 2, 0, 1, 2, 0, 0)
+            ```
+        """
+        dim = whole(dim, "Rope.multimodal: dim")
+        sections = each(sections, "Rope.multimodal: sections", item=whole)
+        order = one_of(order, "Rope.multimodal: order", choices=("chunked", "interleaved"))
+        if 2 * sum(sections) != dim:
+            raise ValueError(
+                f"Rope.multimodal: sections count pairs, so they must add up to dim / 2 = {dim / 2:g}, got {sections}"
+            )
+        axes = chunked_axes(sections) if order == "chunked" else interleaved_axes(sections, dim // 2)
+        return cls(dim, axes=axes, **fields)
+
+    @classmethod
+    def axial(cls, dims: Sequence[int], **fields: Any) -> "Rope":
+        """One run of channels for each position axis, with the frequencies restarting on each.
+
+        Args:
+            dims: The even width of each axis. R is their sum.
+            **fields: Other arguments of `Rope`.
+
+        Example:
+            ```python
+            flux = Rope.axial((16, 56, 56), pairing="interleaved")
+            ```
+        """
+        dims = each(dims, "Rope.axial: dims", item=whole)
+        if not any(dims) or any(dim % 2 for dim in dims):
+            raise ValueError(f"Rope.axial: dims must hold one even width for each axis, got {dims}")
+        pairs = [dim // 2 for dim in dims]
+        theta = real(fields.get("theta", DEFAULT_THETA), "Rope.axial: theta", above=0)
+        return cls(sum(dims), axes=chunked_axes(pairs), frequencies=axial_frequencies(pairs, theta), **fields)
+
+    @classmethod
+    def from_config(
+        cls, config: Any, *, layer_type: str | None = None, layer: int | None = None, **overrides: Any
+    ) -> "Rope":
+        """The rope of a Hugging Face model, as transformers would build it.
+
+        Args:
+            config: A mapping, a path to `config.json` or its folder, or a transformers config object. A
+                multimodal model gives its text rope; pass its `vision_config` for the vision tower.
+            layer_type: Which layers, such as `"sliding_attention"`. Required where their ropes differ.
+            layer: Which layer, by its index. Some models (Llama 4, SmolLM3, Cohere 2) have one rope and
+                skip it in some layers: naming those layers, by index or type, gives `Rope.identity()`.
+            **overrides: Arguments of `Rope` that replace what the config says. `pairing=` also admits a
+                `model_type` that is not known.
+
+        Raises:
+            ValueError: The file is broken, a key is missing, or the family or schedule is not known.
+
+        Example:
+            ```python
+            Rope.from_config({"model_type": "qwen3", "rope_theta": 1e6})  # Rope(128, theta=1000000.0)
+            ```
+        """
+        from jax_rope._config import rope_from_config  # It imports this module.
+
+        return rope_from_config(config, layer_type, layer, overrides)
+
+    @property
+    def attention_factor(self) -> float:
+        """The scale on the rotated channels. The ops apply it unless they are given `scale=`."""
+        return self.scaling._attention_factor() if self.scaling else 1.0
+
+    @property
+    def softmax_scale_factor(self) -> float:
+        """What to multiply the attention's own scale by: 1.0 except for MLA with YaRN."""
+        return self.scaling._softmax_scale_factor() if self.scaling else 1.0
+
+    def inv_freq(self, seq_len: ArrayLike | None = None) -> np.ndarray | jax.Array:
+        """The frequency of each pair, in radians per position.
+
+        Args:
+            seq_len: The length of the context, a scalar. `Dynamic` and `LongRope` require it, and other
+                ropes ignore it.
+
+        Returns:
+            float32 `[R/2]`: a NumPy array rounded once from float64, or a JAX array if it depends on a
+            traced `seq_len`.
+        """
+        if self.scaling is None or not self.scaling._needs_seq_len:
+            return self._fixed_inv_freq.copy()
+        if seq_len is None:
+            raise ValueError(
+                f"{type(self.scaling).__name__} scaling depends on the length of the context: pass seq_len=, "
+                "the largest position plus one"
+            )
+        if np.ndim(seq_len):
+            raise ValueError(f"seq_len must be a scalar, got shape {np.shape(seq_len)}")
+        if isinstance(seq_len, jax.core.Tracer) or jax.export.is_symbolic_dim(seq_len):  # type: ignore[arg-type]
+            return self._frequencies(jnp.asarray(seq_len).astype(jnp.float32))
+        return self._frequencies(real(seq_len, "seq_len", at_least=0)).astype(np.float32)
+
+    def cos_sin(self, positions: ArrayLike, seq_len: ArrayLike | None = None) -> tuple[jax.Array, jax.Array]:
+        """Tables with one column for each pair, as `apply_rope_tables(per="pair")` takes them.
+
+        They are not multiplied by `attention_factor`; pass that as `scale=`.
+
+        Args:
+            positions: Any shape `[...]`, or `[A, ...]` for a rope with `axes`.
+            seq_len: As for `inv_freq`.
+
+        Returns:
+            cos and sin, each `[..., R/2]`.
+        """
+        positions = jnp.asarray(as_positions(positions, "positions"))
+        if not self.axes:
+            by_pair = positions[..., None]
+        elif positions.shape[:1] == (max(self.axes) + 1,):
+            by_pair = jnp.moveaxis(positions, 0, -1)[..., np.array(self.axes)]
+        else:
+            raise ValueError(
+                f"this rope has {max(self.axes) + 1} position axes, so positions must be "
+                f"[{max(self.axes) + 1}, ...], got shape {positions.shape}"
+            )
+        return exact_cos_sin(by_pair, jnp.expand_dims(self.inv_freq(seq_len), range(by_pair.ndim - 1)))
+
+    def _frequencies(self, seq_len: Any) -> Any:
+        given = self.frequencies
+        plain = np.array(axial_frequencies([self.dim // 2], self.theta) if given is None else given)
+        return self.scaling._rescale(plain, self.theta, seq_len) if self.scaling else plain
+
+    @functools.cached_property
+    def _fixed_inv_freq(self) -> np.ndarray:
+        return self._frequencies(None).astype(np.float32)
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(tuple(getattr(self, field.name) for field in dataclasses.fields(self)))
+
+    def __hash__(self) -> int:
+        # Every eager call hashes its rope, and the tuples can be long.
+        return self._hash
+
+    def __repr__(self) -> str:
+        if self == Rope.identity():
+            return "Rope.identity()"
+        name, arguments, covered = self._shortest_constructor()
+        return f"{name}({', '.join(arguments + self._options(skip=('dim', *covered)))})"
+
+    def _shortest_constructor(self) -> tuple[str, list[str], tuple[str, ...]]:
+        """A constructor's name, its leading arguments, and the fields that those stand for."""
+        if self.axes:
+            sections = tuple(self.axes.count(axis) for axis in range(max(self.axes) + 1))
+            if self.axes == chunked_axes(sections):
+                if self.frequencies == axial_frequencies(sections, self.theta):
+                    return "Rope.axial", [repr(tuple(2 * n for n in sections))], ("axes", "frequencies")
+                return "Rope.multimodal", [f"{self.dim}, {sections}"], ("axes",)
+            if self.axes == interleaved_axes(sections, self.dim // 2):
+                return "Rope.multimodal", [f"{self.dim}, {sections}, order='interleaved'"], ("axes",)
+        return "Rope", [repr(self.dim)], ()
+
+
+def axial_frequencies(pairs: Sequence[int], theta: float) -> tuple[float, ...]:
+    return tuple(theta ** (-pair / count) for count in pairs for pair in range(count))
+
+
+def chunked_axes(sections: Sequence[int]) -> tuple[int, ...]:
+    return tuple(axis for axis, count in enumerate(sections) for _ in range(count))
+
+
+def interleaved_axes(sections: Sequence[int], pairs: int) -> tuple[int, ...]:
+    deals = (divmod(pair, len(sections)) for pair in range(pairs))
+    return tuple(axis if turn < sections[axis] else 0 for turn, axis in deals)
