@@ -31,7 +31,8 @@ if(NOT XLA_INCLUDE_DIR)
   message(FATAL_ERROR "The build needs XLA's FFI headers. Install jaxlib, or let pip isolate the build.")
 endif()
 
-add_library(calls STATIC lib/position_calls.cc lib/rotate_call.cc lib/strided.cc)
+add_library(calls STATIC lib/ffi/position_calls.cc lib/ffi/rotate_spec.cc lib/ffi/rotate_v1.cc lib/ffi/rotate_v2.cc
+            lib/ffi/slice_reader.cc lib/plan/narrowing.cc lib/plan/strided.cc lib/plan/tiling.cc)
 target_include_directories(calls PUBLIC lib)
 target_include_directories(calls SYSTEM PUBLIC "${XLA_INCLUDE_DIR}")
 target_compile_options(calls PUBLIC $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-psabi>)
@@ -46,7 +47,7 @@ function(add_extension name)
   install(TARGETS ${name} LIBRARY DESTINATION jax_rope)
 endfunction()
 
-add_extension(_cpu lib/cpu/module.cc lib/cpu/handlers.cc lib/cpu/positions.cc lib/cpu/rotate.cc)
+add_extension(_cpu lib/cpu/module.cc lib/cpu/handlers.cc lib/cpu/gpu_plan.cc lib/cpu/positions.cc lib/cpu/rotate.cc)
 # Neither flag changes a result. They let loops that compare floats or take square roots vectorise.
 target_compile_options(_cpu PRIVATE -fno-math-errno -fno-trapping-math)
 
@@ -88,9 +89,9 @@ set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 enable_language(CUDA)
 message(STATUS "CUDA architectures: ${CMAKE_CUDA_ARCHITECTURES}")
 
-add_extension(_cuda lib/cuda/module.cc lib/cuda/handlers.cc lib/cuda/rotate.cc lib/cuda/narrowing.cc
-              lib/cuda/tiling.cc lib/cuda/tiled_forward.cu lib/cuda/tiled_backward.cu lib/cuda/slot_sums.cu
-              lib/cuda/general.cu lib/cuda/positions.cu)
+add_extension(_cuda lib/cuda/module.cc lib/cuda/handlers.cc lib/cuda/rotate.cc lib/cuda/lean_forward.cu
+              lib/cuda/full_forward.cu lib/cuda/backward.cu lib/cuda/totals.cu lib/cuda/general.cu
+              lib/cuda/positions.cu)
 target_include_directories(_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_options(_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>)
 # This copy of the CUDA runtime must not stand in for JAX's own.

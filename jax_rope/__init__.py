@@ -4,14 +4,17 @@ from jax_rope import scaling
 from jax_rope._api.apply import apply_rope
 from jax_rope._api.attention import with_rope
 from jax_rope._api.cache import apply_rope_and_cache
+from jax_rope._api.latent import apply_rope_and_cache_latent
 from jax_rope._api.mrope import mrope_positions
 from jax_rope._api.packing import pack_qkv, unpack_qkv
 from jax_rope._api.positions import grid_positions, packed_positions
-from jax_rope._api.qkv import apply_rope_qkv
+from jax_rope._api.qkv import apply_rope_joint, apply_rope_qkv
 from jax_rope._api.tables import apply_rope_tables
 from jax_rope._native import export_checks
 from jax_rope._specs.norms import LayerNorm, RMSNorm
+from jax_rope._specs.quantized import Quantized
 from jax_rope._specs.rope import Rope
+from jax_rope._specs.tables import Tables
 
 from jax_rope import compat  # isort: skip  # It is built on the names above.
 
@@ -19,10 +22,14 @@ __version__ = "0.1.0"
 
 __all__ = [
     "LayerNorm",
+    "Quantized",
     "RMSNorm",
     "Rope",
+    "Tables",
     "apply_rope",
     "apply_rope_and_cache",
+    "apply_rope_and_cache_latent",
+    "apply_rope_joint",
     "apply_rope_qkv",
     "apply_rope_tables",
     "compat",

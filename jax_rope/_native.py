@@ -9,14 +9,22 @@ from types import ModuleType
 
 import jax
 
-# Exported programs hold these names. A released one keeps its meaning: a change takes a new version.
-_VERSIONS = {"rotate": 1, "packed_positions": 1, "grid_positions": 1}
+# Exported programs hold these names, so every version stays registered and keeps its meaning. Calls use the last.
+_VERSIONS = {"rotate": (1, 2), "packed_positions": (1,), "grid_positions": (1,)}
 _XLA_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
 PLATFORMS = tuple(_XLA_PLATFORMS)
 
 
-def target_name(target: str, *, partitioned: bool) -> str:
-    return f"jax_rope_{target}{'_sharded' if partitioned else ''}_v{_VERSIONS[target]}"
+def target_name(target: str, *, partitioned: bool, version: int | None = None) -> str:
+    return f"jax_rope_{target}{'_sharded' if partitioned else ''}_v{version or _VERSIONS[target][-1]}"
+
+
+def _all_names(*, partitioned: bool) -> list[str]:
+    return [
+        target_name(target, partitioned=partitioned, version=version)
+        for target, versions in _VERSIONS.items()
+        for version in versions
+    ]
 
 
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:
@@ -29,7 +37,7 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
         exported = jax.export.export(jax.jit(apply_rope), disabled_checks=export_checks())(x)
         ```
     """
-    names = [target_name(target, partitioned=flag) for target in _VERSIONS for flag in (False, True)]
+    names = _all_names(partitioned=False) + _all_names(partitioned=True)
     return [jax.export.DisabledSafetyCheck.custom_call(name) for name in names]
 
 
@@ -46,9 +54,9 @@ def _load(platform: str) -> ModuleType:
             f"it was built for XLA FFI {built[0]}.{built[1]}, but this jaxlib has {running[0]}.{running[1]}. "
             "Upgrade jax and jax_rope, or rebuild jax_rope against this jaxlib"
         )
-    for target, handler in module.handlers().items():
+    for (target, version), handler in module.handlers.items():
         for partitioned in (False, True):
-            name = target_name(target, partitioned=partitioned)
+            name = target_name(target, partitioned=partitioned, version=version)
             jax.ffi.register_ffi_target(name, handler, platform=_XLA_PLATFORMS[platform])
     return module
 
@@ -70,8 +78,8 @@ try:
 except ImportError as error:  # Kept for `why_unusable`: it matters only once a program is compiled for a GPU.
     _cuda = error
 
-for _target in _VERSIONS:
-    jax.ffi.register_ffi_target_as_batch_partitionable(target_name(_target, partitioned=True))
+for _name in _all_names(partitioned=True):
+    jax.ffi.register_ffi_target_as_batch_partitionable(_name)
 
 
 @functools.cache

@@ -208,7 +208,7 @@ def test_eagerly_on_numpy_arrays(port):
 @every_port
 def test_one_kernel_passes_over_the_arrays(port):
     xs, tables = port.arrays()
-    assert kernel_calls(compile_for(port.function, *xs, *tables)).count("jax_rope_rotate_v1") == 1
+    assert kernel_calls(compile_for(port.function, *xs, *tables)).count("jax_rope_rotate_v2") == 1
 
 
 @pytest.mark.parametrize(

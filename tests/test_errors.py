@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers import assert_refused
 
 import jax_rope
 from jax_rope import RMSNorm, Rope
@@ -112,7 +113,7 @@ BAD_QKV = {
     "no batch and no layout": (dict(qkv=ones(5, 64)), "layout"),
     "layout without heads": (dict(layout="bsd"), "layout"),
     "a bare weight for a norm": (dict(q_norm=ones(8)), "RMSNorm"),
-    "a weight for the whole projection": (dict(k_norm=RMSNorm(ones(16))), "weight", "16"),
+    "a weight for the whole projection": (dict(k_norm=RMSNorm(ones(64))), "weight", "64"),
     "inv_freq by head for fewer k heads": (dict(inv_freq=ones(4, 4)), "inv_freq"),
 }
 BAD = {
@@ -127,7 +128,7 @@ BAD = {
         "too few norms": (dict(x=(X, K), norm=(RMSNorm(),)), "norm"),
         "a bare weight for a norm": (dict(norm=ones(8)), "RMSNorm"),
         "a weight for the span alone": (dict(rope=Rope(4, span="front"), norm=RMSNorm(ones(4))), "weight"),
-        "a weight by head": (dict(norm=RMSNorm(ones(4, 8))), "weight"),
+        "a weight for other heads": (dict(norm=RMSNorm(ones(3, 8))), "weight"),
         "an integer weight": (dict(norm=RMSNorm(ints(8))), "weight", "int32"),
     },
     "apply_rope_tables": {
@@ -138,7 +139,7 @@ BAD = {
         "tables of two shapes": (dict(sin=ones(6, 4)), "cos", "sin"),
         "integer tables": (tables(5, 4, dtype="int32"), "cos", "int32"),
         "tables of rank 1": (tables(4), "cos"),
-        "tables with a head axis": (tables(2, 5, 1, 4), "cos"),
+        "tables with a head axis and axes": (dict(tables(1, 2, 5, 1, 4), axes=(0,) * 4), "cos"),
         "channel tables read as pairs": (tables(5, 8), "per"),
         "pair tables read as channels": (dict(per="channel"), "span"),
         "odd channel tables": (dict(tables(5, 3), per="channel", span="front"), "3"),
@@ -207,14 +208,6 @@ BAD = {
 
 def call(name, **changes):
     return getattr(jax_rope, name)(**GOOD[name] | changes)
-
-
-def assert_refused(function, *words):
-    with pytest.raises((ValueError, TypeError)) as raised:
-        function()
-    message = str(raised.value)
-    for word in words:
-        assert re.search(rf"(?<![a-z0-9]){word}(?![a-z0-9])", message), f"{word!r} is not in: {message}"
 
 
 @pytest.mark.parametrize("name", GOOD)

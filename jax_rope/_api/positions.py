@@ -164,7 +164,7 @@ def _saturated(array: Array) -> Array:
 
 
 def _run(op: Op, *arrays: Array | None) -> Array:
-    return evaluate(op, Operands((), (Part(arrays),)))[0][0]
+    return evaluate(op, Operands(None, (Part(arrays, None),)))[0][0]
 
 
 @partial(jax.jit, static_argnums=0)

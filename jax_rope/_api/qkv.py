@@ -1,4 +1,4 @@
-"""`apply_rope_qkv`."""
+"""`apply_rope_qkv` and `apply_rope_joint`."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -7,53 +7,70 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_rope._base.checks import Implementation, as_floats, known_implementation
-from jax_rope._canonical.angles import WHOLE_HEAD, RopeArguments, rope_arguments
-from jax_rope._canonical.layout import Layout
+from jax_rope._base.checks import Implementation, known_implementation
+from jax_rope._canonical.angles import WHOLE_HEAD, rope_arguments
+from jax_rope._canonical.layout import Layout, layout_with_heads
+from jax_rope._canonical.multiplier import checked_multiplier
 from jax_rope._canonical.norms import checked_norm
-from jax_rope._canonical.packing import Packing, PackingName
-from jax_rope._canonical.qkv import layout_with_heads, plan_packed, restore_heads
-from jax_rope._jax.op import Operands
+from jax_rope._canonical.packing import HeadOptions, PackingName
+from jax_rope._canonical.projection import QKV, Projection, as_projected, read_projection
+from jax_rope._canonical.qkv import QkvArguments, QkvPlanner
+from jax_rope._jax import mesh
+from jax_rope._jax.op import Operands, flatten
 from jax_rope._jax.primitive import evaluate
-from jax_rope._ops.plan import Forms
 from jax_rope._ops.rotation import Rotate
-from jax_rope._specs.norms import RMSNorm
+from jax_rope._specs.norms import AnyNorm
 from jax_rope._specs.rope import Rope
+from jax_rope._specs.tables import Tables
+
+Qkv = ArrayLike | Sequence[ArrayLike]
 
 
 def apply_rope_qkv(
-    qkv: ArrayLike,
+    qkv: Qkv,
     positions: ArrayLike | None = None,
-    rope: Rope = WHOLE_HEAD,
+    rope: Rope | Tables = WHOLE_HEAD,
     *,
-    num_heads: int,
+    num_heads: int | None = None,
     num_kv_heads: int | None = None,
+    head_dim: int | None = None,
     packing: PackingName = "concat",
+    gate: bool = False,
     layout: str | None = None,
-    q_norm: RMSNorm | None = None,
-    k_norm: RMSNorm | None = None,
+    q_norm: AnyNorm | None = None,
+    k_norm: AnyNorm | None = None,
+    v_norm: AnyNorm | None = None,
+    q_multiplier: ArrayLike | None = None,
     offset: ArrayLike = 0,
     inv_freq: ArrayLike | None = None,
     seq_len: ArrayLike | None = None,
     scale: float | None = None,
     implementation: Implementation = None,
-) -> tuple[Array, Array, Array]:
-    """Split one projection into q, k and v, normalising and rotating q and k on the way, in one kernel.
+) -> tuple[Array, ...]:
+    """Go from a projection to q, k and v in one kernel: split, normalise and rotate.
 
-    The backward pass writes one packed gradient. It saves `qkv` if there is a norm, and nothing otherwise.
+    The backward pass writes the gradient in the form of `qkv`. It saves `qkv` if there is a norm, and nothing otherwise.
 
     Args:
-        qkv: `[B, S, (H + 2K) * D]` or `[B, S, H + 2K, D]`.
+        qkv: Packed, `[B, S, (H + 2K) * D]` or `[B, S, H + 2K, D]`. Or a tuple `(q, k, v)`, each `[B, S, heads, D]` or
+            `[B, S, heads * D]`, where v may have a D of its own. Or, where H = K, `[B, S, 3, H, D]`.
         positions: As for `apply_rope`.
         rope: As for `apply_rope`.
-        num_heads: H. Inside `shard_map`, head counts are those of one shard.
+        num_heads: H, which a packed array requires. Flat separate arrays need the counts or `head_dim`, and the other
+            forms check them if given. Inside `shard_map`, head counts are those of one shard.
         num_kv_heads: K, by default H.
+        head_dim: D of q and k, which is checked. Without it, a partial rope cannot tell a wrong head count from a
+            right one.
         packing: `"concat"`: all q heads, then k, then v. `"grouped"`: K groups of H/K q heads, one k and one v,
             which shards over heads with no communication. `pack_qkv` puts weights in either order.
-        layout: `"bshd"` by default, `"shd"` where there is no batch, or another layout with heads. Those that do
-            not end in `hd` cost a transpose.
-        q_norm: An `RMSNorm` for q.
-        k_norm: An `RMSNorm` for k.
+        gate: Each q head is followed by its gate of D channels (Qwen3.5), so q takes twice the room. The gate is not
+            normalised, rotated or scaled.
+        layout: `"bshd"` by default, `"shd"` where there is no batch, or another layout with heads. A flat array has
+            its other dimensions in that order, and a 3 comes just before the heads.
+        q_norm: An `RMSNorm` or `LayerNorm` for q.
+        k_norm: One for k.
+        v_norm: One for v, on which `after_rope` has no effect.
+        q_multiplier: Multiplies q last: a float, or one for each token, `[B or 1, S]` or `[S]`. It has no derivative.
         offset: As for `apply_rope`.
         inv_freq: As for `apply_rope`.
         seq_len: As for `apply_rope`.
@@ -61,35 +78,142 @@ def apply_rope_qkv(
         implementation: As for `apply_rope`.
 
     Returns:
-        q `[B, S, H, D]`, and k and v `[B, S, K, D]`.
+        q `[B, S, H, D]`, k and v `[B, S, K, D]` and, if there is one, the gate `[B, S, H, D]`.
 
     Example:
         ```python
         q, k, v = apply_rope_qkv(x @ w_qkv, num_heads=32, num_kv_heads=8, q_norm=RMSNorm(w_q), k_norm=RMSNorm(w_k))
         ```
     """
-    return _apply_qkv(
-        as_floats(qkv, "qkv"),
-        rope_arguments(positions, rope, offset, inv_freq, seq_len, scale),
-        (checked_norm(q_norm, "q_norm"), checked_norm(k_norm, "k_norm")),
-        Packing.checked(num_heads, num_kv_heads, packing),
-        layout_with_heads(layout),
-        known_implementation(implementation),
+    inputs = {"qkv": as_projected(qkv, "qkv")}
+    options, named = HeadOptions.checked(num_heads, num_kv_heads, head_dim, packing, gate), layout_with_heads(layout)
+    arguments = QkvArguments(
+        angles=rope_arguments(
+            positions, rope, offset, inv_freq, seq_len, scale, partial(_length, inputs, options, named)
+        ),
+        norms={
+            letter: [checked_norm(norm, f"{letter}_norm")]
+            for letter, norm in zip(QKV, (q_norm, k_norm, v_norm), strict=True)
+        },
+        multiplier=checked_multiplier(q_multiplier),
+    )
+    return _rotate(
+        list(inputs.values()), arguments, tuple(inputs), options, named, known_implementation(implementation)
     )
 
 
-@partial(jax.jit, static_argnums=(3, 4, 5))
-def _apply_qkv(
-    qkv: Array,
-    arguments: RopeArguments,
-    norms: Sequence[RMSNorm | None],
-    packing: Packing,
-    given: Layout,
+def apply_rope_joint(
+    qkvs: Sequence[Qkv],
+    positions: ArrayLike | None = None,
+    rope: Rope | Tables = WHOLE_HEAD,
+    *,
+    num_heads: int | None = None,
+    num_kv_heads: int | None = None,
+    head_dim: int | None = None,
+    packing: PackingName = "concat",
+    gate: bool = False,
+    layout: str | None = None,
+    q_norm: AnyNorm | Sequence[AnyNorm | None] | None = None,
+    k_norm: AnyNorm | Sequence[AnyNorm | None] | None = None,
+    v_norm: AnyNorm | Sequence[AnyNorm | None] | None = None,
+    q_multiplier: ArrayLike | None = None,
+    offset: ArrayLike = 0,
+    inv_freq: ArrayLike | None = None,
+    seq_len: ArrayLike | None = None,
+    scale: float | None = None,
+    implementation: Implementation = None,
+) -> tuple[Array, ...]:
+    """Do what `apply_rope_qkv` does to several projections, and join the results along the sequence.
+
+    It is for models that project text and image apart and attend over both (Flux, Qwen-Image). Each input is written
+    straight to its place, by one kernel. Arguments not listed are `apply_rope_qkv`'s.
+
+    Args:
+        qkvs: A list of what `apply_rope_qkv` takes, in the order of the joined sequence. They may differ in S.
+        positions: Those of the joined sequence, which tables and `q_multiplier` cover too.
+        q_norm: One norm for all the inputs, or a list with one (or `None`) for each.
+        k_norm: As `q_norm`.
+        v_norm: As `q_norm`.
+
+    Example:
+        ```python
+        q, k, v = apply_rope_joint([text, image], positions, rope, num_heads=24, q_norm=[text_q_norm, image_q_norm])
+        ```
+    """
+    if not isinstance(qkvs, tuple | list) or not qkvs:
+        raise TypeError(f"qkvs must be a list of one or more projections, such as [text, image], got {qkvs!r:.80}.")
+    inputs = {f"qkvs[{i}]": as_projected(qkv, f"qkvs[{i}]") for i, qkv in enumerate(qkvs)}
+    options, named = HeadOptions.checked(num_heads, num_kv_heads, head_dim, packing, gate), layout_with_heads(layout)
+    arguments = QkvArguments(
+        angles=rope_arguments(
+            positions, rope, offset, inv_freq, seq_len, scale, partial(_length, inputs, options, named)
+        ),
+        norms={
+            letter: _norms(norm, f"{letter}_norm", len(qkvs))
+            for letter, norm in zip(QKV, (q_norm, k_norm, v_norm), strict=True)
+        },
+        multiplier=checked_multiplier(q_multiplier),
+    )
+    return _rotate(
+        list(inputs.values()), arguments, tuple(inputs), options, named, known_implementation(implementation)
+    )
+
+
+def _norms(norm: object, name: str, count: int) -> list[AnyNorm | None]:
+    if not isinstance(norm, tuple | list):
+        return [checked_norm(norm, name)]
+    if len(norm) != count:
+        raise ValueError(f"{name} holds {len(norm)} norms, but qkvs {count} inputs. Pass one norm, or one for each.")
+    return [checked_norm(each, f"{name}[{i}]") for i, each in enumerate(norm)]
+
+
+def _length(inputs: dict[str, list[Array]], options: HeadOptions, layout: Layout) -> int:
+    return sum(read_projection(arrays, options, layout, name).tokens.length for name, arrays in inputs.items())
+
+
+@partial(jax.jit, static_argnums=(2, 3, 4, 5))
+def _rotate(
+    inputs: list[list[Array]],
+    arguments: QkvArguments,
+    names: tuple[str, ...],
+    options: HeadOptions,
+    layout: Layout,
     implementation: str | None,
-) -> tuple[Array, Array, Array]:
-    layout = Layout(given.without_heads().letters.replace("d", "hd"))
-    plan = plan_packed(qkv, arguments, norms, packing, given, layout)
-    op = Rotate(implementation, plan.turn, plan.streams, Forms(plan.form, layout.form))
-    [results] = evaluate(op, Operands(plan.angles, plan.parts))
-    q, k, v = (restore_heads(result, layout, given) for result in results)
-    return q, k, v
+) -> tuple[Array, ...]:
+    projections = [read_projection(arrays, options, layout, name) for arrays, name in zip(inputs, names, strict=True)]
+    _require_alike(projections, names)
+    planner = QkvPlanner(projections, arguments, options)
+    parts = {letters: planner.part(letters) for letters in (QKV if planner.separate else [QKV])}
+    found = {}
+    if "v" in parts and len(parts["v"].arrays) == 1 and not parts["v"].parameters.norms:
+        found["v"] = parts.pop("v").first  # It is in its place already.
+    results = evaluate(Rotate(implementation), Operands(planner.rotation, tuple(parts.values())))
+    found.update(zip("".join(map(planner.outputs, parts)), flatten(results), strict=True))
+    return tuple(_split_like(planner.restore(found[letter]), projections) for letter in planner.outputs(QKV))
+
+
+def _require_alike(projections: Sequence[Projection], names: Sequence[str]) -> None:
+    def described(projection: Projection) -> str:
+        dtypes = [str(source.array.dtype) for source in projection.sources for _ in source.holds]
+        heads = zip(QKV, projection.counts, projection.widths, dtypes, strict=True)
+        return f"a batch of {projection.tokens.batch}, " + ", ".join("{} {} x {} {}".format(*each) for each in heads)
+
+    for projection, name in zip(projections, names, strict=True):
+        if projection.counts[1] != projection.counts[2]:
+            raise ValueError(f"k and v must have equally many heads, but {name} has {described(projection)}.")
+        if described(projection) != described(projections[0]):
+            raise ValueError(
+                f"The inputs in qkvs may differ only in length, but {names[0]} has {described(projections[0])}, and "
+                f"{name} has {described(projection)}."
+            )
+
+
+def _split_like(result: Array, projections: Sequence[Projection]) -> Array:
+    """Joining gathers a sequence that Explicit axes split. This splits it again, if they divide it."""
+    sources = [source for projection in projections for source in projection.sources]
+    axes = next(filter(None, (mesh.spec_of(source.array)[source.dims.index("s")] for source in sources)), None)
+    spec = list(mesh.spec_of(result))
+    if len(projections) == 1 or not axes or mesh.axes_in([axes]) & mesh.axes_in(spec):
+        return result
+    spec[projections[0].tokens.layout.letters.index("s")] = axes
+    return mesh.reshard(result, mesh.dividing(result.shape, spec, mesh.mesh_of(result)), mesh.mesh_of(result))

@@ -1,17 +1,20 @@
-"""Turns a `Rope` and the arguments that go with it into the canonical `Turn` and `Angles`."""
+"""Turns a `Rope` or `Tables`, and the arguments that go with it, into the canonical `Rotation`."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import cast
 
-import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
-from jax_rope._base.checks import as_positions, as_wide_floats, static_number
-from jax_rope._canonical.layout import Tokens
-from jax_rope._canonical.packing import to_groups
-from jax_rope._ops.plan import Angles, Turn
+from jax_rope._base.checks import as_integers, as_positions, as_wide_floats, static_number
+from jax_rope._canonical.layout import Heads, Tokens
+from jax_rope._canonical.tables import checked_tables, rotary_width, with_tables
+from jax_rope._ops.plan import Rotation, SpanEnd, pytree, static
 from jax_rope._specs.rope import Rope
+from jax_rope._specs.tables import Tables
 
 
 class _WholeHead:
@@ -19,102 +22,115 @@ class _WholeHead:
         return "Rope(D)"
 
 
-WHOLE_HEAD: Any = _WholeHead()
+WHOLE_HEAD = cast(Rope, _WholeHead())
 """The default rope. It is not None, which models use to mean that a layer has no rope."""
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class RopeArguments:
     """A call's rope and its companions, once the checks that need concrete values have run."""
 
-    positions: Any
-    offset: Any
-    inv_freq: Any
-    rope: Rope | None = dataclasses.field(metadata={"static": True})
-    scale: float = dataclasses.field(metadata={"static": True})
+    rope: Rope | Tables | None
+    """None is the whole head."""
+    positions: Array | None
+    offset: Array | None
+    inv_freq: Array | None = None
+    scale: float = static()
+
+    @property
+    def span(self) -> SpanEnd:
+        return "back" if self.rope and self.rope.span == "back" else "front"
+
+    def dim(self, width: int) -> int:
+        """How many channels turn in a head of this width."""
+        if isinstance(self.rope, Tables):
+            return rotary_width(self.rope)
+        return self.rope.dim if self.rope else width
 
 
-def rope_arguments(positions: Any, rope: Any, offset: Any, inv_freq: Any, seq_len: Any, scale: Any) -> RopeArguments:
-    if isinstance(positions, Rope):
-        raise TypeError("positions is a Rope, which is the argument after it. Pass it as rope=.")
+def rope_arguments(
+    positions: ArrayLike | None,
+    rope: Rope | Tables,
+    offset: ArrayLike,
+    inv_freq: ArrayLike | None,
+    seq_len: ArrayLike | None,
+    scale: float | None,
+    length: Callable[[], int],
+) -> RopeArguments:
+    """`length` gives the sequence's, which only tables with an offset need so early."""
+    if isinstance(positions, Rope | Tables):
+        raise TypeError(f"positions is a {type(positions).__name__}, which is the argument after it. Pass it as rope=.")
     if rope is None:
         raise TypeError("rope is None. For a layer without RoPE pass Rope.identity(); for Rope(D), leave it out.")
-    if rope is not WHOLE_HEAD and not isinstance(rope, Rope):
-        raise TypeError(f"rope must be a Rope, got {type(rope).__name__}. For tables, use apply_rope_tables.")
-    rope = None if rope is WHOLE_HEAD else rope
-    positions = None if positions is None else as_positions(positions, "positions")
-    offset = None if type(offset) is int and offset == 0 else as_positions(offset, "offset")
-    if inv_freq is not None:
-        inv_freq = as_wide_floats(inv_freq, "inv_freq")
-    elif rope is not None and rope.scaling is not None and rope.scaling._needs_seq_len:
-        inv_freq = rope.inv_freq(seq_len)
+    if rope is not WHOLE_HEAD and not isinstance(rope, Rope | Tables):
+        raise TypeError(f"rope must be a Rope or Tables(cos, sin, per=...), got {type(rope).__name__}.")
+    convert = as_integers if isinstance(rope, Tables) else as_positions
+    at = None if positions is None else convert(positions, "positions")
+    moved = None if type(offset) is int and offset == 0 else convert(offset, "offset")
     if scale is None:
-        scale = 1.0 if rope is None else rope.attention_factor
-    return RopeArguments(positions, offset, inv_freq, rope, static_number(scale, "scale"))
+        scale = rope.attention_factor if isinstance(rope, Rope) else 1.0
+    scale = static_number(scale, "scale")
+    if isinstance(rope, Tables):
+        for name, value in (("inv_freq", inv_freq), ("seq_len", seq_len)):
+            if value is not None:
+                raise ValueError(f"{name} sets the angles of a Rope, but Tables hold theirs. Leave it out.")
+        return RopeArguments(rope=checked_tables(rope, at, moved, length), positions=at, offset=moved, scale=scale)
+    own = None if rope is WHOLE_HEAD else rope
+    if inv_freq is None and own and own.scaling is not None and own.scaling._needs_seq_len:
+        inv_freq = own.inv_freq(seq_len)
+    frequencies = None if inv_freq is None else as_wide_floats(inv_freq, "inv_freq")
+    return RopeArguments(rope=own, positions=at, offset=moved, inv_freq=frequencies, scale=scale)
 
 
-def check_span(dim: int, span: str | None, widths: Sequence[int], what: str) -> None:
+def plan_rotation(
+    arguments: RopeArguments, tokens: Tokens, heads: Sequence[Heads], *, inverse: bool = False
+) -> Rotation:
+    """`heads` are those of each array that turns."""
+    rope = arguments.rope or _whole_head(heads[0].width)
+    dim, scale = arguments.dim(heads[0].width), arguments.scale
+    _check_span(rope, dim, [each.width for each in heads])
+    if inverse and isinstance(rope, Tables):
+        raise ValueError("inverse=True needs a Rope, as tables need not be a rotation. Pass the tables that undo it.")
+    if inverse and scale == 0:
+        raise ValueError("inverse=True divides by scale, which is 0. Pass the scale of the call to undo.")
+    layout = tokens.layout
+    rotation = Rotation(dim=0, pair_distance=1, sequence_axis=layout.axis("s"), head_axis=layout.axis("h"))
+    if dim == 0:  # Its layer may be handed the positions of any other, so they are not checked.
+        return rotation
+
+    positions, offset, axes = arguments.positions, arguments.offset, rope.axes
+    axis_count = None if axes is None else np.shape(rope.cos)[0] if isinstance(rope, Tables) else max(axes) + 1
+    rotation = dataclasses.replace(
+        rotation,
+        positions=None if positions is None else tokens.per_token(positions, "positions", axes=axis_count),
+        offset=None if offset is None else tokens.per_sequence(offset, "offset"),
+        dim=dim,
+        pair_distance=1 if rope.pairing == "interleaved" else dim // (2 * rope.blocks),
+        axes=None if axes is None else tuple(axes),
+        scale=1 / scale if inverse else scale,
+        transposed=inverse,
+    )
+    if isinstance(rope, Tables):
+        return with_tables(rotation, rope, tokens, heads)
+    inv_freq = jnp.asarray(rope.inv_freq()) if arguments.inv_freq is None else arguments.inv_freq
+    return dataclasses.replace(rotation, frequencies=_place_frequencies(inv_freq, dim // 2, tokens, heads))
+
+
+def _check_span(rope: Rope | Tables, dim: int, widths: Sequence[int]) -> None:
+    what = f"A table of shape {np.shape(rope.cos)} per {rope.per}" if isinstance(rope, Tables) else "rope"
     for width in widths:
         if dim > width:
             raise ValueError(
-                f"{what} turns {dim} channels, but a head has only {width}. Use a width of at most {width}."
+                f"{what} turns {dim} channels, but a head has only {width}. Check the head counts, or use a width of "
+                f"at most {width}."
             )
-        if span is None and dim != width:
+        if rope.span is None and dim != width:
             raise ValueError(
-                f"{what} turns {dim} channels, but a head has {width}. To turn a part of each head, say which with "
-                "span='front' or span='back'."
+                f"{what} turns {dim} channels, but a head has {width}. If that holds several heads, reshape it to "
+                f"[..., heads, {dim}] or check the head counts. If each q head is followed by its gate, pass gate=True "
+                "to apply_rope_qkv. Only if the model turns a part of each head, say which with span='front' or "
+                "span='back'."
             )
-
-
-def plan_turn(
-    tokens: Tokens,
-    dim: int,
-    pairing: str,
-    span: str | None,
-    blocks: int,
-    axes: Any,
-    scale: float,
-    **flags: bool,
-) -> Turn:
-    half = 1 if pairing == "interleaved" or dim == 0 else dim // (2 * blocks)
-    return Turn(dim, half, span == "back", axes, scale, tokens.layout.axis("s"), tokens.layout.axis("h"), **flags)
-
-
-def plan_rope(
-    arguments: RopeArguments,
-    tokens: Tokens,
-    widths: Sequence[int],
-    heads: Sequence[int],
-    *,
-    groups: int | None = None,
-    inverse: bool = False,
-) -> tuple[Turn, Angles]:
-    """Plan for arrays of these head widths and counts. `groups` is that of a packed projection."""
-    rope = arguments.rope or _whole_head(widths[0])
-    check_span(rope.dim, rope.span, widths, "rope")
-    scale = arguments.scale
-    if inverse and scale == 0:
-        raise ValueError("inverse=True divides by scale, which is 0. Pass the scale of the call to undo.")
-    turn = plan_turn(
-        tokens,
-        rope.dim,
-        rope.pairing,
-        rope.span,
-        rope.blocks,
-        rope.axes,
-        1 / scale if inverse else scale,
-        transposed=inverse,
-    )
-    positions, offset = arguments.positions, arguments.offset
-    if rope.dim == 0:  # Its layer may be handed the positions of any other, so they are not checked.
-        return turn, Angles()
-    if positions is not None:
-        positions = tokens.per_token(positions, "positions", axes=None if rope.axes is None else max(rope.axes) + 1)
-    if offset is not None:
-        offset = tokens.per_sequence(offset, "offset")
-    inv_freq = rope.inv_freq() if arguments.inv_freq is None else arguments.inv_freq
-    return turn, Angles(positions, offset, _place_frequencies(inv_freq, rope.dim // 2, tokens, heads, groups))
 
 
 def _whole_head(width: int) -> Rope:
@@ -126,14 +142,12 @@ def _whole_head(width: int) -> Rope:
     return Rope(width) if width else Rope.identity()
 
 
-def _place_frequencies(inv_freq: Any, pairs: int, tokens: Tokens, heads: Sequence[int], groups: int | None) -> Array:
+def _place_frequencies(inv_freq: Array, pairs: int, tokens: Tokens, heads: Sequence[Heads]) -> Array:
     if inv_freq.shape == (pairs,):
         return tokens.layout.place(inv_freq, "d")
-    if any(inv_freq.shape != (count, pairs) for count in heads):
+    if any(inv_freq.shape != (each.count, pairs) for each in heads):
         raise ValueError(
             f"inv_freq has shape {inv_freq.shape}, but must have shape ({pairs},), one entry for each pair, or "
-            f"(heads, {pairs}) if all arrays have that many heads. Their head counts are {list(heads)}."
+            f"(heads, {pairs}) if all arrays have that many heads. Their head counts are {[each.count for each in heads]}."
         )
-    if groups is None:
-        return tokens.layout.place(inv_freq, "hd")
-    return tokens.layout.place(to_groups(inv_freq, 0, (groups, heads[0] // groups, pairs)), "hid")
+    return heads[0].place(tokens.layout, inv_freq, ["hi", "d"])

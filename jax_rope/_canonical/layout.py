@@ -2,17 +2,21 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
-from typing import Any, Self
+import math
+from collections.abc import Mapping, Sequence
+from typing import Self
 
-import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_rope._base.checks import one_of
 from jax_rope._jax import mesh
-from jax_rope._ops.plan import FIRST_ROW, Form
+from jax_rope._ops.plan import FIRST_ROW, RANK, Form
 
 LAYOUTS = ("bshd", "bhsd", "sbhd", "shd", "thd", "hsd", "bsd", "sbd", "sd")
+
+Dims = Sequence[str]
+"""For each dimension of an array, the canonical ones that it holds: a (position axis), b, s, h (groups of heads),
+i (heads inside a group) and d (last). A packed `[B, S, heads * D]` is `("b", "s", "hid")`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +24,7 @@ class Layout:
     letters: str
 
     @classmethod
-    def named(cls, layout: Any) -> Self:
+    def named(cls, layout: object) -> Self:
         return cls(one_of(layout, "layout", LAYOUTS).replace("t", "s"))
 
     @classmethod
@@ -53,28 +57,54 @@ class Layout:
     def axis(self, letter: str) -> int:
         return FIRST_ROW + self.rows.index(letter)
 
-    def size(self, shape: Sequence[Any], letter: str) -> Any:
+    def size(self, shape: Sequence[int], letter: str) -> int:
         return shape[self.letters.index(letter)] if letter in self.letters else 1
 
-    def place(self, array: Any, letters: str) -> Array:
-        """Make `array` canonical. Besides b, s and h, its letters are a (position axis), i (inner) and d (last)."""
-        canonical = f"a{self.rows}id"
-        order = [letters.index(letter) for letter in canonical if letter in letters]
-        missing = [dim for dim, letter in enumerate(canonical) if letter not in letters]
-        return lax.expand_dims(jnp.transpose(array, order), missing)
+    def dims(self, heads: Dims = ("h",), width: str = "d") -> Dims:
+        """Those of an array in this layout, with these in place of `h` and `d`."""
+        replaced = {"h": heads, "d": (width,)}
+        return tuple(dim for letter in self.letters for dim in replaced.get(letter, letter))
+
+    def form(self, dims: Dims) -> Form:
+        order = self._memory_order(dims)
+        ends = [order.index(dim[-1]) + 1 for dim in dims[:-1]]
+        return tuple(
+            tuple(map(self._canonical.index, order[start:end])) for start, end in itertools.pairwise([0, *ends, RANK])
+        )
+
+    def place(self, array: Array, dims: Dims, **sizes: int) -> Array:
+        """Make `array` canonical. `sizes` gives those of letters that share a dimension."""
+        letters, order = "".join(dims), self._memory_order(dims)
+        if len(letters) > len(dims):
+            shape: list[int] = []
+            spec: list[mesh.MeshAxes] = []
+            for dim, size, axes in zip(dims, array.shape, mesh.spec_of(array), strict=True):
+                pieces = [sizes[letter] for letter in dim] if len(dim) > 1 else [size]
+                outermost = next((i for i, piece in enumerate(pieces) if piece != 1), 0)
+                shape += pieces
+                spec += [axes if i == outermost else None for i in range(len(pieces))]
+            array = mesh.reshape(array, shape, spec)
+        array = lax.expand_dims(array, [place for place, letter in enumerate(order) if letter not in letters])
+        return lax.transpose(array, list(map(order.index, self._canonical)))
+
+    def restore(self, array: Array, dims: Dims) -> Array:
+        """Undo `place`."""
+        letters, order = "".join(dims), self._memory_order(dims)
+        array = lax.transpose(array, list(map(self._canonical.index, order)))
+        array = lax.squeeze(array, [place for place, letter in enumerate(order) if letter not in letters])
+        sizes, axes = (dict(zip(letters, values, strict=True)) for values in (array.shape, mesh.spec_of(array)))
+        shape = [math.prod(sizes[letter] for letter in dim) for dim in dims]
+        return mesh.reshape(array, shape, [next(filter(None, map(axes.get, dim)), None) for dim in dims])
 
     @property
-    def form(self) -> Form:
-        # A dimension ends at each letter that is present, but inner heads belong with the row before them.
-        canonical = f"a{self.rows}id"
-        ends = [canonical.index(letter) + 1 + (letter == self.rows[-1]) for letter in self.letters]
-        return tuple(end - start for start, end in itertools.pairwise([0, *ends]))
+    def _canonical(self) -> str:
+        return f"a{self.rows}id"
 
-    def restore(self, array: Array, like: Array) -> Array:
-        """Undo `place` on a result, which takes `like`'s Explicit sharding of the head width."""
-        missing = [dim for dim, letter in enumerate(f"a{self.rows}id") if letter not in self.letters]
-        array = lax.squeeze(array, missing)
-        return mesh.reshard(array, (*mesh.spec_of(array)[:-1], mesh.spec_of(like)[-1]), mesh.mesh_of(like))
+    def _memory_order(self, dims: Dims) -> str:
+        """The canonical letters, with those that are present in the caller's order."""
+        letters = "".join(dims)
+        present = iter(letters)
+        return "".join(next(present) if letter in letters else letter for letter in self._canonical)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,25 +112,26 @@ class Tokens:
     """The tokens of a call, against which positions, offsets and indices are checked."""
 
     layout: Layout
-    shape: tuple[Any, ...]
+    batch: int
+    length: int
+
+    @classmethod
+    def of(cls, layout: Layout, shape: Sequence[int], dims: Dims) -> Self:
+        sizes = dict(zip(dims, shape, strict=True))
+        return cls(layout, sizes.get("b", 1), sizes["s"])
 
     @property
     def batched(self) -> bool:
         return "b" in self.layout.letters
 
-    @property
-    def batch(self) -> Any:
-        return self.layout.size(self.shape, "b")
-
-    @property
-    def length(self) -> Any:
-        return self.layout.size(self.shape, "s")
-
     def __str__(self) -> str:
-        return f"an input of shape {self.shape} in layout {self.layout.letters!r}"
+        return (
+            f"{self.length} tokens in a batch of {self.batch}" if self.batched else f"{self.length} tokens and no batch"
+        )
 
-    def per_token(self, array: Any, name: str, *, axes: int | None = None) -> Array:
+    def per_token(self, array: Array, name: str, *, axes: int | None = None) -> Array:
         """Place `[S]` or `[B or 1, S]`; with `axes`, `[A, B or 1, S]`, or `[A, S]` where there is no batch."""
+        forms: dict[str, list[tuple[int, ...]]]
         if axes is None:
             forms = {"s": [(self.length,)], "bs": [(self.batch, self.length), (1, self.length)]}
         else:
@@ -108,30 +139,65 @@ class Tokens:
             forms |= {} if self.batched else {"as": [(axes, self.length)]}
         return self._place_one_of(array, name, forms, "" if axes is None else f" with {axes} position axes")
 
-    def per_sequence(self, array: Any, name: str) -> Array:
+    def per_sequence(self, array: Array, name: str) -> Array:
         """Place a scalar or `[B]`."""
         return self._place_one_of(array, name, {"": [()], "b": [(self.batch,), (1,)]})
 
-    def _place_one_of(self, array: Any, name: str, forms: dict[str, Any], remark: str = "") -> Array:
+    def _place_one_of(
+        self, array: Array, name: str, forms: Mapping[str, Sequence[tuple[int, ...]]], remark: str = ""
+    ) -> Array:
         for letters, shapes in forms.items():
             if array.shape in shapes:
                 return self.layout.place(array, letters)
         wanted = " or ".join(dict.fromkeys(str(shape) for shapes in forms.values() for shape in shapes))
-        raise ValueError(f"{name} has shape {array.shape}, but for {self}{remark} it must have shape {wanted}.")
+        raise ValueError(
+            f"{name} has shape {array.shape}, but in layout {self.layout.letters!r} the input has {self}, so{remark} "
+            f"it must have shape {wanted}."
+        )
 
 
-def shared_tokens(arrays: Sequence[Array], layout: str | None, name: str = "x") -> Tokens:
-    tokens = Tokens(Layout.of(layout, arrays[0].shape), arrays[0].shape)
-    for array in arrays[1:]:
-        other = Tokens(tokens.layout, array.shape)
-        if array.ndim != arrays[0].ndim or (other.batch, other.length) != (tokens.batch, tokens.length):
-            raise ValueError(
-                f"The arrays in {name} have shapes {[array.shape for array in arrays]}, but in layout "
-                f"{tokens.layout.letters!r} they must agree in rank, batch and sequence. Check layout=, or rotate "
-                "them in separate calls."
-            )
+def shared_tokens(layout: Layout, arrays: Sequence[Array], dims: Sequence[Dims], name: str) -> Tokens:
+    found = {
+        Tokens.of(layout, array.shape, own) if array.ndim == len(own) else None
+        for array, own in zip(arrays, dims, strict=True)
+    }
+    tokens = found.pop()
+    if found or tokens is None:
+        raise ValueError(
+            f"The arrays in {name} have shapes {[array.shape for array in arrays]}, but in layout "
+            f"{layout.letters!r} they must agree in rank, batch and sequence. Check layout=, or rotate them in "
+            "separate calls."
+        )
     return tokens
 
 
-def checked_layout(layout: Any) -> str | None:
+def checked_layout(layout: object) -> str | None:
     return None if layout is None else one_of(layout, "layout", LAYOUTS)
+
+
+def layout_with_heads(layout: object) -> Layout:
+    named = Layout.named(checked_layout(layout) or "bshd")
+    if "h" not in named.letters:
+        raise ValueError(f"layout={layout!r} has no heads, but q does. Pass layout='bshd' or 'shd'.")
+    return named
+
+
+@dataclasses.dataclass(frozen=True)
+class Heads:
+    """The heads of q, k or v, as groups that each hold equally many. An array of their own has one in each."""
+
+    groups: int
+    in_group: int
+    width: int
+
+    @classmethod
+    def apart(cls, count: int, width: int) -> Self:
+        return cls(count, 1, width)
+
+    @property
+    def count(self) -> int:
+        return self.groups * self.in_group
+
+    def place(self, layout: Layout, array: Array, dims: Dims) -> Array:
+        """For an array with entries for each of these heads."""
+        return layout.place(array, dims, h=self.groups, i=self.in_group, d=self.width)

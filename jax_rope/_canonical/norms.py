@@ -1,33 +1,51 @@
-"""`RMSNorm`: the per-head norm that the kernels apply before the rotation."""
+"""Turns a public norm into a canonical `Norm`."""
 
-from typing import Any
+import dataclasses
 
 from jax import Array
 
 from jax_rope._base.checks import as_floats
-from jax_rope._canonical.layout import Layout
+from jax_rope._canonical.layout import Heads, Layout
 from jax_rope._ops.plan import Norm
-from jax_rope._specs.norms import RMSNorm
+from jax_rope._specs.norms import AnyNorm, LayerNorm, RMSNorm
 
 
-def checked_norm(norm: Any, name: str) -> RMSNorm | None:
+def checked_norm(norm: object, name: str) -> AnyNorm | None:
     if norm is None:
         return None
-    if not isinstance(norm, RMSNorm):
-        raise TypeError(f"{name} must be an RMSNorm or None, got {type(norm).__name__}. Wrap a weight: RMSNorm(w).")
-    if norm.weight is None:
-        return norm
-    return RMSNorm(as_floats(norm.weight, f"The weight of {name}"), norm.eps, norm.weight_offset)
-
-
-def plan_norm(norm: RMSNorm | None, width: int, layout: Layout, name: str) -> tuple[Norm | None, Array | None]:
-    """Return a norm's static side and its canonical weight."""
-    if norm is None:
-        return None, None
-    weight: Any = norm.weight
-    if weight is not None and weight.shape != (width,):
-        raise ValueError(
-            f"The weight of {name} has shape {weight.shape}, but must have shape ({width},), the width of one head. "
-            "Apply a norm over several heads, or with weights for each head, before this call."
+    if not isinstance(norm, RMSNorm | LayerNorm):
+        raise TypeError(
+            f"{name} must be a jax_rope.RMSNorm, a jax_rope.LayerNorm or None, got {type(norm).__module__}."
+            f"{type(norm).__name__}. Wrap the weight itself: jax_rope.RMSNorm(weight), or for a Flax module "
+            "jax_rope.RMSNorm(module.scale[...], eps=module.epsilon)."
         )
-    return Norm(norm.eps, norm.weight_offset), None if weight is None else layout.place(weight, "d")
+    return dataclasses.replace(norm, **_parameters(norm, name))  # type: ignore[arg-type]
+
+
+def _parameters(norm: AnyNorm, name: str) -> dict[str, Array]:
+    given = {"weight": norm.weight, "bias": norm.bias if isinstance(norm, LayerNorm) else None}
+    return {field: as_floats(value, f"The {field} of {name}") for field, value in given.items() if value is not None}
+
+
+def plan_norm(norm: AnyNorm, heads: Heads, layout: Layout, name: str) -> Norm:
+    def place(field: str, array: Array) -> Array:
+        width, count = heads.width, heads.count
+        forms = [((width,), ["d"]), ((count, width), ["hi", "d"]), ((count * width,), ["hid"])]
+        for shape, dims in forms:
+            if array.shape == shape:
+                return heads.place(layout, array, dims)
+        raise ValueError(
+            f"The {field} of {name} has shape {array.shape}, but for {count} heads of {width} it must have shape "
+            f"{forms[0][0]}, shared by the heads, or {forms[1][0]} or {forms[2][0]}, each head its own."
+        )
+
+    placed = {field: place(field, array) for field, array in _parameters(norm, name).items()}
+    return Norm(
+        weight=placed.get("weight"),
+        bias=placed.get("bias"),
+        eps=norm.eps,
+        weight_offset=norm.weight_offset,
+        centered=isinstance(norm, LayerNorm),
+        all_heads=norm.over == "all_heads",
+        after_rope=norm.after_rope,
+    )

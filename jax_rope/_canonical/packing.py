@@ -1,14 +1,36 @@
 """The order of q, k and v heads in one packed projection."""
 
 import dataclasses
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
-from jax import Array
-
-from jax_rope._base.checks import one_of, static_count
-from jax_rope._jax import mesh
+from jax_rope._base.checks import one_of, static_count, static_flag
 
 PackingName = Literal["concat", "grouped"]
+
+
+@dataclasses.dataclass(frozen=True)
+class HeadOptions:
+    """What a caller says about the heads. Each form of input needs some of it, and checks the rest."""
+
+    heads: int | None
+    kv_heads: int | None
+    head_dim: int | None
+    grouped: bool
+    gate: bool
+
+    @classmethod
+    def checked(cls, num_heads: object, num_kv_heads: object, head_dim: object, packing: object, gate: object) -> Self:
+        counts = {"num_heads": num_heads, "num_kv_heads": num_kv_heads, "head_dim": head_dim}
+        heads, kv_heads, width = (
+            None if value is None else static_count(value, name) for name, value in counts.items()
+        )
+        grouped = one_of(packing, "packing", ("concat", "grouped")) == "grouped"
+        return cls(heads, kv_heads, width, grouped, static_flag(gate, "gate"))
+
+    @property
+    def q_step(self) -> int:
+        """How many heads' worth of channels a q head takes."""
+        return 2 if self.gate else 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,55 +40,40 @@ class Packing:
     heads: int
     kv_heads: int
     groups: int
+    options: HeadOptions
 
     @classmethod
-    def checked(cls, num_heads: Any, num_kv_heads: Any, packing: Any) -> Self:
-        heads = static_count(num_heads, "num_heads")
-        kv_heads = heads if num_kv_heads is None else static_count(num_kv_heads, "num_kv_heads")
-        if one_of(packing, "packing", ("concat", "grouped")) == "concat":
-            return cls(heads, kv_heads, 1)
-        if heads % kv_heads:
+    def of(cls, options: HeadOptions) -> Self:
+        heads, kv_heads = options.heads, options.kv_heads or options.heads
+        if heads is None or kv_heads is None:
+            raise TypeError("A packed array needs num_heads, and num_kv_heads if that differs.")
+        if options.grouped and heads % kv_heads:
             raise ValueError(
                 f"packing='grouped' needs num_heads={heads} to be a multiple of num_kv_heads={kv_heads}. Check the "
                 "counts, or use packing='concat'."
             )
-        return cls(heads, kv_heads, kv_heads)
+        return cls(heads, kv_heads, kv_heads if options.grouped else 1, options)
+
+    @property
+    def counts(self) -> tuple[int, int, int]:
+        """Of q, k and v, where a gate counts as one more head of q."""
+        return self.heads * self.options.q_step, self.kv_heads, self.kv_heads
 
     @property
     def total(self) -> int:
-        return self.heads + 2 * self.kv_heads
-
-    @property
-    def in_group(self) -> tuple[int, int, int]:
-        return self.heads // self.groups, self.kv_heads // self.groups, self.kv_heads // self.groups
+        return sum(self.counts)
 
     def __str__(self) -> str:
-        return f"num_heads={self.heads} and num_kv_heads={self.kv_heads}, {self.total} heads in all"
+        gate = " with gate=True" if self.options.gate else ""
+        return f"num_heads={self.heads}{gate} and num_kv_heads={self.kv_heads}, {self.total} heads in all"
 
     def head_width(self, shape: tuple[int, ...], name: str) -> int:
-        if not shape or shape[-1] % self.total:
+        """For an array that holds all the heads in its last dimension."""
+        width = self.options.head_dim
+        if not shape or shape[-1] % self.total or width not in (None, shape[-1] // self.total):
             raise ValueError(
-                f"{name} has shape {shape}, whose last dimension does not split into {self}. Check the head counts; "
-                "inside shard_map they are those of one shard."
+                f"{name} has shape {shape}, whose last dimension does not split into {self}"
+                f"{'' if width is None else f', of head_dim={width}'}. Check the head counts and gate=; inside "
+                "shard_map the counts are those of one shard."
             )
         return shape[-1] // self.total
-
-    def grouped(self, heads: int, width: int) -> tuple[int, int, int]:
-        return self.groups, heads // self.groups, width
-
-
-def to_groups(array: Array, axis: int, shape: tuple[int, int, int]) -> Array:
-    """Reshape the dimensions from `axis` on to `shape`: groups, heads in a group, and width."""
-    spec = mesh.spec_of(array)
-    split = (None, spec[axis]) if shape[0] == 1 else (spec[axis], None)
-    return mesh.reshape(array, (*array.shape[:axis], *shape), (*spec[:axis], *split, None))
-
-
-def from_groups(array: Array, *, flat: bool = False) -> Array:
-    """Undo `to_groups`, giving `[..., heads, width]` or, if `flat`, `[..., heads * width]`."""
-    *leading, groups, heads, width = array.shape
-    *leading_spec, group_axes, head_axes, _ = mesh.spec_of(array)
-    shape = (groups * heads * width,) if flat else (groups * heads, width)
-    return mesh.reshape(
-        array, (*leading, *shape), (*leading_spec, group_axes or head_axes, None)[: len(leading) + len(shape)]
-    )

@@ -1,99 +1,129 @@
-"""Describes q, k and v, packed or separate, as streams.
+"""Plans the step from one or more projections to q, k, v and the gate."""
 
-The caller's layout is `given`. They are computed in `layout`, which ends in heads and width, so that a packed
-projection's groups and the heads inside them are neighbours.
-"""
+import dataclasses
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from jax import Array
 
-import jax.numpy as jnp
-from jax import Array, lax
-
-from jax_rope._canonical.angles import RopeArguments, plan_rope
-from jax_rope._canonical.layout import Layout, Tokens, checked_layout, shared_tokens
+from jax_rope._canonical.angles import RopeArguments, plan_rotation
+from jax_rope._canonical.layout import Heads, Layout
+from jax_rope._canonical.multiplier import Multiplier
 from jax_rope._canonical.norms import plan_norm
-from jax_rope._canonical.packing import Packing, from_groups, to_groups
+from jax_rope._canonical.packing import HeadOptions, Packing
+from jax_rope._canonical.projection import QKV, Projection, Source
 from jax_rope._jax.op import Part
-from jax_rope._ops.plan import Angles, Form, Stream, Turn
-from jax_rope._ops.rotation import plain_part
-from jax_rope._specs.norms import RMSNorm
+from jax_rope._ops.plan import Form, HeadSlice, Plan, RotatePart, pytree
+from jax_rope._specs.norms import AnyNorm
 
-Norms = Sequence[RMSNorm | None]
+GATE = "g"
 
 
-class QkvPlan(NamedTuple):
-    tokens: Tokens
-    turn: Turn
-    angles: Angles
-    streams: tuple[tuple[Stream, ...], ...]
-    parts: tuple[Part, ...]
+@pytree
+class QkvArguments:
+    """What is to be done to q, k and v, once the checks that need concrete values have run."""
+
+    angles: RopeArguments
+    norms: Mapping[str, Sequence[AnyNorm | None]]
+    """For each of q, k and v: one for all the projections, or one for each."""
+    multiplier: Multiplier
+
+
+class _Input(NamedTuple):
+    array: Array
     form: Form
+    length: int
 
 
-def layout_with_heads(layout: Any) -> Layout:
-    named = Layout.named(checked_layout(layout) or "bshd")
-    if "h" not in named.letters:
-        raise ValueError(f"layout={layout!r} has no heads, but q, k and v do. Pass layout='bshd' or 'shd'.")
-    return named
+class QkvPlanner:
+    """Several projections are joined along the sequence."""
 
-
-def plan_packed(
-    qkv: Array, arguments: RopeArguments, norms: Norms, packing: Packing, given: Layout, layout: Layout
-) -> QkvPlan:
-    axis = len(layout.letters) - 2
-    if qkv.ndim == axis + 1:
-        width, held = packing.head_width(qkv.shape, "qkv"), layout.without_heads()
-        qkv = _reorder(qkv, given.without_heads(), held)
-    elif qkv.ndim == axis + 2 and given.size(qkv.shape, "h") == packing.total:
-        width, held = qkv.shape[-1], layout
-        qkv = _reorder(qkv, given, held)
-    else:
-        raise ValueError(
-            f"qkv has shape {qkv.shape}, but with {packing}, in layout {given.letters!r}, it must have "
-            f"{axis + 1} dimensions ending in {packing.total} * D, or {axis + 2} with {packing.total} heads. "
-            "Check the head counts; without a batch, pass layout='shd'."
+    def __init__(self, projections: Sequence[Projection], arguments: QkvArguments, options: HeadOptions) -> None:
+        first = projections[0]
+        self.projections, self.arguments, self.options, self.layout = (
+            projections,
+            arguments,
+            options,
+            first.tokens.layout,
         )
-    tokens, heads = Tokens(layout, qkv.shape), [packing.heads, packing.kv_heads]
-    turn, angles = plan_rope(arguments, tokens, [width], heads, groups=packing.groups)
-    array = layout.place(to_groups(qkv, axis, packing.grouped(packing.total, width)), layout.letters[:-1] + "id")
-    streams, weights = _plan_streams(packing.in_group, norms, [width] * 2, layout)
-    return QkvPlan(tokens, turn, angles, (streams,), (plain_part(array, weights),), held.form)
+        self.tokens = dataclasses.replace(first.tokens, length=sum(each.tokens.length for each in projections))
+        kinds = {each.kind for each in projections}
+        self.separate = kinds == {"separate"}
+        """If not, q, k and v have the same groups, and make one part."""
+        groups = Packing.of(options).groups if "packed" in kinds else first.counts[0]
+        self.heads = {
+            letter: Heads.apart(count, width) if self.separate else Heads(groups, count // groups, width)
+            for letter, count, width in zip(QKV, first.counts, first.widths, strict=True)
+        }
+        self.rotation = plan_rotation(arguments.angles, self.tokens, [self.heads["q"], self.heads["k"]])
+
+    def outputs(self, letters: str) -> str:
+        """Those of a part that holds these of q, k and v."""
+        return letters + (GATE if self.options.gate and "q" in letters else "")
+
+    def part(self, letters: str) -> RotatePart:
+        inputs: list[_Input] = []
+        slices: list[HeadSlice] = []
+        norms: dict[tuple[str, int], AnyNorm] = {}
+        for number, projection in enumerate(self.projections):
+            # An empty projection adds nothing to a joined sequence.
+            if projection.tokens.length == 0 and (number or self.tokens.length != 0):
+                continue
+            for source in (source for source in projection.sources if source.holds[0] in letters):
+                for letter, piece in self._slices(source.holds):
+                    given = self.arguments.norms.get(letter, [None])
+                    key = letter, number if len(given) > 1 else 0
+                    if norm := given[key[1]]:
+                        norms[key] = norm
+                        piece = dataclasses.replace(piece, norm=list(norms).index(key))
+                    slices.append(
+                        dataclasses.replace(piece, input=len(inputs), output=self.outputs(letters).index(letter))
+                    )
+                inputs.append(self._place(source, projection))
+        plan = Plan(
+            slices=tuple(slices),
+            norms=tuple(
+                plan_norm(norm, self.heads[letter], self.layout, f"{letter}_norm")
+                for (letter, _), norm in norms.items()
+            ),
+            input_forms=tuple(each.form for each in inputs),
+            output_form=self.layout.form(self.layout.dims(["hi"])),
+            lengths=tuple(each.length for each in inputs) if len(slices) > len(self.outputs(letters)) else None,
+        )
+        return Part(tuple(each.array for each in inputs), plan)
+
+    def restore(self, result: Array) -> Array:
+        return self.layout.restore(result, self.layout.dims(["hi"]))
+
+    def _step(self, letter: str) -> int:
+        return self.options.q_step if letter == "q" else 1
+
+    def _slices(self, holds: str) -> Iterator[tuple[str, HeadSlice]]:
+        starts = itertools.accumulate((self.heads[letter].in_group * self._step(letter) for letter in holds), initial=0)
+        for letter, start in zip(holds, starts, strict=False):
+            piece = HeadSlice(
+                heads=self.heads[letter].in_group,
+                first_head=start,
+                head_step=self._step(letter),
+                span=None if letter == "v" else self.arguments.angles.span,
+            )
+            yield letter, self.arguments.multiplier.applied_to(piece, self.tokens) if letter == "q" else piece
+        if self.options.gate and "q" in holds:
+            yield GATE, HeadSlice(heads=self.heads["q"].in_group, first_head=1, head_step=2)
+
+    def _place(self, source: Source, projection: Projection) -> _Input:
+        array, dims, layout = source.array, source.dims, self.layout
+        heads = self.heads[source.holds[0]]
+        if heads.in_group != 1 and "h" in dims:
+            array = _heads_in_one_dimension(source, layout, heads.width, stacked=projection.kind == "stacked")
+            dims = layout.dims(["hi"])
+        in_group = sum(self.heads[letter].in_group * self._step(letter) for letter in source.holds)
+        placed = dataclasses.replace(heads, in_group=in_group).place(layout, array, dims)
+        return _Input(placed, layout.form(dims), projection.tokens.length)
 
 
-def plan_separate(
-    arrays: Sequence[Array],
-    arguments: RopeArguments,
-    norms: Norms,
-    stated_heads: Any,
-    given: Layout,
-    layout: Layout,
-) -> QkvPlan:
-    shared_tokens(arrays, given.letters, "qkv")
-    arrays = [_reorder(array, given, layout) for array in arrays]
-    heads, widths = ([array.shape[axis] for array in arrays[:2]] for axis in (-2, -1))
-    if any(stated not in (None, count) for stated, count in zip(stated_heads, heads, strict=True)):
-        raise ValueError(f"num_heads and num_kv_heads are {stated_heads}, but q and k have {heads}. Leave them out.")
-    tokens = Tokens(layout, arrays[0].shape)
-    turn, angles = plan_rope(arguments, tokens, widths, heads)
-    streams, weights = _plan_streams([1, 1, 1], norms, widths, layout)
-    parts = [plain_part(layout.place(x, layout.letters), [w]) for x, w in zip(arrays, weights, strict=True)]
-    return QkvPlan(tokens, turn, angles, tuple((stream,) for stream in streams), tuple(parts), layout.form)
-
-
-def restore_heads(result: Array, layout: Layout, given: Layout) -> Array:
-    heads = from_groups(lax.squeeze(result, [0] if "b" in layout.letters else [0, 1]))
-    return _reorder(heads, layout, given)
-
-
-def _plan_streams(
-    heads: Sequence[int], norms: Norms, widths: Sequence[int], layout: Layout
-) -> tuple[tuple[Stream, ...], list[Array | None]]:
-    q_norm, q_weight = plan_norm(norms[0], widths[0], layout, "q_norm")
-    k_norm, k_weight = plan_norm(norms[1], widths[1], layout, "k_norm")
-    streams = Stream(heads[0], norm=q_norm), Stream(heads[1], norm=k_norm), Stream(heads[2], turns=False)
-    return streams, [q_weight, k_weight, None]
-
-
-def _reorder(array: Array, old: Layout, new: Layout) -> Array:
-    return jnp.transpose(array, [old.letters.index(letter) for letter in new.letters])
+def _heads_in_one_dimension(source: Source, layout: Layout, width: int, *, stacked: bool) -> Array:
+    """For an array that is joined to a packed one, whose heads must be cut into that one's groups."""
+    placed = layout.place(source.array, source.dims, i=source.array.shape[-1] // width, d=width)
+    return layout.restore(placed, layout.dims(["ih" if stacked else "hi"]))

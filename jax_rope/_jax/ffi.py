@@ -1,19 +1,20 @@
 """Emits the custom call of a `Call`, for one device or for XLA's batch partitioner."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from jax_rope import _native as native
-from jax_rope._jax.op import TRAILING, Call
+from jax_rope._jax.op import TRAILING, Call, Passage, Shape
 
 # `jax.ffi.ffi_call` cannot attach a sharding rule. This is bound only while another primitive is lowered.
 _custom_call = Primitive("jax_rope_custom_call")
@@ -27,7 +28,7 @@ class _Params:
 
 
 @_custom_call.def_abstract_eval
-def _result_types(first: Any, *_: Any, params: _Params) -> list[Any]:
+def _result_types(first: ShapedArray, *_: ShapedArray, params: _Params) -> list[ShapedArray]:
     return [first.update(shape=result.shape, dtype=result.dtype, weak_type=False) for result in params.call.results]
 
 
@@ -50,19 +51,37 @@ def _emit(call: Call, *, partitioned: bool) -> list[Array]:
 
 
 def launch(call: Call) -> list[Array]:
-    buffers: list[Any] = [*call.args, *call.results]
-    sizes = [size for buffer in buffers for size in buffer.shape]
-    passed = call
-    if call.outer_shapes and not any(map(jax.export.is_symbolic_dim, sizes)):
-        shapes = iter(call.outer_shapes)
-        passed = dataclasses.replace(
-            call,
-            args=[arg.reshape(next(shapes)) for arg in call.args],
-            results=[jax.ShapeDtypeStruct(next(shapes), result.dtype) for result in call.results],
-            attributes={**call.attributes, "shapes": np.array(sizes, np.int64)},
-        )
-    results = zip(_emit(passed, partitioned=False), call.results, strict=True)
-    return [value.reshape(like.shape) for i, (value, like) in enumerate(results) if i not in call.scratch]
+    """Launch on one device."""
+    shapes = [buffer.shape for buffer in call.args] + [result.shape for result in call.results]
+    if call.passages and not any(jax.export.is_symbolic_dim(size) for shape in shapes for size in shape):
+        values = _emit_as_passed(call, shapes)
+    else:
+        values = _emit(call, partitioned=False)
+    return [value for i, value in enumerate(values) if i not in call.scratch]
+
+
+def _emit_as_passed(call: Call, shapes: Sequence[Shape]) -> list[Array]:
+    def passed(arg: Array, passage: Passage) -> Array:
+        return (arg.transpose(passage.order) if passage.order else arg).reshape(passage.shape)
+
+    def restored(value: Array, like: jax.ShapeDtypeStruct, passage: Passage) -> Array:
+        order = passage.order or range(like.ndim)
+        return value.reshape([like.shape[dim] for dim in order]).transpose(np.argsort(order).tolist())
+
+    def counted(lists: Iterable[Sequence[int]]) -> np.ndarray:
+        return np.array([number for numbers in lists for number in (len(numbers), *numbers)], np.int64)
+
+    attributes = {**call.attributes, "shapes": counted(shapes)}
+    if any(passage.order for passage in call.passages):
+        attributes["orders"] = counted(passage.order for passage in call.passages)
+    back = call.passages[len(call.args) :]
+    results = [
+        jax.ShapeDtypeStruct(passage.shape, like.dtype) for like, passage in zip(call.results, back, strict=True)
+    ]
+    call_as_passed = dataclasses.replace(
+        call, args=list(map(passed, call.args, call.passages)), results=results, attributes=attributes
+    )
+    return list(map(restored, _emit(call_as_passed, partitioned=False), call.results, back))
 
 
 def launch_partitioned(call: Call, *, devices: int) -> list[Array]:
@@ -75,10 +94,10 @@ def launch_partitioned(call: Call, *, devices: int) -> list[Array]:
     if not leading:
         return launch(call)
 
-    def narrow_dims(buffer: Any) -> list[int]:
+    def narrow_dims(buffer: Array | jax.ShapeDtypeStruct) -> list[int]:
         return [dim for dim, size in enumerate(leading) if buffer.shape[dim] == 1 != size]
 
-    def widened(buffer: Any, sizes: dict[int, int]) -> tuple[int, ...]:
+    def widened(buffer: Array | jax.ShapeDtypeStruct, sizes: dict[int, int]) -> tuple[int, ...]:
         return tuple(sizes.get(dim, size) for dim, size in enumerate(buffer.shape))
 
     args, results, masks = [], [], []
@@ -103,7 +122,7 @@ def launch_partitioned(call: Call, *, devices: int) -> list[Array]:
     return values
 
 
-def _sharding_rule(args: Sequence[Any], results: Sequence[Any]) -> str:
+def _sharding_rule(args: Sequence[ShapedArray], results: Sequence[ShapedArray]) -> str:
     """Spell a Shardy rule that ties the leading dimensions together and replicates the rest."""
     leading = args[0].shape[:-TRAILING]
     sizes = list(leading)
@@ -111,7 +130,7 @@ def _sharding_rule(args: Sequence[Any], results: Sequence[Any]) -> str:
     def name(factor: int) -> str:
         return chr(ord("i") + factor) if factor < 18 else f"z_{factor - 17}"
 
-    def factors(aval: Any) -> str:
+    def factors(aval: ShapedArray) -> str:
         names = []
         for dim, size in enumerate(aval.shape):
             tied = dim < len(leading) and (leading[dim] != 1 or size == 1)

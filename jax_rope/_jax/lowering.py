@@ -6,15 +6,16 @@ from functools import partial
 from typing import Any
 
 import jax
-from jax import lax
+from jax import Array, lax
 from jax.extend.core import Primitive
-from jax.extend.mlir import lower_with_sharding_in_types
+from jax.extend.mlir import ir, lower_with_sharding_in_types
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from jax_rope import _native as native
 from jax_rope._jax import ffi, mesh
-from jax_rope._jax.op import Op, Operands, Results, by_groups, flatten, regroup
+from jax_rope._jax.op import Call, Op, OperandsT, Results, by_groups, flatten, regroup
+from jax_rope._jax.versions import Structure
 
 _NO_MESH = AbstractMesh((), ())
 
@@ -25,11 +26,13 @@ def register(primitive: Primitive) -> None:
         mlir.register_lowering(primitive, partial(_lower, platform=platform), platform=platform)
 
 
-def _lower(ctx: Any, *values: Any, op: Op, tree: Any, platform: str | None) -> Any:
+def _lower(
+    ctx: mlir.LoweringRuleContext, *values: ir.Value, op: Op[OperandsT], tree: Structure, platform: str | None
+) -> list[ir.Value]:
     types, devices = tree.unflatten(ctx.avals_in), _devices(ctx)
     device_mesh = mesh.mesh_of(types)
     symbolic = any(jax.export.is_symbolic_dim(size) for aval in (*ctx.avals_in, *ctx.avals_out) for size in aval.shape)
-    function: Callable[[Operands], Results]
+    function: Callable[[OperandsT], Results]
     keep_types = False
     if not op.has_kernel or not _use_kernel(op.implementation, platform):
         function = op.reference
@@ -45,9 +48,9 @@ def _lower(ctx: Any, *values: Any, op: Op, tree: Any, platform: str | None) -> A
     elif device_mesh.explicit_axes and not device_mesh.auto_axes and op.fits_shards(types):
         function, keep_types = partial(_on_explicit_mesh, op, device_mesh), True
     else:
-        function = op.composed() or partial(_on_auto_mesh, op, devices)
+        function = op.composed(types) or partial(_on_auto_mesh, op, devices)
 
-    def flat_function(*leaves: Any) -> list[Any]:  # Sums over shards are taken in the compute dtype.
+    def flat_function(*leaves: Array) -> list[Array]:  # Sums over shards are taken in the compute dtype.
         pairs = zip(flatten(function(tree.unflatten(leaves))), ctx.avals_out, strict=True)
         return [result.astype(aval.dtype) for result, aval in pairs]
 
@@ -75,36 +78,38 @@ def _devices(ctx: Any) -> int:
     return context.num_devices
 
 
-def _launch(op: Op, operands: Operands, launch: Callable[[Any], list[Any]]) -> Results:
+def _launch(op: Op[OperandsT], operands: OperandsT, launch: Callable[[Call], list[Array]]) -> Results:
     """Call the kernel on the parts that hold anything. Empty ones are left to `jax.numpy`."""
 
-    def run(empty: bool, op: Op, operands: Operands) -> Results:
+    def run(empty: bool, operands: OperandsT) -> Results:
         if empty:
             return op.reference(operands)
-        return regroup(launch(op.call(operands)), op.result_types(jax.tree.map(jax.typeof, operands)))
+        types = op.result_types(jax.tree.map(jax.typeof, operands))
+        results = zip(launch(op.call(operands)), flatten(types), strict=True)
+        return regroup([result.reshape(aval.shape) for result, aval in results], types)
 
     types = op.result_types(jax.tree.map(jax.typeof, operands))
     empty = [any(0 in leaf.shape for leaf in jax.tree.leaves(both)) for both in zip(operands.parts, types, strict=True)]
-    return by_groups(empty, op, operands, run)
+    return by_groups(empty, operands, run)
 
 
-def _on_one_device(op: Op, operands: Operands) -> Results:
+def _on_one_device(op: Op[OperandsT], operands: OperandsT) -> Results:
     return _launch(op, operands, ffi.launch)
 
 
-def _on_auto_mesh(op: Op, devices: int, operands: Operands) -> Results:
+def _on_auto_mesh(op: Op[OperandsT], devices: int, operands: OperandsT) -> Results:
     """Make one call for each part, since XLA's batch partitioner splits all of a call's operands alike."""
     op, operands = op.for_shards(operands, tiled=True)
     launch = partial(ffi.launch_partitioned, devices=devices)
-    return by_groups(range(len(operands.parts)), op, operands, lambda _, op, part: _launch(op, part, launch))
+    return by_groups(range(len(operands.parts)), operands, lambda _, part: _launch(op, part, launch))
 
 
-def _on_explicit_mesh(op: Op, device_mesh: AbstractMesh, operands: Operands) -> Results:
+def _on_explicit_mesh(op: Op[OperandsT], device_mesh: AbstractMesh, operands: OperandsT) -> Results:
     op, operands = op.for_shards(operands, tiled=False)
     operands = mesh.align(op, operands)
     types = op.result_types(jax.tree.map(jax.typeof, operands))
 
-    def on_shard(local: Operands) -> Results:
+    def on_shard(local: OperandsT) -> Results:
         results = _on_one_device(op, local)
         for part, group, group_types in zip(operands.parts, results, types, strict=True):
             for i, aval in enumerate(group_types):

@@ -2,42 +2,68 @@
 
 Every operand has the same leading dimensions, then two trailing ones. Work is independent along the leading
 dimensions, so `vmap` adds one in front and a mesh may split any of them. The trailing two are never split.
+
+Operands are pytrees, so their static fields travel with them. A rule may find other things in their leaves than
+arrays: types where it has no values, and None for a tangent that is zero.
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import jax
 from jax import Array
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 
 TRAILING = 2
 
+Shared = TypeVar("Shared")
+Arrays = TypeVar("Arrays")
+Parameters = TypeVar("Parameters")
+T = TypeVar("T")
+Shape = tuple[int, ...]
 
-class Part(NamedTuple):
-    """The operands behind one group of results, such as q, or a packed projection. Each field is a pytree."""
 
-    arrays: Any
+class Part(NamedTuple, Generic[Arrays, Parameters]):
+    """The operands behind one group of results, such as q, or a packed projection."""
+
+    arrays: Arrays
     """Have every leading dimension in full."""
-    sides: Any = ()
+    parameters: Parameters
     """Have size 1 along the leading dimensions that they do not vary over."""
-    buffers: Any = ()
-    """Are updated in place, and have leading dimensions of their own after those of `vmap`."""
+    buffers: tuple[Array, ...] = ()
+    """Are updated in place, and have dimensions of their own after those of `vmap`."""
 
     @property
-    def first(self) -> Any:
+    def first(self) -> Array:
         return jax.tree.leaves(self.arrays)[0]
 
 
-class Operands(NamedTuple):
-    shared: Any
-    """Sides of every part."""
-    parts: tuple[Part, ...]
+class Operands(NamedTuple, Generic[Shared, Arrays, Parameters]):
+    shared: Shared
+    """Parameters of every part."""
+    parts: tuple[Part[Arrays, Parameters], ...]
 
 
-Results = list[list[Any]]
+AnyOperands = Operands[Any, Any, Any]
+"""Those of any operation, for code that only walks their leaves."""
+OperandsT = TypeVar("OperandsT", bound=AnyOperands)
+
+Results = list[list[Array]]
 """For each part, its results."""
+ResultTypes = list[list[ShapedArray]]
+
+
+class Passage(NamedTuple):
+    """How to pass a buffer where no mesh splits it: transposed to `order`, and then reshaped.
+
+    That undoes what made the caller's array canonical, so XLA moves nothing. The attributes `shapes` and `orders` tell
+    the kernel how to read it.
+    """
+
+    shape: Shape
+    order: tuple[int, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,78 +73,80 @@ class Call:
     target: str
     args: Sequence[Array]
     results: Sequence[jax.ShapeDtypeStruct]
-    attributes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    attributes: Mapping[str, object] = dataclasses.field(default_factory=dict)
     aliases: Mapping[int, int] = dataclasses.field(default_factory=dict)
     sums: Sequence[int] = ()
     """Results that the kernel leaves as partial sums: along axis -2, and any leading axis of size 1."""
     scratch: Sequence[int] = ()
     """Results that only the kernel uses."""
-    outer_shapes: Sequence[tuple[Any, ...]] = ()
-    """If given, the shapes in which to pass the args and then the results, where no mesh splits them.
-
-    XLA's CPU backend copies a buffer that is reshaped next to a custom call. These undo the callers' reshapes,
-    and the attribute `shapes` tells the kernel the canonical ones.
-    """
+    passages: Sequence[Passage] = ()
+    """If given, one for each arg and then each result."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Op:
-    """The static side of an operation. Subclasses are registered with `primitive.define`."""
+class Op(Generic[OperandsT]):
+    """An operation, less its operands. Subclasses are registered with `primitive.define`."""
 
     primitive: ClassVar[Primitive]
     has_kernel: ClassVar[bool] = True
     implementation: str | None
 
-    def result_types(self, operands: Operands) -> Results:
+    def result_types(self, operands: OperandsT) -> ResultTypes:
         raise NotImplementedError
 
-    def reference(self, operands: Operands) -> Results:
+    def reference(self, operands: OperandsT) -> Results:
         """Compute the results with `jax.numpy`."""
         raise NotImplementedError
 
-    def call(self, operands: Operands) -> Call:
-        """Describe the kernel call that computes the results, in order."""
+    def call(self, operands: OperandsT) -> Call:
+        """Describe the kernel call that computes the results, in order. They may need reshaping."""
         raise NotImplementedError
 
-    def select(self, parts: Sequence[int]) -> Self:
-        """Return this operation on some of its parts."""
-        return self
+    def widened(self, operands: OperandsT) -> OperandsT:
+        """Return shared operands in the dtype that their gradients are summed in, over parts and over shards."""
+        return operands
 
-    @property
-    def head_axis(self) -> int | None:
+    def head_axis(self, operands: OperandsT) -> int | None:
         """The one leading axis, counted from the end, on which parts may differ in size and sharding."""
         return None
 
-    def for_shards(self, operands: Operands, *, tiled: bool) -> tuple[Self, Operands]:
-        """Return an equal operation that needs no global index. If `tiled`, every side will be repeated."""
+    def whole_axis(self, operands: OperandsT) -> int | None:
+        """A leading axis, counted from the end, along which work is not independent. An Explicit mesh gathers it."""
+        return None
+
+    def for_shards(self, operands: OperandsT, *, tiled: bool) -> tuple[Self, OperandsT]:
+        """Return an equal operation that needs nothing from other shards. If `tiled`, parameters will be repeated."""
         return self, operands
 
-    def fits_shards(self, types: Operands) -> bool:
+    def fits_shards(self, types: OperandsT) -> bool:
         """Whether each shard, as these Explicit types cut it, holds all that its kernel call needs."""
         return True
 
-    def composed(self) -> Callable[[Operands], Results] | None:
+    def composed(self, types: OperandsT) -> Callable[[OperandsT], Results] | None:
         """Return a function of other operations that stands in where the kernel cannot run on shards."""
         return None
 
 
-def pick(op: Op, operands: Operands, parts: Sequence[int]) -> tuple[Any, Operands]:
-    return op.select(parts), Operands(operands.shared, tuple(operands.parts[i] for i in parts))
+def with_parts(operands: OperandsT, parts: Sequence[int]) -> OperandsT:
+    return operands._replace(parts=tuple(operands.parts[i] for i in parts))
 
 
-def flatten(results: Results) -> list[Any]:
+def flatten(results: Sequence[Sequence[T]]) -> list[T]:
     return [result for group in results for result in group]
 
 
-def regroup(flat: Sequence[Any], like: Results) -> Results:
+def regroup(flat: Sequence[T], like: Sequence[Sequence[object]]) -> list[list[T]]:
     values = iter(flat)
     return [[next(values) for _ in group] for group in like]
 
 
-def by_groups(keys: Sequence[Any], op: Op, operands: Operands, run: Callable[[Any, Any, Operands], Results]) -> Results:
+Key = TypeVar("Key", bound=Hashable)
+
+
+def by_groups(keys: Sequence[Key], operands: OperandsT, run: Callable[[Key, OperandsT], Sequence[T]]) -> list[T]:
     """Run the parts that have equal keys together, and return the results in the parts' order."""
-    results: dict[int, list[Any]] = {}
+    results: dict[int, T] = {}
     for key in dict.fromkeys(keys):
         parts = [i for i, other in enumerate(keys) if other == key]
-        results.update(zip(parts, run(key, *pick(op, operands, parts)), strict=True))
+        results.update(zip(parts, run(key, with_parts(operands, parts)), strict=True))
     return [results[i] for i in range(len(keys))]

@@ -1,7 +1,7 @@
 """The parts of JAX's extension interface that differ between the supported releases."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
 
 import jax
 from jax.extend.core import JaxprEqn, Primitive
@@ -17,6 +17,13 @@ def register_dce_rule(primitive: Primitive, rule: DceRule) -> None:
     partial_eval.dce_rules[primitive] = adapted
 
 
-def flatten_tree(tree: Any) -> tuple[list[Any], Any]:
-    """`jax.tree.flatten`, whose annotation of the structure some releases hide from type checkers."""
+class Structure(Protocol):
+    """A `PyTreeDef`, whose annotations some releases hide from type checkers."""
+
+    def unflatten(self, leaves: Iterable[Any]) -> Any: ...
+
+    def flatten_up_to(self, tree: object) -> list[Any]: ...
+
+
+def flatten_tree(tree: object) -> tuple[list[Any], Structure]:
     return jax.tree.flatten(tree)

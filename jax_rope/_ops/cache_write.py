@@ -1,94 +1,136 @@
-"""The rotation whose k and v streams land in caches. Its rows are always batch, sequence and heads."""
+"""`RotateAndCache`: the rotation, with some of its slices written into caches."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
-import jax
-import jax.numpy as jnp
+from jax import Array
 
 from jax_rope._jax import mesh
-from jax_rope._jax.op import Call, Operands, Results
+from jax_rope._jax.op import Call, Part, Results, ResultTypes, Shape
 from jax_rope._jax.primitive import bind, define, define_jvp
-from jax_rope._ops import reference
-from jax_rope._ops.plan import FIRST_ROW, compute_dtype
-from jax_rope._ops.rotation import Rotate, RotationOp, plain_part, stream_types
-from jax_rope._ops.wire import RotateCall
+from jax_rope._ops import cache_reference
+from jax_rope._ops.plan import FIRST_ROW, INNER, RANK, CacheWrite, RotateOperands, RotatePart, Rotation, compute_dtype
+from jax_rope._ops.rotation import Rotate, RotationOp, output_types
+from jax_rope._ops.wire import RotateCall, Section, window
 
 
 @define("jax_rope_rotate_and_cache")
-@dataclasses.dataclass(frozen=True)
-class RotateAndCache(RotationOp):
-    """As `Rotate`. A part has a buffer for each stream: the cache that takes the place of its result, or None."""
+class RotateAndCache(RotationOp[RotateOperands]):
+    """A part's results are those of its slices that have no cache, and then its buffers."""
 
-    paged: bool = False
-    """Whether an index counts across the caches' first two rows, rather than within a sequence's own."""
-    consecutive: bool = False
-    """Whether an index is that of a sequence's first token."""
-
-    def result_types(self, operands: Operands) -> Results:
+    def result_types(self, operands: RotateOperands) -> ResultTypes:
         return [
-            [
-                aval if cache is None else mesh.type_of(cache).update(weak_type=False)
-                for aval, cache in zip(stream_types(streams, part.arrays), part.buffers, strict=True)
-            ]
-            for streams, part in self.each_part(operands)
+            output_types(operands.shared, plan, inputs)
+            + [mesh.type_of(each).update(weak_type=False) for each in buffers]
+            for inputs, plan, buffers in operands.parts
         ]
 
-    def reference(self, operands: Operands) -> Results:
-        return self._rotate_then_scatter(Rotate.reference, operands)
+    def reference(self, operands: RotateOperands) -> Results:
+        return _rotate_then_scatter(Rotate(self.implementation).reference, operands)
 
-    def composed(self) -> Callable[[Operands], Results]:
+    def composed(self, types: RotateOperands) -> Callable[[RotateOperands], Results]:
         # A shard cannot tell which rows of a split cache it holds, but XLA's scatter can.
-        return partial(self._rotate_then_scatter, bind)
+        return partial(_rotate_then_scatter, partial(bind, Rotate(self.implementation)))
 
-    def _rotate_then_scatter(self, rotate: Callable[[Any, Operands], Results], operands: Operands) -> Results:
-        def widened(part: Any) -> Any:  # A cache of another dtype gets values that were rounded only once.
-            x, converts = (
-                part.arrays,
-                any(c.dtype != part.arrays.dtype for c in jax.tree.leaves(part.buffers)),
-            )
-            return plain_part(x.astype(compute_dtype(x.dtype)) if converts else x, [side.weight for side in part.sides])
-
-        def store(values: Any, side: Any, cache: Any, dtype: Any) -> Any:
-            if cache is None:
-                return values.astype(dtype)
-            rows = side.cache_index
-            if self.consecutive:
-                steps = reference.sequence_index(self.turn, values).astype(rows.dtype)
-                rows = jnp.where((rows < 0) | (rows >= cache.shape[self.turn.seq_axis]), rows, rows + steps)
-            return reference.write_cache(cache, values, rows, side.cache_scale, paged=self.paged)
-
-        rotated = rotate(self.as_op(Rotate), Operands(operands.shared, tuple(map(widened, operands.parts))))
-        return [
-            list(map(partial(store, dtype=part.arrays.dtype), group, part.sides, part.buffers))
-            for group, part in zip(rotated, operands.parts, strict=True)
-        ]
-
-    def fits_shards(self, types: Operands) -> bool:
-        rows = [FIRST_ROW, self.turn.seq_axis] if self.paged else [self.turn.seq_axis]
-        return all(
-            mesh.spec_of(cache) == mesh.spec_of(part.arrays) and not any(mesh.spec_of(cache)[row] for row in rows)
+    def fits_shards(self, types: RotateOperands) -> bool:
+        return super().fits_shards(types) and all(
+            _is_split_like_tokens(types.shared, part.first, write, buffer)
             for part in types.parts
-            for cache in jax.tree.leaves(part.buffers)
+            for write, buffer in _buffers_of(part)
         )
 
-    def call(self, operands: Operands) -> Call:
+    def call(self, operands: RotateOperands) -> Call:
         call = RotateCall()
-        for (streams, part), types in zip(self.each_part(operands), self.result_types(operands), strict=True):
-            source, head = call.arg(part.arrays, self.forms.array), 0
-            for stream, side, cache, aval in zip(streams, part.sides, part.buffers, types, strict=True):
-                if cache is None:
-                    target = call.result(aval, self.forms.stream)
-                else:
-                    target = call.result(aval, self.forms.cache, reusing=call.arg(cache, self.forms.cache))
-                call.stream(stream, source=source, source_head=head, target=target, **side._asdict())
-                head += stream.heads
-        return call.finish(self.turn, operands.shared, paged=self.paged, consecutive=self.consecutive)
+        for part in operands.parts:
+            inputs, plan, _ = part
+            sources = list(map(call.array, inputs, plan.input_forms))
+            targets = [call.result(aval, plan.output_form) for aval in output_types(operands.shared, plan, inputs)]
+            mapped = part.first.ndim - RANK
+            buffers = [
+                call.buffer(buffer, _unbracketed(buffer.shape, mapped, write)) for write, buffer in _buffers_of(part)
+            ]
+            places: list[Section] = []
+            for piece in plan.slices:
+                target = buffers[piece.cache.values] if piece.cache else targets[piece.output]
+                cache = _cache_section(call, piece.cache, buffers) if piece.cache else None
+                places.append(
+                    {"source": window(sources[piece.input], piece), "target": {"buffer": target}, "cache": cache}
+                )
+            call.add_slices(plan, list(map(call.norm, plan.norms)), places)
+        return call.finish(operands.shared)
 
 
-def _refuse_derivative(*_: Any) -> Results:
+def _buffers_of(part: RotatePart) -> Iterator[tuple[CacheWrite, Array]]:
+    """Each buffer, with the first write to it."""
+    writes = [piece.cache for piece in part.parameters.slices if piece.cache]
+    for number, buffer in enumerate(part.buffers):
+        yield next(write for write in writes if number in (write.values, write.scales)), buffer
+
+
+def _unbracketed(shape: Shape, mapped: int, write: CacheWrite) -> Shape:
+    """With a dimension for each letter. Scales may leave out `d`."""
+    sizes = list(shape[:mapped])
+    for dim, size in zip(write.layout, (*shape[mapped:], 1), strict=False):
+        sizes += [2 if letter == "2" else size // len(dim) for letter in dim]
+    return tuple(sizes)
+
+
+def _cache_section(call: RotateCall, write: CacheWrite, buffers: list[int]) -> Section:
+    return {
+        "layout": "".join(write.layout),
+        "member": write.member,
+        "consecutive": write.consecutive,
+        "index": call.parameter(write.index),
+        "layer": call.parameter(write.layer),
+        "fixed_scale": call.parameter(write.fixed_scale),
+        "scales": None if write.scales is None else buffers[write.scales],
+    }
+
+
+def _is_split_like_tokens(rotation: Rotation, x: Array, write: CacheWrite, buffer: Array) -> bool:
+    """Whether each shard of the buffer takes the tokens and heads of that shard of `x`, and no others."""
+    spec, mapped = mesh.spec_of(x), x.ndim - RANK
+    [batch] = set(range(FIRST_ROW, INNER)) - {rotation.sequence_axis, rotation.head_axis}
+    by_dim = {"b": spec[batch], "h": spec[rotation.head_axis], "h2": spec[rotation.head_axis]}
+    wanted = (*spec[:mapped], *map(by_dim.get, write.layout))[: buffer.ndim]
+    return mesh.spec_of(buffer) == wanted and mesh.axes_in(wanted) == mesh.axes_in(spec)
+
+
+def _rotate_then_scatter(rotate: Callable[[RotateOperands], Results], operands: RotateOperands) -> Results:
+    rotated = rotate(operands._replace(parts=tuple(map(_without_caches, operands.parts))))
+    return [_scatter(operands.shared, part, results) for part, results in zip(operands.parts, rotated, strict=True)]
+
+
+def _without_caches(part: RotatePart) -> RotatePart:
+    """Give each slice a result. A cache of another dtype gets values that are still to be rounded."""
+    inputs, plan, buffers = part
+    converts = any(
+        piece.cache and buffers[piece.cache.values].dtype != inputs[piece.input].dtype for piece in plan.slices
+    )
+    slices = tuple(dataclasses.replace(piece, cache=None, output=i) for i, piece in enumerate(plan.slices))
+    inputs = tuple(x.astype(compute_dtype(x.dtype)) if converts else x for x in inputs)
+    return Part(inputs, dataclasses.replace(plan, slices=slices))
+
+
+def _scatter(rotation: Rotation, part: RotatePart, rotated: list[Array]) -> list[Array]:
+    fresh: dict[int, Array] = {}
+    members: list[list[Array]] = [[] for _ in part.buffers]
+    for piece, heads in zip(part.parameters.slices, rotated, strict=True):
+        if piece.cache is None:
+            fresh[piece.output] = heads.astype(part.arrays[piece.input].dtype)
+            continue
+        numbers = (number for number in (piece.cache.values, piece.cache.scales) if number is not None)
+        for number, stored in zip(numbers, cache_reference.stored_form(heads, piece.cache, part.buffers), strict=True):
+            members[number].append(stored)
+    updated = (
+        cache_reference.store(buffer, arrays, write, rotation)
+        for (write, buffer), arrays in zip(_buffers_of(part), members, strict=True)
+    )
+    return [*(fresh[output] for output in sorted(fresh)), *updated]
+
+
+def _refuse_derivative(*_: object) -> Results:
     raise TypeError(
         "apply_rope_and_cache is for inference and cannot be differentiated. To train, use apply_rope_qkv; to hold "
         "its inputs constant, wrap them in jax.lax.stop_gradient."

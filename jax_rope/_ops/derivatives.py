@@ -1,139 +1,245 @@
 """Derivatives of `Rotate`: a `custom_vjp` that runs the backward kernel, reached through a JVP rule.
 
 An outermost `custom_vjp` would forbid forward mode. So `Rotate` has a JVP rule whose tangent is a linear primitive,
-and the transpose of that primitive is the `custom_vjp`'s pullback. Without a norm the linear primitive is `Rotate`
-itself, and with one it is `NormTangent`. Angles and tables are differentiated through the reference.
+and the transpose of that primitive is the `custom_vjp`'s pullback.
+
+- **What is linear.** With no norm, `Rotate` is linear in its inputs, and is its own tangent. With one, the tangent is
+  `NormTangent`, which is linear in the changes of the inputs, weights and biases.
+- **What is saved.** The rotation and the plans, and a part's inputs only if it has a norm.
+- **What is summed.** `Backward` sums a weight's or bias's gradient over tokens, and over the heads that share it.
+  `_sum_to` then sums over whatever else shares it. Only then is it rounded.
+- **Angles and tables** are differentiated through the reference.
 """
 
+import dataclasses
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
-from jax_rope._jax.op import Operands, Part, Results, by_groups
+from jax_rope._jax import mesh
+from jax_rope._jax.op import Op, Operands, Part, Results, ResultTypes, T, by_groups
 from jax_rope._jax.primitive import (
+    Changes,
     bind,
     define,
     define_jvp,
     define_transpose,
     fill_zeros,
+    is_linear,
     reference_jvp,
     reference_transpose,
     zeros_if_type,
 )
-from jax_rope._jax.versions import flatten_tree
-from jax_rope._ops.plan import Angles, has_norm
-from jax_rope._ops.rotation import Backward, Rotate, RotationOp, stream_types
+from jax_rope._ops.backward import Backward, Saved, gradient_shape
+from jax_rope._ops.plan import Inputs, Norm, Plan, RotateOperands, RotatePart, Rotation, compute_dtype
+from jax_rope._ops.rotation import Rotate, output_types
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _rotate(op: Rotate, angles: Angles, parts: tuple[Part, ...]) -> Results:
-    return bind(op, Operands(angles, parts))
+class Variables(NamedTuple):
+    """What the backward kernel gives a part's gradients for."""
+
+    inputs: Inputs
+    norms: tuple[Norm, ...]
+
+    @classmethod
+    def of(cls, part: RotatePart) -> "Variables":
+        return cls(part.arrays, part.parameters.norms)
+
+    def under(self, plan: Plan) -> RotatePart:
+        return Part(self.inputs, dataclasses.replace(plan, norms=self.norms))
 
 
-def _rotate_forward(op: Rotate, angles: Angles, parts: tuple[Part, ...]) -> tuple[Results, Operands]:
-    operands = Operands(angles, parts)
-    saved = [part if has_norm(streams) else part._replace(arrays=None) for streams, part in op.each_part(operands)]
-    return bind(op, operands), Operands(angles, tuple(saved))
-
-
-def _rotate_backward(op: Rotate, saved: Operands, cotangents: Results) -> tuple[None, tuple[Part, ...]]:
-    parts = [Part((tuple(group), part.arrays), part.sides) for group, part in zip(cotangents, saved.parts, strict=True)]
-    results = bind(op.as_op(Backward), Operands(saved.shared, tuple(parts)))
-    pulled = []
-    for part, (x_cotangent, *weight_cotangents) in zip(parts, results, strict=True):
-        weights, tree = flatten_tree(part.sides)
-        pulled.append(Part(x_cotangent, tree.unflatten(map(_sum_like, weight_cotangents, weights))))
-    return None, tuple(pulled)
-
-
-_rotate.defvjp(_rotate_forward, _rotate_backward)
-
-
-def _sum_like(cotangent: Any, weight: Any) -> Any:
-    shared_over = [dim for dim, size in enumerate(weight.shape) if size == 1 != cotangent.shape[dim]]
-    return (cotangent.sum(shared_over, keepdims=True) if shared_over else cotangent).astype(weight.dtype)
-
-
-def _pull_back(op: Rotate, point: Operands, cotangents: Results) -> list[Part | None]:
-    """Return each part's cotangents, or None where its results have none. The forward pass in here is dead code."""
-    live = [i for i, group in enumerate(cotangents) if any(value is not None for value in group)]
-    if not live:
-        return [None] * len(cotangents)
-    parts = jax.tree.map(zeros_if_type, tuple(point.parts[i] for i in live))
-    results, pull = jax.vjp(partial(_rotate, op.select(live), point.shared), parts)
-    (pulled,) = pull(fill_zeros([cotangents[i] for i in live], jax.tree.map(jax.typeof, results)))
-    return [pulled[live.index(i)] if i in live else None for i in range(len(cotangents))]
-
-
-def _nothing(tree: Any) -> Any:
+def _zero(tree: T) -> T:
     return jax.tree.map(lambda _: None, tree)
 
 
-@define("jax_rope_norm_tangent")
-class NormTangent(RotationOp):
-    """The tangent of `Rotate` at a point. A part's arrays and sides are each a pair: the point, and the change.
+# Reverse mode.
 
-    Changes that are zero are None, and so is the point of a part without a norm, which need not be saved.
-    """
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _rotate(op: Rotate, rotation: Rotation, plans: list[Plan], variables: list[Variables]) -> Results:
+    return bind(op, Operands(rotation, tuple(map(Variables.under, variables, plans))))
+
+
+def _forward(
+    op: Rotate, rotation: Rotation, plans: list[Plan], variables: list[Variables]
+) -> tuple[Results, RotateOperands]:
+    parts = tuple(map(Variables.under, variables, plans))
+    saved = tuple(part if part.parameters.norms else part._replace(arrays=()) for part in parts)
+    return bind(op, Operands(rotation, parts)), Operands(rotation, saved)
+
+
+def _backward(op: Rotate, saved: RotateOperands, cotangents: Results) -> tuple[None, None, list[Variables]]:
+    parts = tuple(
+        Part(Saved(tuple(group), part.arrays), part.parameters)
+        for group, part in zip(cotangents, saved.parts, strict=True)
+    )
+    more_sums = any(
+        parameter.shape != gradient_shape(norm, part.first)
+        for part in parts
+        for norm in part.parameters.norms
+        for parameter in jax.tree.leaves(norm)
+    )
+    results = bind(Backward(op.implementation, op.inplace, more_sums), Operands(saved.shared, parts))
+
+    def gathered(plan: Plan, gradients: list[Array]) -> Variables:
+        count = len(plan.input_forms)
+        norms = jax.tree.unflatten(jax.tree.structure(plan.norms), gradients[count:])
+        return Variables(tuple(gradients[:count]), jax.tree.map(_sum_to, norms, plan.norms))
+
+    return None, None, [gathered(part.parameters, group) for part, group in zip(parts, results, strict=True)]
+
+
+_rotate.defvjp(_forward, _backward)
+
+
+def _sum_to(gradient: Array, parameter: Array) -> Array:
+    shared_over = [dim for dim, size in enumerate(parameter.shape) if size == 1 != gradient.shape[dim]]
+    return (gradient.sum(shared_over, keepdims=True) if shared_over else gradient).astype(parameter.dtype)
+
+
+def _pull_back(op: Rotate, point: RotateOperands, cotangents: Changes) -> list[Variables]:
+    """Return each part's cotangents. The forward pass in here is dead code."""
+    pulled = [_zero(Variables.of(part)) for part in point.parts]
+    live = [i for i, group in enumerate(cotangents) if any(value is not None for value in group)]
+    if live:
+        parts = [jax.tree.map(zeros_if_type, point.parts[i]) for i in live]
+        function = partial(_rotate, op, point.shared, [part.parameters for part in parts])
+        results, pull = jax.vjp(function, list(map(Variables.of, parts)))
+        (found,) = pull(fill_zeros([cotangents[i] for i in live], jax.tree.map(jax.typeof, results)))
+        for i, variables in zip(live, found, strict=True):
+            pulled[i] = variables
+    return pulled
+
+
+def _rotate_transpose(op: Rotate, operands: RotateOperands, cotangents: Changes) -> RotateOperands:
+    if any(map(is_linear, jax.tree.leaves(operands.shared))):
+        return reference_transpose(op, operands, cotangents)
+    plans = (_zero(part.parameters) for part in operands.parts)
+    return Operands(_zero(operands.shared), tuple(map(Variables.under, _pull_back(op, operands, cotangents), plans)))
+
+
+# Forward mode.
+
+
+class TangentArrays(NamedTuple):
+    point: Inputs
+    """Empty for a part with no norm, which needs none."""
+    changes: Inputs
+
+
+class TangentParameters(NamedTuple):
+    plan: Plan
+    changes: tuple[Norm, ...]
+
+
+TangentPart = Part[TangentArrays, TangentParameters]
+TangentOperands = Operands[Rotation, TangentArrays, TangentParameters]
+
+
+@define("jax_rope_norm_tangent")
+@dataclasses.dataclass(frozen=True)
+class NormTangent(Op[TangentOperands]):
+    """The tangent of `Rotate` at a point. Changes that are zero are None."""
 
     has_kernel = False
+    rotate: Rotate
 
-    def result_types(self, operands: Operands) -> Results:
-        return [stream_types(streams, part.first) for streams, part in self.each_part(operands)]
+    def head_axis(self, operands: TangentOperands) -> int:
+        return operands.shared.head_axis
 
-    def reference(self, operands: Operands) -> Results:
-        changes = tuple(Part(part.arrays[1], part.sides[1]) for part in operands.parts)
-        return reference_jvp(self.as_op(Rotate), _point(operands), Operands(_nothing(operands.shared), changes))
+    def whole_axis(self, operands: TangentOperands) -> int | None:
+        return self.rotate.whole_axis(_point(operands))
+
+    def result_types(self, operands: TangentOperands) -> ResultTypes:
+        return [output_types(operands.shared, part.parameters, part.arrays) for part in _point(operands).parts]
+
+    def reference(self, operands: TangentOperands) -> Results:
+        def changes(part: TangentPart) -> RotatePart:
+            norms = _for_changes(_spread, part.parameters.changes, part.parameters.plan.norms)
+            return Variables(part.arrays.changes, norms).under(_zero(part.parameters.plan))
+
+        tangents = Operands(_zero(operands.shared), tuple(map(changes, operands.parts)))
+        return reference_jvp(self.rotate, _spread_point(operands), tangents)
 
 
-def _point(operands: Operands) -> Operands:
-    return Operands(operands.shared, tuple(Part(part.first, part.sides[0]) for part in operands.parts))
+def _point(operands: TangentOperands) -> RotateOperands:
+    parts = (Part(part.arrays.point or part.arrays.changes, part.parameters.plan) for part in operands.parts)
+    return Operands(operands.shared, tuple(parts))
 
 
-def _rotate_jvp(op: Rotate, primals: Operands, tangents: Operands) -> Results:
-    def part_tangents(moving: bool, op: Rotate, both: Operands) -> Results:
+def _spread(parameter: Array, other: Array) -> Array:
+    """Under `vmap`, a weight may be mapped and its change not, or the reverse. They must meet in one shape."""
+    if parameter.shape == other.shape:
+        return parameter
+    return jnp.broadcast_to(
+        parameter.astype(compute_dtype(parameter.dtype)), jnp.broadcast_shapes(parameter.shape, other.shape)
+    )
+
+
+def _for_changes(function: Callable[[Array, Array], Array], changes: T, others: T) -> T:
+    """Map over the changes that are not zero, each with the same leaf of `others`."""
+
+    def apply(change: Array | None, other: Array) -> Array | None:
+        return None if change is None else function(change, other)
+
+    return jax.tree.map(apply, changes, others, is_leaf=lambda leaf: leaf is None)
+
+
+def _spread_point(operands: TangentOperands) -> RotateOperands:
+    def spread(parameter: Array, change: Array | None) -> Array:
+        return parameter if change is None else _spread(parameter, change)
+
+    point = _point(operands)
+    parts = (
+        Variables(inputs, jax.tree.map(spread, plan.norms, part.parameters.changes)).under(plan)
+        for (inputs, plan, _), part in zip(point.parts, operands.parts, strict=True)
+    )
+    return point._replace(parts=tuple(parts))
+
+
+def _norm_tangent_transpose(op: NormTangent, operands: TangentOperands, cotangents: Changes) -> TangentOperands:
+    def fitted(change: Array, gradient: Array | None) -> Array | None:
+        return None if gradient is None else _sum_to(gradient, change)
+
+    def placed(part: TangentPart, found: Variables) -> TangentPart:
+        inputs, norms = _for_changes(fitted, Variables(part.arrays.changes, part.parameters.changes), found)
+        return Part(
+            TangentArrays(_zero(part.arrays.point), inputs), TangentParameters(_zero(part.parameters.plan), norms)
+        )
+
+    pulled = _pull_back(op.rotate, _spread_point(operands), cotangents)
+    return Operands(_zero(operands.shared), tuple(map(placed, operands.parts, pulled)))
+
+
+def _rotate_jvp(op: Rotate, primals: RotateOperands, tangents: RotateOperands) -> Changes:
+    def paired(part: RotatePart, change: RotatePart) -> TangentPart:
+        parameters = TangentParameters(part.parameters, change.parameters.norms)
+        if part.parameters.norms:
+            return Part(TangentArrays(part.arrays, change.arrays), parameters)
+        if not jax.tree.leaves(change.arrays):
+            return Part(TangentArrays((), change.arrays), parameters)
+        [changes] = fill_zeros([change.arrays], [list(map(mesh.type_of, part.arrays))])
+        return Part(TangentArrays((), tuple(changes)), parameters)
+
+    def through_variables(moving: bool, operands: TangentOperands) -> Changes:
         if not moving:
-            return [[None] * len(streams) for streams in op.streams]
-        if not any(map(has_norm, op.streams)):
-            return bind(op, Operands(both.shared, tuple(Part(part.arrays[1], part.sides[0]) for part in both.parts)))
-        return bind(op.as_op(NormTangent), both)
+            return [[None] * len(part.parameters.plan.outputs) for part in operands.parts]
+        if any(part.parameters.plan.norms for part in operands.parts):
+            return bind(NormTangent(op.implementation, op), operands)
+        return bind(op, _point(operands))
 
-    pairs = [
-        Part((part.arrays if has_norm(streams) else None, change.arrays), (part.sides, change.sides))
-        for (streams, part), change in zip(op.each_part(primals), tangents.parts, strict=True)
-    ]
-    moving = [bool(jax.tree.leaves(change)) for change in tangents.parts]
-    results = by_groups(moving, op, Operands(primals.shared, tuple(pairs)), part_tangents)
+    moving = [bool(jax.tree.leaves(Variables.of(change))) for change in tangents.parts]
+    pairs = Operands(primals.shared, tuple(map(paired, primals.parts, tangents.parts)))
+    results = by_groups(moving, pairs, through_variables)
     if not jax.tree.leaves(tangents.shared):
         return results
-    through_angles = reference_jvp(op, primals, Operands(tangents.shared, _nothing(primals.parts)))
+    through_angles = reference_jvp(op, primals, Operands(tangents.shared, _zero(primals.parts)))
     return jax.tree.map(lambda a, b: a if b is None else jnp.add(a, b), through_angles, results)
-
-
-def _rotate_transpose(op: Rotate, operands: Operands, cotangents: Results) -> Operands:
-    if any(isinstance(leaf, jax.core.ShapedArray) for leaf in jax.tree.leaves(operands.shared)):
-        return reference_transpose(op, operands, cotangents)
-    pulled = _pull_back(op, operands, cotangents)
-    parts = [found or _nothing(part) for found, part in zip(pulled, operands.parts, strict=True)]
-    return Operands(_nothing(operands.shared), tuple(parts))
-
-
-def _norm_tangent_transpose(op: NormTangent, operands: Operands, cotangents: Results) -> Operands:
-    def place(found: Part | None, part: Part) -> Part:
-        if found is None:
-            return _nothing(part)
-        changes = Part(part.arrays[1], part.sides[1])
-        kept = jax.tree.map(lambda given, new: None if given is None else new, changes, found, is_leaf=_is_none)
-        return Part((None, kept.arrays), (_nothing(part.sides[0]), kept.sides))
-
-    pulled = _pull_back(op.as_op(Rotate), _point(operands), cotangents)
-    return Operands(_nothing(operands.shared), tuple(map(place, pulled, operands.parts)))
-
-
-def _is_none(value: Any) -> bool:
-    return value is None
 
 
 define_jvp(Rotate, _rotate_jvp)

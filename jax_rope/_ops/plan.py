@@ -1,6 +1,8 @@
-"""The one description that every rotation is reduced to.
+"""The one description that every rotation is reduced to: a `Rotation` that all arrays share, and a `Plan` for each part.
 
-After any `vmap` dimensions, every operand has six: `[A, *rows, I, last]`.
+They are pytrees whose leaves are the operands, so a new operand or option is a new field here.
+
+After any `vmap` dimensions, every operand but a cache has six: `[A, *rows, I, last]`.
 
 - A is the position axis. It has size 1 in all but positions and tables.
 - The three rows are batch, sequence and heads in the caller's order, so no layout needs a transpose.
@@ -9,79 +11,153 @@ After any `vmap` dimensions, every operand has six: `[A, *rows, I, last]`.
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, Literal, TypeVar, dataclass_transform
 
+import jax
 import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from jax_rope._jax.op import Operands, Part
+
+T = TypeVar("T")
 
 RANK = 6
 POSITION_AXIS = -6
 FIRST_ROW = -5
+INNER = -2
+
+Form = tuple[tuple[int, ...], ...]
+"""How a caller's array is shaped: for each of its dimensions, the canonical ones that it spans."""
+SpanEnd = Literal["front", "back"]
 
 
-class Angles(NamedTuple):
-    """Either positions and frequencies, or tables and perhaps the positions to read them at."""
+def static(*, default: Any = dataclasses.MISSING) -> Any:
+    """Marks a field that is known at compile time, and so is no leaf."""
+    return dataclasses.field(default=default, metadata={"static": True})
 
-    positions: Any = None
+
+@dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(static,))
+def pytree(cls: type[T]) -> type[T]:
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, kw_only=True)(cls))
+
+
+@pytree
+class Rotation:
+    """Which channels pair up, and their angles: from positions and frequencies, or from tables."""
+
+    positions: Array | None = None
     """None means the index along the sequence."""
-    offset: Any = None
-    frequencies: Any = None
-    cos: Any = None
-    sin: Any = None
+    offset: Array | None = None
+    frequencies: Array | None = None
+    cos: Array | None = None
+    sin: Array | None = None
+
+    dim: int = static()
+    pair_distance: int = static()
+    """From a channel to its partner: dim / 2, less with blocks, and 1 when interleaved."""
+    sequence_axis: int = static()
+    head_axis: int = static()
+    axes: tuple[int, ...] | None = static(default=None)
+    scale: float = static(default=1.0)
+    transposed: bool = static(default=False)
+    per_channel: bool = static(default=False)
+    lookup: bool = static(default=False)
+    """Whether the tables have rows, to be read at the positions."""
+    table_form: Form | None = static(default=None)
+
+    @property
+    def counts_tokens(self) -> bool:
+        """Whether the index along the sequence stands in for positions."""
+        return self.positions is None and (self.lookup or self.frequencies is not None)
 
 
-@dataclasses.dataclass(frozen=True)
-class Turn:
-    """Which channels pair up, and how `Angles` are read."""
+@pytree
+class Norm:
+    weight: Array | None = None
+    bias: Array | None = None
 
-    dim: int
-    half: int
-    """The distance from a channel to its partner: dim / 2, less with blocks, and 1 when interleaved."""
-    back: bool
-    axes: tuple[int, ...] | None
-    scale: float
-    seq_axis: int
-    head_axis: int
-    transposed: bool = False
-    per_channel: bool = False
-    lookup: bool = False
-
-    def start(self, width: int) -> int:
-        return width - self.dim if self.back else 0
+    eps: float = static()
+    weight_offset: float = static()
+    centered: bool = static()
+    all_heads: bool = static()
+    after_rope: bool = static()
+    width: int | None = static(default=None)
+    """If it covers only the channels before the span, how many they are."""
 
 
-class Norm(NamedTuple):
-    eps: float
-    weight_offset: float
+@pytree
+class CacheWrite:
+    index: Array
+    layer: Array | None
+    fixed_scale: Array | None
+
+    layout: tuple[str, ...] = static()
+    """The cache's dimensions after those of `vmap`, such as `("p", "s", "h2", "d")`."""
+    consecutive: bool = static()
+    """Whether the index is that of a sequence's first token."""
+    values: int = static()
+    """Which of the part's buffers the cache is."""
+    scales: int | None = static()
+    """Which of them takes a scale for each head, if one does."""
+    member: int = static(default=0)
+    """The index along `2`."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Stream:
-    """A run of heads that becomes one result. An array is one stream, and a packed projection is three."""
+@pytree
+class HeadSlice:
+    """A run of one input's inner heads, and what is done to them. A packed projection has one for each of q, k and v."""
 
-    heads: int = 1
-    turns: bool = True
-    norm: Norm | None = None
+    multiplier: Array | None = None
+    moments: Array | None = None
+    """Those of a norm over all heads, worked out beforehand where a mesh may split them."""
+    cache: CacheWrite | None = None
+
+    input: int = static(default=0)
+    output: int = static(default=0)
+    """Slices that have the same one are joined along the sequence. It means nothing beside a cache."""
+    heads: int = static(default=1)
+    first_head: int = static(default=0)
+    head_step: int = static(default=1)
+    channels: tuple[int, int] | None = static(default=None)
+    """The first and the end, if it takes only some of each head's."""
+    span: SpanEnd | None = static(default=None)
+    """Where the channels that turn are, if any do."""
+    norm: int | None = static(default=None)
+    """Which of the plan's. Slices that share one add to the same gradients."""
+    constant_multiplier: float = static(default=1.0)
 
 
-Form = tuple[int, ...]
-"""How a caller's array is shaped: for each of its dimensions, how many canonical ones it spans."""
+@pytree
+class Plan:
+    """How a part's inputs become its results."""
+
+    slices: tuple[HeadSlice, ...]
+    norms: tuple[Norm, ...] = ()
+
+    input_forms: tuple[Form, ...] = static()
+    output_form: Form = static()
+    lengths: tuple[int, ...] | None = static(default=None)
+    """Where inputs are joined along the sequence, the length of each."""
+
+    def norm_of(self, piece: HeadSlice) -> Norm | None:
+        return None if piece.norm is None else self.norms[piece.norm]
+
+    def slices_from(self, number: int) -> list[HeadSlice]:
+        return [piece for piece in self.slices if piece.input == number]
+
+    @property
+    def outputs(self) -> list[list[HeadSlice]]:
+        """For each result that is no cache, the slices that fill it."""
+        fresh = [piece for piece in self.slices if piece.cache is None]
+        numbers = sorted({piece.output for piece in fresh})
+        return [[piece for piece in fresh if piece.output == number] for number in numbers]
 
 
-class Forms(NamedTuple):
-    array: Form
-    stream: Form
-    cache: Form = ()
+Inputs = tuple[Array, ...]
+RotatePart = Part[Inputs, Plan]
+RotateOperands = Operands[Rotation, Inputs, Plan]
 
 
-class StreamSides(NamedTuple):
-    weight: Any = None
-    cache_index: Any = None
-    cache_scale: Any = None
-
-
-def compute_dtype(dtype: Any) -> np.dtype:
+def compute_dtype(dtype: DTypeLike) -> np.dtype:
     return np.dtype(np.float64 if dtype == np.float64 else np.float32)
-
-
-def has_norm(streams: tuple[Stream, ...]) -> bool:
-    return any(stream.norm for stream in streams)

@@ -1,7 +1,6 @@
 """Positions of packed sequences and of vision grids, as operations. Each has one part, of arrays alone."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,30 +8,32 @@ import numpy as np
 from jax import Array
 
 from jax_rope._jax import mesh
-from jax_rope._jax.op import TRAILING, Call, Op, Operands, Results
+from jax_rope._jax.op import TRAILING, Call, Op, Operands, Results, ResultTypes
 from jax_rope._jax.primitive import define
+
+PositionOperands = Operands[None, tuple[Array, Array | None], None]
 
 
 @dataclasses.dataclass(frozen=True)
-class _PositionOp(Op):
-    tokens: Any
+class _PositionOp(Op[PositionOperands]):
+    tokens: int
 
-    def result_types(self, operands: Operands) -> Results:
+    def result_types(self, operands: PositionOperands) -> ResultTypes:
         like, extra = operands.parts[0].arrays
         shape, dtype = self._result(extra)
         return [[mesh.retyped(like, (*like.shape[:-TRAILING], *shape), dtype)]]
 
-    def reference(self, operands: Operands) -> Results:
+    def reference(self, operands: PositionOperands) -> Results:
         function = self._compute
         for _ in operands.parts[0].first.shape[:-TRAILING]:
             function = jax.vmap(function)
         return [[function(*operands.parts[0].arrays)]]
 
-    def _call(self, target: str, operands: Operands, **attributes: Any) -> Call:
+    def _call(self, target: str, operands: PositionOperands, **attributes: np.int64) -> Call:
         [[aval]] = self.result_types(operands)
         return Call(target, jax.tree.leaves(operands), [jax.ShapeDtypeStruct(aval.shape, aval.dtype)], attributes)
 
-    def _result(self, extra: Any) -> tuple[tuple[Any, Any], Any]:
+    def _result(self, extra: Array | None) -> tuple[tuple[int, int], np.dtype]:
         raise NotImplementedError
 
     def _compute(self, sizes: Array, extra: Array | None) -> Array:
@@ -50,7 +51,7 @@ class _PositionOp(Op):
 class PackedPositions(_PositionOp):
     """From `cu_seqlens` `[1, N + 1]` and optional offsets `[1, N]` to positions `[1, T]`."""
 
-    def _result(self, extra: Any) -> tuple[tuple[Any, Any], Any]:
+    def _result(self, extra: Array | None) -> tuple[tuple[int, int], np.dtype]:
         return (1, self.tokens), np.dtype(np.int32)
 
     def _compute(self, sizes: Array, extra: Array | None) -> Array:
@@ -62,7 +63,7 @@ class PackedPositions(_PositionOp):
         offset = 0 if extra is None else jnp.take(extra[0], sequence, mode="clip")
         return jnp.where((sequence < bounds.shape[0] - 1) & (token >= start), token - start + offset, 0)[None]
 
-    def call(self, operands: Operands) -> Call:
+    def call(self, operands: PositionOperands) -> Call:
         return self._call("packed_positions", operands)
 
 
@@ -73,7 +74,7 @@ class GridPositions(_PositionOp):
 
     merge: int
 
-    def _result(self, extra: Any) -> tuple[tuple[Any, Any], Any]:
+    def _result(self, extra: Array | None) -> tuple[tuple[int, int], np.dtype]:
         if extra is None:
             return (2, self.tokens), np.dtype(np.int32)
         return (self.tokens, 2 * extra.shape[-1]), np.dtype(np.float32)
@@ -101,5 +102,5 @@ class GridPositions(_PositionOp):
         block_row, block_column = jnp.divmod(block, jnp.maximum(width[grid] // merge, 1))
         return jnp.stack([block_row * merge + inside // merge, block_column * merge + inside % merge])
 
-    def call(self, operands: Operands) -> Call:
+    def call(self, operands: PositionOperands) -> Call:
         return self._call("grid_positions", operands, merge=np.int64(self.merge))

@@ -1,112 +1,162 @@
-"""The rotation, the norm and the cache write in plain `jax.numpy`, on canonical operands."""
+"""The norm and the rotation in plain `jax.numpy`, on canonical operands."""
 
+import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jax_rope._base.trig import exact_cos_sin
 from jax_rope._ops.lookup import read_rows
-from jax_rope._ops.plan import FIRST_ROW, POSITION_AXIS, Angles, Stream, StreamSides, Turn, compute_dtype
+from jax_rope._ops.plan import INNER, POSITION_AXIS, HeadSlice, Norm, Plan, Rotation, compute_dtype
+
+CosSin = tuple[Array, Array]
 
 
-def sequence_index(turn: Turn, like: Any) -> Array:
+def sequence_index(rotation: Rotation, like: Array) -> Array:
     shape = [1] * like.ndim
-    shape[turn.seq_axis] = like.shape[turn.seq_axis]
-    return lax.broadcasted_iota(np.int32, shape, like.ndim + turn.seq_axis)
+    shape[rotation.sequence_axis] = like.shape[rotation.sequence_axis]
+    return lax.broadcasted_iota(np.int32, shape, like.ndim + rotation.sequence_axis)
 
 
-def rows_for_tokens(turn: Turn, angles: Angles, like: Any) -> Angles:
-    """Return tables with one row for each token."""
-    if not turn.lookup:
-        return angles
+def looked_up(rotation: Rotation, like: Array) -> Rotation:
+    """Return the rotation with tables that have one row for each token."""
+    if not rotation.lookup:
+        return rotation
+    # Slicing the first rows would spread a sharded sequence over the whole table, and exchange rows.
+    positions = sequence_index(rotation, like) if rotation.positions is None else rotation.positions
+    cos, sin = (
+        read_rows(table, positions, rotation.offset, rotation.sequence_axis)
+        for table in (rotation.cos, rotation.sin)
+        if table is not None
+    )
+    return dataclasses.replace(rotation, positions=None, offset=None, cos=cos, sin=sin, lookup=False)
 
-    def rows(table: Array) -> Array:
-        # Slicing the first rows would spread a sharded sequence over the whole table, and exchange rows.
-        positions = sequence_index(turn, like) if angles.positions is None else angles.positions
-        return read_rows(table, positions, turn.seq_axis)
 
-    return Angles(cos=rows(angles.cos), sin=rows(angles.sin))
-
-
-def split_and_rotate(
-    turn: Turn, streams: Sequence[Stream], angles: Angles, x: Array, sides: Sequence[StreamSides]
-) -> list[Array]:
-    tables = _cos_sin(turn, angles, x) if turn.dim else None
-    pieces = lax.split(x, [stream.heads for stream in streams], x.ndim - 2)
+def transform(rotation: Rotation, plan: Plan, x: Array) -> list[Array]:
+    """Return a result for each slice, all of which are from `x`."""
+    angles = _cos_sin(rotation, x) if rotation.dim and any(piece.span for piece in plan.slices) else None
     results = []
-    for stream, side, piece in zip(streams, sides, pieces, strict=True):
-        heads = _normalise(stream, piece, side.weight)
-        results.append(_rotate(turn, heads, *tables, x.dtype) if tables and stream.turns else heads.astype(x.dtype))
+    for piece, heads in zip(plan.slices, split_heads(x, plan.slices), strict=True):
+        norm, multiplier = plan.norm_of(piece), _multiplier(piece, x.dtype)
+        if norm or multiplier is not None:  # Otherwise the channels outside the span keep their bits.
+            heads = heads.astype(compute_dtype(x.dtype))
+        if norm and not norm.after_rope:
+            heads = _normalise(rotation, norm, heads)
+        heads = _rotate(rotation, piece, heads, angles)
+        if norm and norm.after_rope:
+            heads = _normalise(rotation, norm, heads)
+        results.append((heads if multiplier is None else heads * multiplier).astype(x.dtype))
     return results
 
 
-def _by_column(turn: Turn, array: Array) -> Array:
+def split_heads(x: Array, slices: Sequence[HeadSlice]) -> list[Array]:
+    if slices[0].channels:
+        return [x[..., slice(*piece.channels or ())] for piece in slices]
+    # Unlike those of slices, a split's gradients are joined rather than added, so they too keep their bits.
+    runs = sorted(
+        (piece for piece in slices if piece.first_head % piece.head_step == 0), key=lambda run: run.first_head
+    )
+    found = {}
+    for run, heads in zip(runs, lax.split(x, [run.heads * run.head_step for run in runs], x.ndim + INNER), strict=True):
+        alternating = heads.reshape(*heads.shape[:INNER], run.heads, run.head_step, heads.shape[-1])
+        members = jnp.unstack(alternating, axis=INNER) if run.head_step > 1 else [heads]
+        found.update(enumerate(members, run.first_head))
+    return [found[piece.first_head] for piece in slices]
+
+
+def moments(rotation: Rotation, piece: HeadSlice, norm: Norm, heads: Array, cotangent: Array | None) -> Array:
+    """Stack the `Moments` of `lib/math/norm_math.h`. The backward pass gives the cotangent of the slice's result."""
+    dtype = compute_dtype(heads.dtype)
+    angles = _cos_sin(rotation, heads) if rotation.dim and piece.span else None
+    d = heads.astype(dtype)
+    d = _rotate(rotation, piece, d, angles) if norm.after_rope else d
+
+    def mean(values: Array) -> Array:
+        return _mean(rotation, norm, values)
+
+    zero = jnp.zeros_like(mean(d))
+    pivot = mean(d) if norm.centered else zero
+    d -= pivot
+    forward = [pivot, mean(d) if norm.centered else zero, mean(d * d)]
+    if cotangent is None:
+        return jnp.concatenate([*forward, zero, zero], -1)
+    g, multiplier = cotangent.astype(dtype), _multiplier(piece, dtype)
+    g = g if multiplier is None else g * multiplier
+    g = g if norm.after_rope else _rotate(transposed(rotation), piece, g, angles)
+    g = _times_weight(norm, g)
+    return jnp.concatenate([*forward, mean(g) if norm.centered else zero, mean(g * d)], -1)
+
+
+def transposed(rotation: Rotation) -> Rotation:
+    return dataclasses.replace(rotation, transposed=not rotation.transposed)
+
+
+def _multiplier(piece: HeadSlice, dtype: DTypeLike) -> Array | float | None:
+    if piece.multiplier is not None:
+        return piece.multiplier.astype(compute_dtype(dtype)) * piece.constant_multiplier
+    return None if piece.constant_multiplier == 1 else piece.constant_multiplier
+
+
+def _by_column(rotation: Rotation, array: Array) -> Array:
     """Give each column the entry of its own position axis."""
-    if turn.axes is None or array.shape[POSITION_AXIS] == 1:
+    if rotation.axes is None or array.shape[POSITION_AXIS] == 1:
         return array
-    axes = np.reshape(turn.axes, (1,) * (array.ndim - 1) + (-1,))
+    axes = np.reshape(rotation.axes, (1,) * (array.ndim - 1) + (-1,))
     chosen, *others = jnp.split(array, array.shape[POSITION_AXIS], POSITION_AXIS)
     for axis, other in enumerate(others, 1):
         chosen = jnp.where(axes == axis, other, chosen)
     return chosen
 
 
-def _cos_sin(turn: Turn, angles: Angles, x: Array) -> tuple[Array, Array]:
-    dtype = compute_dtype(x.dtype)
-    if angles.frequencies is None:
-        angles = rows_for_tokens(turn, angles, x)
-        cos, sin = _by_column(turn, angles.cos), _by_column(turn, angles.sin)
+def _cos_sin(rotation: Rotation, x: Array) -> CosSin:
+    dtype, frequencies, positions = compute_dtype(x.dtype), rotation.frequencies, rotation.positions
+    if frequencies is None:
+        by_token = looked_up(rotation, x)
+        cos, sin = (_by_column(rotation, table) for table in (by_token.cos, by_token.sin) if table is not None)
     else:
-        positions = sequence_index(turn, x) if angles.positions is None else _by_column(turn, angles.positions)
-        frequencies = angles.frequencies.astype(dtype) if dtype == np.float64 else angles.frequencies
-        shape = (*x.shape[:-2], *frequencies.shape[-2:])
-        cos, sin = exact_cos_sin(positions, frequencies, angles.offset, shape)
-    return cos.astype(dtype) * turn.scale, sin.astype(dtype) * turn.scale
+        positions = sequence_index(rotation, x) if positions is None else _by_column(rotation, positions)
+        frequencies = frequencies.astype(dtype) if dtype == np.float64 else frequencies
+        cos, sin = exact_cos_sin(positions, frequencies, rotation.offset, (*x.shape[:-2], *frequencies.shape[-2:]))
+    return cos.astype(dtype) * rotation.scale, sin.astype(dtype) * rotation.scale
 
 
-def _normalise(stream: Stream, heads: Array, weight: Array | None) -> Array:
-    if stream.norm is None:
+def _mean(rotation: Rotation, norm: Norm, values: Array) -> Array:
+    return jnp.mean(values, (rotation.head_axis, INNER, -1) if norm.all_heads else -1, keepdims=True)
+
+
+def _times_weight(norm: Norm, values: Array) -> Array:
+    return values if norm.weight is None else values * (norm.weight.astype(values.dtype) + norm.weight_offset)
+
+
+def _normalise(rotation: Rotation, norm: Norm, heads: Array) -> Array:
+    if norm.width is not None:
+        covered = _normalise(rotation, dataclasses.replace(norm, width=None), heads[..., : norm.width])
+        return jnp.concatenate([covered, heads[..., norm.width :]], -1)
+    if norm.centered:  # The second step takes off what rounding left of a large mean.
+        heads -= lax.stop_gradient(_mean(rotation, norm, heads))
+        heads -= _mean(rotation, norm, heads)
+    heads = _times_weight(norm, heads * lax.rsqrt(_mean(rotation, norm, heads * heads) + norm.eps))
+    return heads if norm.bias is None else heads + norm.bias.astype(heads.dtype)
+
+
+def _rotate(rotation: Rotation, piece: HeadSlice, heads: Array, angles: CosSin | None) -> Array:
+    """The result keeps the dtype of `heads`."""
+    if angles is None or piece.span is None:
         return heads
-    heads = heads.astype(compute_dtype(heads.dtype))
-    heads = heads * lax.rsqrt(jnp.mean(heads * heads, -1, keepdims=True) + stream.norm.eps)
-    return heads if weight is None else heads * (weight.astype(heads.dtype) + stream.norm.weight_offset)
+    dim, distance, width = rotation.dim, rotation.pair_distance, heads.shape[-1]
 
-
-def _rotate(turn: Turn, heads: Array, cos: Array, sin: Array, dtype: Any) -> Array:
     def partners(array: Array, count: int) -> list[Array]:
-        blocks = array.reshape(*array.shape[:-1], turn.dim // (2 * turn.half), count, turn.half)
-        members = jnp.unstack(blocks, axis=-2)
+        members = jnp.unstack(array.reshape(*array.shape[:-1], dim // (2 * distance), count, distance), axis=-2)
         return [members[0], members[-1]]
 
-    start = turn.start(heads.shape[-1])
-    # Unlike those of slices, a split's gradients are joined rather than added, so they too keep their bits.
-    before, span, after = lax.split(heads, [start, turn.dim, heads.shape[-1] - start - turn.dim], heads.ndim - 1)
-    a, b = partners(span.astype(cos.dtype), 2)
-    (cos_a, cos_b), (sin_a, sin_b) = (partners(table, 2 if turn.per_channel else 1) for table in (cos, sin))
-    if turn.transposed:
+    start = width - dim if piece.span == "back" else 0
+    before, span, after = lax.split(heads, [start, dim, width - start - dim], heads.ndim - 1)
+    a, b = partners(span.astype(angles[0].dtype), 2)
+    (cos_a, cos_b), (sin_a, sin_b) = (partners(table, 2 if rotation.per_channel else 1) for table in angles)
+    if rotation.transposed:
         sin_a, sin_b = -sin_b, -sin_a
-    span = jnp.stack([a * cos_a - b * sin_a, b * cos_b + a * sin_b], -2).reshape(*heads.shape[:-1], turn.dim)
-    pieces = before, span, after
-    return jnp.concatenate([piece.astype(dtype) for piece in pieces if piece.shape[-1] != 0], -1)
-
-
-def write_cache(cache: Array, values: Array, rows: Array, scale: Array | None, *, paged: bool) -> Array:
-    """Store `values` at `rows`, one for each token. The rows of both are batch, sequence and heads."""
-    if cache.dtype == jnp.float8_e4m3fn:
-        limit = float(jnp.finfo(cache.dtype).max)
-        values = jnp.clip(values if scale is None else values / scale.astype(values.dtype), -limit, limit)
-
-    def write(cache: Array, values: Array, rows: Array) -> Array:
-        flat = cache.reshape(cache.shape[0] * cache.shape[1], *cache.shape[2:]) if paged else cache
-        rows = jnp.where((rows < 0) | (rows >= flat.shape[0]), flat.shape[0], rows.astype(np.int32))
-        return flat.at[rows].set(values, mode="drop").reshape(cache.shape)
-
-    for _ in range(cache.ndim + FIRST_ROW + (0 if paged else 1)):
-        write = jax.vmap(write)
-    if 0 in cache.shape:
-        return cache
-    return write(cache, values.astype(cache.dtype), jnp.broadcast_to(rows[..., 0, 0, 0], values.shape[:-3]))
+    span = jnp.stack([a * cos_a - b * sin_a, b * cos_b + a * sin_b], -2).reshape(*heads.shape[:-1], dim)
+    return jnp.concatenate([run.astype(heads.dtype) for run in (before, span, after) if run.shape[-1] != 0], -1)

@@ -1,99 +1,161 @@
-"""Spells a rotation as the buffers and attributes of the `rotate` handler. `lib/rotate_call.h` reads them."""
+"""Spells a rotation as the buffers and attributes of the `rotate` handler. `lib/ffi/rotate_spec.h` has the same names."""
 
 import dataclasses
-import itertools
 import math
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import ShapedArray
 
-from jax_rope._jax.op import Call
-from jax_rope._ops.plan import FIRST_ROW, RANK, Angles, Form, Norm, Stream, Turn
+from jax_rope._jax.op import Call, Passage, Shape
+from jax_rope._ops.plan import FIRST_ROW, INNER, RANK, Form, HeadSlice, Norm, Plan, Rotation
 
-_ABSENT = -1
+Attribute = bool | int | float | str | np.ndarray | Mapping[str, "Attribute"] | list["Section"] | None
+Section = dict[str, Attribute]
 
 
-def _outer_shape(shape: tuple[Any, ...], form: Form | None) -> tuple[Any, ...]:
+def passage(shape: Shape, form: Form | None) -> Passage:
     if form is None:  # Dimensions of size 1 are what makes XLA copy an operand that it only reads.
-        return tuple(size for size in shape if size != 1)
-    sizes = iter(shape[-RANK:])
-    return (*shape[:-RANK], *(math.prod(itertools.islice(sizes, count)) for count in form))
+        return Passage(tuple(size for size in shape if size != 1))
+    mapped = len(shape) - RANK
+    order = (*range(mapped), *(mapped + dim for dims in form for dim in dims))
+    sizes = (math.prod(shape[mapped + dim] for dim in dims) for dims in form)
+    return Passage((*shape[:mapped], *sizes), () if list(order) == sorted(order) else order)
+
+
+def window(buffer: int, piece: HeadSlice) -> Section:
+    """Where a slice lies in its input, or in the input's cotangent."""
+    first_channel = piece.channels and piece.channels[0]
+    return {
+        "buffer": buffer,
+        "first_head": piece.first_head,
+        "head_step": piece.head_step,
+        "first_channel": first_channel,
+    }
 
 
 @dataclasses.dataclass
 class RotateCall:
-    """Collects a call. The first buffer added must have every leading dimension in full."""
+    """Collects a call. The first operand added must have every leading dimension in full."""
 
     args: list[Array] = dataclasses.field(default_factory=list)
     results: list[jax.ShapeDtypeStruct] = dataclasses.field(default_factory=list)
-    arg_shapes: list[tuple[Any, ...]] = dataclasses.field(default_factory=list)
-    result_shapes: list[tuple[Any, ...]] = dataclasses.field(default_factory=list)
+    arg_passages: list[Passage] = dataclasses.field(default_factory=list)
+    result_passages: list[Passage] = dataclasses.field(default_factory=list)
     aliases: dict[int, int] = dataclasses.field(default_factory=dict)
     sums: list[int] = dataclasses.field(default_factory=list)
-    scratch: list[int] = dataclasses.field(default_factory=list)
-    streams: list[int] = dataclasses.field(default_factory=list)
-    norms: list[float] = dataclasses.field(default_factory=list)
+    slices: list[Section] = dataclasses.field(default_factory=list)
+    totals: list[tuple[int, int]] = dataclasses.field(default_factory=list)
+    updated: list[int] = dataclasses.field(default_factory=list)
 
-    def arg(self, array: Any, form: Form | None = None) -> int:
-        if array is None:
-            return _ABSENT
+    def array(self, array: Array, form: Form | None) -> int:
         self.args.append(array)
-        self.arg_shapes.append(_outer_shape(array.shape, form))
+        self.arg_passages.append(passage(array.shape, form))
         return len(self.args) - 1
 
-    def result(self, like: Any, form: Form | None = None, *, reusing: int | None = None) -> int:
+    def parameter(self, array: Array | None, form: Form | None = None) -> int | None:
+        return None if array is None else self.array(array, form)
+
+    def result(self, like: ShapedArray | Array, form: Form | None, *, reusing: int | None = None) -> int:
         self.results.append(jax.ShapeDtypeStruct(like.shape, like.dtype))
-        self.result_shapes.append(_outer_shape(like.shape, form))
+        self.result_passages.append(passage(like.shape, form))
         if reusing is not None:
             self.aliases[reusing] = len(self.results) - 1
         return len(self.results) - 1
 
-    def weight_gradient(self, like: Any, slots: Any, dtype: Any, *, total: bool) -> dict[str, int]:
-        """Add the results for a weight's gradient, and return the arguments of `stream` that name them."""
-        partial = self.result(jax.ShapeDtypeStruct((*like.shape[:-2], slots, like.shape[-1]), dtype))
-        (self.scratch if total else self.sums).append(partial)
-        return {"weight_gradient": partial, "weight_total": self.result(like, (RANK,)) if total else _ABSENT}
+    def buffer(self, array: Array, shape: Shape) -> int:
+        """Add a result that is `array` updated in place. The kernel sees it in this shape."""
+        reshaped = array.reshape(shape)
+        self.updated.append(self.array(reshaped, None))
+        number = self.result(reshaped, None, reusing=self.updated[-1])
+        self.arg_passages[-1] = self.result_passages[-1] = Passage(array.shape)
+        return number
 
-    def stream(
-        self,
-        stream: Stream,
-        *,
-        source: int,
-        target: int,
-        source_head: int = 0,
-        target_head: int = 0,
-        weight: Array | None = None,
-        norm_input: int = _ABSENT,
-        weight_gradient: int = _ABSENT,
-        weight_total: int = _ABSENT,
-        cache_index: Array | None = None,
-        cache_scale: Array | None = None,
-    ) -> None:
-        self.streams += [source, source_head, target, target_head, stream.heads, stream.turns]
-        self.streams += [stream.norm is not None, self.arg(weight), norm_input, weight_gradient, weight_total]
-        self.streams += [self.arg(cache_index), self.arg(cache_scale)]
-        self.norms += stream.norm or Norm(0.0, 0.0)
+    def gradient(self, like: ShapedArray, slots: int, dtype: np.dtype, *, total: bool) -> int:
+        """Add the results for a parameter's gradient, and return that of its partial sums."""
+        sums = self.result(ShapedArray((*like.shape[:INNER], slots, like.shape[INNER] * like.shape[-1]), dtype), None)
+        if total:
+            self.totals.append((sums, self.result(like, (tuple(range(RANK)),))))
+        else:
+            self.sums.append(sums)
+        return sums
 
-    def finish(self, turn: Turn, angles: Angles, *, paged: bool = False, consecutive: bool = False) -> Call:
-        rank = self.args[0].ndim
-        axes = None if turn.axes is None else np.array(turn.axes, np.int32, ndmin=rank)
-        attributes = {
-            "angles": np.array([self.arg(array) for array in (*angles, axes)], np.int64),
-            "streams": np.array(self.streams, np.int64),
-            "norms": np.array(self.norms, np.float64),
-            "dim": np.int64(turn.dim),
-            "half": np.int64(turn.half),
-            "seq_row": np.int64(turn.seq_axis - FIRST_ROW),
-            "head_row": np.int64(turn.head_axis - FIRST_ROW),
-            "scale": np.float64(turn.scale),
-            "back": turn.back,
-            "transposed": turn.transposed,
-            "per_channel": turn.per_channel,
-            "lookup": turn.lookup,
-            "paged": paged,
-            "consecutive": consecutive,
+    def norm(self, norm: Norm) -> Section:
+        return {
+            "eps": norm.eps,
+            "weight_offset": norm.weight_offset,
+            "centered": norm.centered,
+            "all_heads": norm.all_heads,
+            "after_rope": norm.after_rope,
+            "width": norm.width,
+            "weight": self.parameter(norm.weight),
+            "bias": self.parameter(norm.bias),
         }
-        shapes = self.arg_shapes + self.result_shapes
-        return Call("rotate", self.args, self.results, attributes, self.aliases, self.sums, self.scratch, shapes)
+
+    def add_slices(self, plan: Plan, norms: Sequence[Section], places: Sequence[Section]) -> None:
+        """`places` gives each slice's source and target. It may also give a cache, and the norm's `input`."""
+        last_of_output: dict[int, int] = {}
+        for piece, section in zip(plan.slices, places, strict=True):
+            norm_input = section.pop("input", None)
+            if piece.norm is not None:
+                section["norm"] = norms[piece.norm] | {"input": norm_input, "moments": self.parameter(piece.moments)}
+            if plan.lengths:
+                section["follows"] = last_of_output.get(piece.output)
+                last_of_output[piece.output] = len(self.slices)
+            section |= {
+                "heads": piece.heads,
+                "width": piece.channels and piece.channels[1] - piece.channels[0],
+                "rotates": piece.span is not None,
+                "span_at_back": piece.span == "back",
+                "multiplier": self.parameter(piece.multiplier),
+                "constant_multiplier": None if piece.constant_multiplier == 1 else piece.constant_multiplier,
+            }
+            self.slices.append(section)
+
+    def finish(self, rotation: Rotation) -> Call:
+        attributes: Section = {
+            "rotation": self._rotation(rotation),
+            "slices": self.slices,
+            "totals": [{"sums": sums, "total": total} for sums, total in self.totals] or None,
+            "updated": np.array(self.updated, np.int64) if self.updated else None,
+        }
+        scratch = [sums for sums, _ in self.totals]
+        passages = self.arg_passages + self.result_passages
+        return Call("rotate", self.args, self.results, _encoded(attributes), self.aliases, self.sums, scratch, passages)
+
+    def _rotation(self, rotation: Rotation) -> Section:
+        axes = None if rotation.axes is None else jnp.array(rotation.axes, np.int32, ndmin=self.args[0].ndim)
+        return {
+            "dim": rotation.dim,
+            "pair_distance": rotation.pair_distance,
+            "sequence_row": rotation.sequence_axis - FIRST_ROW,
+            "head_row": rotation.head_axis - FIRST_ROW,
+            "scale": rotation.scale,
+            "transposed": rotation.transposed,
+            "per_channel": rotation.per_channel,
+            "lookup": rotation.lookup,
+            "positions": self.parameter(rotation.positions),
+            "offset": self.parameter(rotation.offset),
+            "frequencies": self.parameter(rotation.frequencies),
+            "cos": self.parameter(rotation.cos, rotation.table_form),
+            "sin": self.parameter(rotation.sin, rotation.table_form),
+            "axes": self.parameter(axes),
+        }
+
+
+def _encoded(section: Mapping[str, Attribute]) -> dict[str, object]:
+    """Options that are None or False are left out, so a build that lacks them still runs the call."""
+
+    def encode(value: Attribute) -> object:
+        if isinstance(value, list):
+            return _encoded({str(i): item for i, item in enumerate(value)})
+        if isinstance(value, Mapping):
+            return _encoded(value)
+        if isinstance(value, bool | str | np.ndarray):
+            return value
+        return np.float64(value) if isinstance(value, float) else np.int64(value or 0)
+
+    return {name: encode(value) for name, value in section.items() if value is not None and value is not False}

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cpu/f16c.h"
-#include "numbers.h"
+#include "math/numbers.h"
 
 namespace jax_rope::cpu {
 
@@ -41,7 +41,7 @@ JAX_ROPE_AVX2 __m256i round_to_bf16(Floats values) {
 }
 
 template <DType kDType>
-JAX_ROPE_AVX2 void mix_and_store(Chunk values, Chunk partners, const float* own, const float* other, uint16_t* to) {
+JAX_ROPE_AVX2 void combine_and_store(Chunk values, Chunk partners, const float* own, const float* other, uint16_t* to) {
   const Floats low = _mm256_loadu_ps(own) * values.low + _mm256_loadu_ps(other) * partners.low;
   const Floats high = _mm256_loadu_ps(own + 8) * values.high + _mm256_loadu_ps(other + 8) * partners.high;
   if constexpr (kDType == DType::kF16) {
@@ -54,41 +54,42 @@ JAX_ROPE_AVX2 void mix_and_store(Chunk values, Chunk partners, const float* own,
 }
 
 template <DType kDType>
-JAX_ROPE_AVX2 void turn_chunks(const uint16_t* from, uint16_t* to, const float* own, const float* other, int64_t dim,
-                               int64_t half) {
-  if (half == 1) {
+JAX_ROPE_AVX2 void rotate_chunks(const uint16_t* from, uint16_t* to, const float* own, const float* other, int64_t dim,
+                                 int64_t pair_distance) {
+  if (pair_distance == 1) {
     constexpr int kSwap = _MM_SHUFFLE(2, 3, 0, 1);
     for (int64_t c = 0; c < dim; c += Chunk::kChannels) {
       const Chunk x = widen_chunk<kDType>(from + c);
       const Chunk partners{_mm256_permute_ps(x.low, kSwap), _mm256_permute_ps(x.high, kSwap)};
-      mix_and_store<kDType>(x, partners, own + c, other + c, to + c);
+      combine_and_store<kDType>(x, partners, own + c, other + c, to + c);
     }
     return;
   }
-  for (int64_t block = 0; block < dim; block += 2 * half) {
-    for (int64_t a = block, b = a + half; a < block + half; a += Chunk::kChannels, b += Chunk::kChannels) {
+  for (int64_t block = 0; block < dim; block += 2 * pair_distance) {
+    for (int64_t a = block, b = a + pair_distance; a < block + pair_distance;
+         a += Chunk::kChannels, b += Chunk::kChannels) {
       const Chunk first = widen_chunk<kDType>(from + a);
       const Chunk second = widen_chunk<kDType>(from + b);
-      mix_and_store<kDType>(first, second, own + a, other + a, to + a);
-      mix_and_store<kDType>(second, first, own + b, other + b, to + b);
+      combine_and_store<kDType>(first, second, own + a, other + a, to + a);
+      combine_and_store<kDType>(second, first, own + b, other + b, to + b);
     }
   }
 }
 
 // Does nothing, and returns false, unless the processor can and the span splits into chunks. It may work in place.
-inline bool turn_with_avx2(const char* source, char* target, DType dtype, const float* own, const float* other,
-                           int64_t dim, int64_t half) {
-  if (!kHasAvx2 || (half == 1 ? dim : half) % Chunk::kChannels) return false;
+inline bool rotate_with_avx2(const char* source, char* target, DType dtype, const float* own, const float* other,
+                             int64_t dim, int64_t pair_distance) {
+  if (!kHasAvx2 || (pair_distance == 1 ? dim : pair_distance) % Chunk::kChannels) return false;
   const auto* from = reinterpret_cast<const uint16_t*>(source);
   auto* to = reinterpret_cast<uint16_t*>(target);
-  dtype == DType::kF16 ? turn_chunks<DType::kF16>(from, to, own, other, dim, half)
-                       : turn_chunks<DType::kBF16>(from, to, own, other, dim, half);
+  dtype == DType::kF16 ? rotate_chunks<DType::kF16>(from, to, own, other, dim, pair_distance)
+                       : rotate_chunks<DType::kBF16>(from, to, own, other, dim, pair_distance);
   return true;
 }
 
 #else
 
-inline bool turn_with_avx2(const char*, char*, DType, const float*, const float*, int64_t, int64_t) { return false; }
+inline bool rotate_with_avx2(const char*, char*, DType, const float*, const float*, int64_t, int64_t) { return false; }
 
 #endif
 

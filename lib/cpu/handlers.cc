@@ -1,4 +1,4 @@
-#include "handlers.h"
+#include "ffi/handlers.h"
 
 #include <atomic>
 #include <functional>
@@ -6,8 +6,8 @@
 
 #include "cpu/huge_pages.h"
 #include "cpu/kernels.h"
-#include "position_calls.h"
-#include "rotate_call.h"
+#include "ffi/position_calls.h"
+#include "ffi/rotate_spec.h"
 
 namespace jax_rope::cpu {
 namespace {
@@ -19,7 +19,7 @@ constexpr int64_t kMaxPieces = 256;
 constexpr int64_t kElementsPerPosition = 32;
 
 // Pieces that threads take in turn. Whichever thread finishes the last one runs the closing steps.
-struct Work {
+struct Schedule {
   std::vector<std::function<void()>> pieces, closing;
   int64_t elements = 0;
   std::atomic<size_t> taken = 0, finished = 0;
@@ -56,32 +56,35 @@ void prepare_fresh_results(const Call& call) {
   }
 }
 
-void plan_rotate(const Call& call, Work& work) {
-  for (const Job& job : read_rotate_call(call)) {
-    work.add(rotate, job, count_tasks(job), job.tokens() * job.heads * job.width);
-    if (job.weight_total) work.closing.push_back([job] { add_up_slots(job); });
-  }
+template <Work (*kRead)(Call&)>
+void plan_rotate(Call& call, Schedule& schedule) {
+  const Work work = kRead(call);
+  for (const Job& job : work.jobs) schedule.add(rotate, job, count_tasks(job), job.tokens() * job.heads * job.width);
+  for (const Total& total : work.totals) schedule.closing.push_back([total] { add_up(total); });
   prepare_fresh_results(call);
 }
 
 template <auto kRead, auto kKernel>
-void plan_positions(const Call& call, Work& work) {
+void plan_positions(Call& call, Schedule& schedule) {
   const auto problem = kRead(call);
   const int64_t tasks = problem.batch * problem.tokens;
-  work.add(kKernel, problem, tasks, tasks * kElementsPerPosition);
+  schedule.add(kKernel, problem, tasks, tasks * kElementsPerPosition);
 }
 
-template <void (*kPlan)(const Call&, Work&)>
+template <void (*kPlan)(Call&, Schedule&)>
 ffi::Future handle(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results,
                    ffi::Dictionary attributes) {
-  const auto work = std::make_shared<Work>();
-  const ffi::Error error = catch_errors([&] { kPlan({args, results, attributes}, *work); });
-  const int64_t wanted = error.success() ? work->elements / kElementsPerPiece / 2 : 1;
+  const auto schedule = std::make_shared<Schedule>();
+  const ffi::Error error = catch_errors([&] {
+    Call call(args, results, attributes);
+    kPlan(call, *schedule);
+  });
+  const int64_t wanted = error.success() ? schedule->elements / kElementsPerPiece / 2 : 1;
   const int64_t threads = wanted > 1 ? std::clamp<int64_t>(pool.num_threads(), 1, wanted) : 1;
 
   ffi::CountDownPromise done(threads);
   ffi::Future future(done);
-  std::function<void()> help = [work, done]() mutable { done.CountDown(catch_errors([&] { work->help(); })); };
+  std::function<void()> help = [schedule, done]() mutable { done.CountDown(catch_errors([&] { schedule->help(); })); };
   for (int64_t i = 1; i < threads; ++i) pool.Schedule(std::function<void()>(help));
   error.success() ? help() : void(done.CountDown(error));
   return future;
@@ -89,13 +92,15 @@ ffi::Future handle(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Remaining
 
 auto binding() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs(); }
 
-constexpr auto handle_rotate = handle<plan_rotate>;
+constexpr auto handle_rotate_v1 = handle<plan_rotate<read_rotate_v1>>;
+constexpr auto handle_rotate_v2 = handle<plan_rotate<read_rotate_v2>>;
 constexpr auto handle_packed = handle<plan_positions<read_packed_call, packed_positions>>;
 constexpr auto handle_grid = handle<plan_positions<read_grid_call, grid_positions>>;
 
 }  // namespace
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxRopeRotate, handle_rotate, binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxRopeRotateV1, handle_rotate_v1, binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxRopeRotateV2, handle_rotate_v2, binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxRopePackedPositions, handle_packed, binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxRopeGridPositions, handle_grid, binding());
 

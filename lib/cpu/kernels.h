@@ -1,16 +1,15 @@
 // The CPU kernels. Work comes in independent tasks, and no result depends on which thread runs which.
 #pragma once
 
-#include "job.h"
-#include "position_problems.h"
+#include "plan/job.h"
+#include "plan/position_problems.h"
 
 namespace jax_rope::cpu {
 
 int64_t count_tasks(const Job& job);
 void rotate(const Job& job, int64_t first_task, int64_t end_task);
 
-// Writes the job's `weight_total`, once all its tasks are done.
-void add_up_slots(const Job& job);
+void add_up(const Total& total);
 
 // Names the widest vector instructions that `rotate` uses on this machine.
 const char* instruction_set();

@@ -1,7 +1,8 @@
 #include "cpu/kernels.h"
-#include "exports.h"
+#include "ffi/exports.h"
 
 NB_MODULE(_cpu, module) {
   jax_rope::export_handlers(module);
+  module.attr("gpu_plan") = jax_rope::capsule_of(JaxRopeGpuPlan);
   module.def("variant", jax_rope::cpu::instruction_set);
 }

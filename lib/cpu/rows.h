@@ -1,10 +1,11 @@
 // Loops over one row of channels, written so that the compiler vectorises them.
 #pragma once
 
+#include <memory>
 #include <type_traits>
 
 #include "cpu/f16c.h"
-#include "pair_math.h"
+#include "math/pair_math.h"
 
 namespace jax_rope::cpu {
 
@@ -38,6 +39,7 @@ void narrow_as(const Real* __restrict from, char* __restrict to, int64_t count) 
 template <class Real>
 void narrow(const Real* from, char* to, DType dtype, int64_t count) {
   if (dtype == DType::kF8) narrow_as<DType::kF8>(from, to, count);
+  if (dtype == DType::kS8) narrow_as<DType::kS8>(from, to, count);
   if (dtype == DType::kBF16) narrow_as<DType::kBF16>(from, to, count);
   if (dtype == DType::kF16) narrow_as<DType::kF16>(from, to, count);
   if (dtype == DType::kF32) narrow_as<DType::kF32>(from, to, count);
@@ -54,38 +56,54 @@ inline void prefetch_beyond(const char* row, int64_t bytes) {
 
 // Calls `body(pair, a, b)` with each pair's number and its two channels. Iterations must be independent.
 template <class Body>
-void for_each_pair(int64_t dim, int64_t half, const Body& body) {
-  if (half == 1) {
+void for_each_pair(int64_t dim, int64_t pair_distance, const Body& body) {
+  if (pair_distance == 1) {
 #pragma GCC ivdep
     for (int64_t pair = 0; pair < dim / 2; ++pair) body(pair, 2 * pair, 2 * pair + 1);
     return;
   }
-  for (int64_t block = 0; block < dim; block += 2 * half) {
+  for (int64_t block = 0; block < dim; block += 2 * pair_distance) {
 #pragma GCC ivdep
-    for (int64_t i = 0; i < half; ++i) body(block / 2 + i, block + i, block + half + i);
+    for (int64_t i = 0; i < pair_distance; ++i) body(block / 2 + i, block + i, block + pair_distance + i);
   }
 }
 
-// Keeps separate running sums, since the compiler may not reorder one. Their vectors are of a width that every
-// processor has: GCC passes wider ones through memory, which more than doubles the time of a norm.
-template <class Real>
-Real dot(const Real* a, const Real* b, int64_t count) {
-  typedef Real Lanes __attribute__((vector_size(16)));
-  constexpr int kLanes = sizeof(Lanes) / sizeof(Real);
-  Lanes sums[4] = {}, left, right;
+// Adds up `term(i)`. It keeps separate running sums, since the compiler may not reorder one.
+template <class Real, class Term>
+Real sum_of(int64_t count, const Term& term) {
+  constexpr int kLanes = 16;
+  Real sums[kLanes] = {};
   int64_t i = 0;
-  while (i + 4 * kLanes <= count) {
-    for (Lanes& sum : sums) {
-      memcpy(&left, a + i, sizeof(Lanes));
-      memcpy(&right, b + i, sizeof(Lanes));
-      sum += left * right, i += kLanes;
-    }
+  for (; i + kLanes <= count; i += kLanes) {
+#pragma GCC unroll 1
+    for (int lane = 0; lane < kLanes; ++lane) sums[lane] += term(i + lane);
   }
-  const Lanes lanes = (sums[0] + sums[2]) + (sums[1] + sums[3]);
-  Real total = 0;
-  for (; i < count; ++i) total += a[i] * b[i];
-  for (int lane = 0; lane < kLanes / 2; ++lane) total += lanes[lane] + lanes[lane + kLanes / 2];
-  return total;
+  Real rest = 0;
+  for (; i < count; ++i) rest += term(i);
+#pragma GCC unroll 1
+  for (int lane = 0; lane < 8; ++lane) sums[lane] += sums[lane + 8];
+#pragma GCC unroll 1
+  for (int lane = 0; lane < 4; ++lane) sums[lane] += sums[lane + 4];
+  return (sums[0] + sums[2]) + (sums[1] + sums[3]) + rest;
 }
+
+// Working memory, aligned to cache lines, as a vector that straddles two costs twice as much.
+template <class T>
+class Rows {
+ public:
+  Rows(int64_t count, int64_t width)
+      : pitch_(ceil_div(width, kPerLine) * kPerLine),
+        memory_(new T[count * pitch_ + kPerLine]),
+        first_(reinterpret_cast<T*>((reinterpret_cast<uintptr_t>(memory_.get()) + kLine - 1) & -kLine)) {}
+
+  T* operator[](int64_t row) const { return first_ + row * pitch_; }
+
+ private:
+  static constexpr uintptr_t kLine = 64;
+  static constexpr int64_t kPerLine = kLine / sizeof(T);
+  int64_t pitch_;
+  std::unique_ptr<T[]> memory_;
+  T* first_;
+};
 
 }  // namespace jax_rope::cpu

@@ -1,133 +1,238 @@
-// Any job at all, with a warp to a row and one element at a time: odd widths, very wide heads, float64.
+// Any job at all, one element at a time: odd widths, very wide heads, float64. A warp takes the heads of one norm.
 #include <algorithm>
 
 #include "cuda/kernels.h"
-#include "cuda/warp.cuh"
+#include "cuda/reduce.cuh"
+#include "math/head_scale.h"
+#include "math/norm_math.h"
 
 namespace jax_rope::cuda {
 namespace {
 
 constexpr int kWarpsPerBlock = 4;
 constexpr int64_t kMaxBlocks = 1 << 16;
+constexpr int kJobsPerLaunch = 4096 / sizeof(Job);  // Kernel parameters are limited to 4 KiB.
 
 struct Jobs {
-  Job each[kStreams];
+  Job each[kJobsPerLaunch];
 };
-static_assert(sizeof(Jobs) <= 4096, "kernel parameters are limited to 4 KiB");
 
 template <class Real>
-__device__ Real sum_over_warp(Real value) {
-  Real values[] = {value};
-  sum_over_lanes(values, kWarp);
-  return values[0];
+__device__ CosSin<Real> table_entry(const Angles& angles, const Token& token, Head head, int32_t column) {
+  if (!angles.inside_table(token)) return {NAN, NAN};
+  const int64_t i = angles.table_offset(token, angles.axis_of(column)) + column;
+  return {load<Real>(angles.cos.at(token, head), angles.cos.dtype, i),
+          load<Real>(angles.sin.at(token, head), angles.sin.dtype, i)};
 }
 
+// A pair of the span's channels, or one channel outside it.
 template <class Real>
-__device__ CosSin<Real> table_entry(const Job& job, const Token& token, int32_t column) {
-  if (!job.inside_table(token)) return {NAN, NAN};
-  const int64_t i = job.table_offset(token, job.axis_of(column)) + column;
-  return {load<Real>(job.cos.at(token), job.cos.dtype, i), load<Real>(job.sin.at(token), job.sin.dtype, i)};
-}
+struct Pair {
+  int32_t count, channel[2];
+  PairCoefficients<Real> coefficients;
 
-// `a` is the pair's first channel, counted from the start of the span.
+  __device__ void rotate(Real (&values)[2], bool transposed = false) const {
+    if (count == 1) return;
+    const PairCoefficients<Real> pair = transposed ? coefficients.transposed() : coefficients;
+    const Real first = values[0], second = values[1];
+    values[0] = pair.a(first, second), values[1] = pair.b(second, first);
+  }
+};
+
 template <class Real>
-__device__ __noinline__ PairMix<Real> mix_of_pair(const Job& job, Token token, int32_t pair, int32_t a) {
+__device__ __noinline__ Pair<Real> pair_number(const Job& job, Token token, Head head, int32_t number) {
+  const Span& span = job.span;
+  const Angles& angles = job.angles;
+  if (number >= span.dim / 2) {
+    const int32_t channel = job.outside_span(number - span.dim / 2);
+    return {1, {channel, channel}, {}};
+  }
+  const int32_t a = number + number / span.pair_distance * span.pair_distance, b = a + span.pair_distance;
   CosSin<Real> first, second;
-  if (job.frequencies) {
-    const double frequency = load<double>(job.frequencies.at(token), job.frequencies.dtype, pair);
-    first = second = exact_cos_sin<Real>(job.position(token, job.axis_of(pair)), frequency);
+  if (angles.frequencies) {
+    const double frequency = load<double>(angles.frequencies.at(token, head), angles.frequencies.dtype, number);
+    first = second = exact_cos_sin<Real>(angles.position(token, angles.axis_of(number)), frequency);
   } else {
-    first = table_entry<Real>(job, token, job.per_channel ? a : pair);
-    second = job.per_channel ? table_entry<Real>(job, token, a + job.half) : first;
+    first = table_entry<Real>(angles, token, head, angles.per_channel ? a : number);
+    second = angles.per_channel ? table_entry<Real>(angles, token, head, b) : first;
   }
-  return pair_mix(first, second, static_cast<Real>(job.scale), job.transposed);
+  return {2,
+          {span.start + a, span.start + b},
+          pair_coefficients(first, second, static_cast<Real>(angles.scale), angles.transposed)};
 }
 
 template <class Real>
-struct Row {
-  const Job& job;
-  Token token;
-  uint32_t head, group;
+__device__ __noinline__ Real entry(const HeadView& view, Token token, Head head, int32_t channel) {
+  return load<Real>(view.at(token, head), view.dtype, channel);
+}
 
-  __device__ Row(const Job& job, int64_t number)
-      : job(job),
-        token(token_number(number / job.heads, job.extent)),
-        head(number % job.heads),
-        group(head / job.heads_in_group) {}
+// The heads of one token that one norm covers. Each pass over them reads them afresh. The same lane always gets a
+// pair, and reads it whole before it writes, so the target may be the source.
+template <class Real>
+class Heads {
+ public:
+  __device__ Heads(const Job& job, int64_t number)
+      : job_(job),
+        token_(token_number(number * job.heads_per_norm() / job.heads, job.extent)),
+        first_(number * job.heads_per_norm() % job.heads),
+        multiplier_(job.multiplier.of<Real>(token_)) {}
 
-  __device__ char* in(const HeadView& view) const { return view.at(token) + view.head_offset(head, group); }
-  __device__ Real weight(int32_t c) const {
-    return job.weight ? load<Real>(job.weight.at(token), job.weight.dtype, c) + static_cast<Real>(job.weight_offset)
-                      : 1;
-  }
-
-  // Calls `write(c, value)` for each channel, with `read` turned. The same lane always gets a channel, and reads both
-  // of a pair before it writes either, so the target may be the source.
-  template <class Read, class Write>
-  __device__ void turn(const Read& read, const Write& write, bool outside_too) const {
-    for (int32_t pair = threadIdx.x; pair < job.dim / 2; pair += kWarp) {
-      const int32_t in_span = pair + pair / job.half * job.half, a = job.start + in_span, b = a + job.half;
-      const Real first = read(a), second = read(b);
-      const PairMix<Real> mix = mix_of_pair<Real>(job, token, pair, in_span);
-      write(a, mix.a(first, second));
-      write(b, mix.b(second, first));
-    }
-    for (int32_t i = threadIdx.x; outside_too && i < job.width - job.dim; i += kWarp) {
-      write(job.outside_span(i), read(job.outside_span(i)));
-    }
-  }
-
-  __device__ Real sum_of_squares(const char* row) const {
-    Real sum = 0;
-    for (int32_t c = threadIdx.x; c < job.width; c += kWarp) {
-      const Real x = load<Real>(row, job.source.dtype, c);
-      sum += x * x;
-    }
-    return sum_over_warp(sum);
-  }
-
-  __device__ void forward() const {
-    char* target = job.target_of(token);
-    if (!target) return;
-    target += job.target.head_offset(head, group);
-    const char* source = in(job.source);
-    const DType from = job.source.dtype, to = job.target.dtype;
-    const Real factor = job.normed ? inverse_rms<Real>(sum_of_squares(source), job.per_width, job.eps) : 1;
-    const Real divisor = job.cache_divisor(token, head, group);
-    const bool keeps_bits = !job.normed && from == to;
-    turn([&](int32_t c) { return load<Real>(source, from, c) * (factor * weight(c)); },
-         [&](int32_t c, Real y) { store(target, to, c, to == DType::kF8 ? y / divisor : y); }, !keeps_bits);
-    if (!keeps_bits || source == target) return;
-    const int32_t units = size_of(from) / sizeof(uint16_t), first = job.outside_span(0) * units;
-    for (int32_t i = first + threadIdx.x; i < first + (job.width - job.dim) * units; i += kWarp) {
-      reinterpret_cast<uint16_t*>(target)[i] = reinterpret_cast<const uint16_t*>(source)[i];
+  __device__ void forward() {
+    const CachePlace place = job_.cache.place(token_);
+    if (!place.exists) return;
+    const Normaliser<Real> normaliser = measure();
+    for (int32_t i = 0; i < job_.heads_per_norm(); ++i) {
+      const Head head = job_.head(first_ + i);
+      char* target = job_.target.at(token_, head) + place.offset(job_.cache.strides);
+      const Real scale = scale_of(head, place, normaliser);
+      for_each_pair(head, !job_.changes_only_span(), [&](const Pair<Real>& pair) {
+        Real values[2];
+        transform(head, pair, normaliser, values);
+        for (int c = 0; c < pair.count; ++c) store(target, job_.target.dtype, pair.channel[c], values[c] / scale);
+      });
+      if (job_.changes_only_span()) copy_outside_span(job_.source.at(token_, head), target);
     }
   }
 
-  __device__ void backward(Real* sums) const {
-    const char *source = in(job.source), *input = in(job.norm_input);
-    char* target = in(job.target);
-    const DType dtype = job.source.dtype;
-    const auto cotangent = [&](int32_t c) { return load<Real>(source, dtype, c); };
-    Real dot = 0;
-    turn(cotangent, [&](int32_t c, Real turned) { dot += turned * weight(c) * load<Real>(input, dtype, c); }, true);
-    const NormPullback<Real> pull(sum_of_squares(input), sum_over_warp(dot), job.per_width, job.eps);
-    const auto finish = [&](int32_t c, Real turned) {
-      const Real x = load<Real>(input, dtype, c);
-      if (sums) sums[c] += turned * pull.inverse * x;
-      store(target, dtype, c, pull(x, turned, weight(c)));
-    };
-    turn(cotangent, finish, true);
+  __device__ void backward(int64_t slot_offset) {
+    const Normaliser<Real> normaliser = measure();
+    for (int32_t i = 0; i < job_.heads_per_norm(); ++i) {
+      const Head head = job_.head(first_ + i);
+      const auto add = [&](const HeadView& sums, int32_t channel, Real term) {
+        if (sums) reinterpret_cast<Real*>(sums.at(token_, head) + slot_offset)[channel] += term;
+      };
+      for_each_pair(head, true, [&](const Pair<Real>& pair) {
+        Real d[2], g[2];
+        read(head, pair, d, g);
+        for (int c = 0; c < pair.count; ++c) {
+          add(job_.backward.weight_sums, pair.channel[c], g[c] * normaliser.unit(d[c]));
+          add(job_.backward.bias_sums, pair.channel[c], g[c]);
+          g[c] = normaliser.pull_back(d[c], g[c] * weight(head, pair.channel[c]));
+        }
+        if (job_.norm.after_rope) pair.rotate(g);
+        for (int c = 0; c < pair.count; ++c)
+          store(job_.target.at(token_, head), job_.target.dtype, pair.channel[c], g[c]);
+      });
+    }
   }
+
+ private:
+  template <class Body>
+  __device__ void for_each_pair(Head head, bool outside_too, const Body& body) const {
+    const int32_t count = outside_too ? job_.width - job_.span.dim / 2 : job_.span.dim / 2;
+    for (int32_t number = threadIdx.x; number < count; number += kWarp)
+      body(pair_number<Real>(job_, token_, head, number));
+  }
+
+  __device__ bool is_normed(const Pair<Real>& pair) const { return pair.channel[0] < job_.norm.width; }
+
+  __device__ Real weight(Head head, int32_t channel) const {
+    const Norm& norm = job_.norm;
+    return norm.weight ? entry<Real>(norm.weight, token_, head, channel) + static_cast<Real>(norm.weight_offset) : 1;
+  }
+
+  // The norm's input less the pivot and, in the backward pass, the cotangent of its result.
+  __device__ __noinline__ void read(Head head, const Pair<Real>& pair, Real (&d)[2], Real (&g)[2]) const {
+    const bool backward = static_cast<bool>(job_.backward);
+    for (int c = 0; c < 2; ++c) {
+      d[c] = entry<Real>(backward ? job_.backward.input : job_.source, token_, head, pair.channel[c]);
+      g[c] = backward ? entry<Real>(job_.source, token_, head, pair.channel[c]) * multiplier_ : 0;
+    }
+    // In the backward pass, the job's rotation is the transpose of the forward one.
+    job_.norm.after_rope ? pair.rotate(d, backward) : pair.rotate(g);
+    for (int c = 0; c < 2 && is_normed(pair); ++c) d[c] -= pivot_;
+  }
+
+  // Also sets the pivot.
+  __device__ __noinline__ Normaliser<Real> measure() {
+    const Norm& norm = job_.norm;
+    if (!norm) return {{}, 1};
+    if (norm.moments) {
+      const auto& given = *reinterpret_cast<const Moments<Real>*>(norm.moments.at(token_));
+      pivot_ = given.pivot;
+      return {given, static_cast<Real>(norm.eps)};
+    }
+    Moments<Real> means;
+    for (int pass = 0; pass <= norm.centered; ++pass) {
+      pivot_ = means.values;
+      Real sums[4] = {};
+      for (int32_t i = 0; i < job_.heads_per_norm(); ++i) {
+        const Head head = job_.head(first_ + i);
+        for_each_pair(head, true, [&](const Pair<Real>& pair) {
+          Real d[2], g[2];
+          read(head, pair, d, g);
+          for (int c = 0; c < pair.count && is_normed(pair); ++c) {
+            const Real weighted = job_.backward ? g[c] * weight(head, pair.channel[c]) : 0;
+            sums[0] += d[c], sums[1] += d[c] * d[c], sums[2] += weighted,
+                sums[3] += job_.backward ? weighted * d[c] : 0;
+          }
+        });
+      }
+      reduce_in_warp(sums, kWarp);
+      means = Moments<Real>{pivot_, sums[0], sums[1], sums[2], sums[3]}.averaged(job_.norm_per_count(), norm.centered);
+    }
+    return {means, static_cast<Real>(norm.eps)};
+  }
+
+  __device__ __noinline__ void transform(Head head, const Pair<Real>& pair, const Normaliser<Real>& normaliser,
+                                         Real (&values)[2]) const {
+    Real unused[2];
+    read(head, pair, values, unused);
+    for (int c = 0; c < pair.count && is_normed(pair); ++c) {
+      values[c] = normaliser.unit(values[c]) * weight(head, pair.channel[c]);
+      if (job_.norm.bias) values[c] += entry<Real>(job_.norm.bias, token_, head, pair.channel[c]);
+    }
+    if (!job_.norm.after_rope) pair.rotate(values);
+    for (Real& value : values) value *= multiplier_;
+  }
+
+  __device__ Real scale_of(Head head, const CachePlace& place, const Normaliser<Real>& normaliser) const {
+    const CacheWrite& cache = job_.cache;
+    if (!cache.scale) return 1;
+    char* address = cache.scale.at(token_, head) + place.offset(cache.scale_strides);
+    if (!cache.writes_scale) return load<Real>(address, cache.scale.dtype, 0);
+    Real largest[] = {0};
+    for_each_pair(head, true, [&](const Pair<Real>& pair) {
+      Real values[2];
+      transform(head, pair, normaliser, values);
+      for (int c = 0; c < pair.count; ++c) largest[0] = larger_magnitude(largest[0], values[c]);
+    });
+    reduce_in_warp(largest, kWarp, [](Real a, Real b) { return larger_magnitude(a, b); });
+    const Real scale = head_scale(largest[0], job_.target.dtype, cache.scale.dtype);
+    if (threadIdx.x == 0) store(address, cache.scale.dtype, 0, scale);
+    return scale;
+  }
+
+  __device__ void copy_outside_span(const char* source, char* target) const {
+    const int32_t units = size_of(job_.source.dtype) / sizeof(uint16_t), first = job_.outside_span(0) * units;
+    for (int32_t i = threadIdx.x; source != target && i < (job_.width - job_.span.dim) * units; i += kWarp) {
+      reinterpret_cast<uint16_t*>(target)[first + i] = reinterpret_cast<const uint16_t*>(source)[first + i];
+    }
+  }
+
+  const Job& job_;
+  const Token token_;
+  const uint32_t first_;
+  const Real multiplier_;
+  Real pivot_ = 0;
 };
 
-// With a weight's gradient, a task is one slot of partial sums and its share of the rows. Otherwise it is a row.
-__host__ __device__ int64_t rows_per_pool(const Job& job) {
-  return job.weight_gradient ? job.tokens_per_pool() * job.heads : 1;
+// With gradients to sum, a task is one slot and its share of the norms that add to them. Otherwise it is one norm.
+__host__ __device__ int64_t norms_per_sum(const Job& job) {
+  return job.backward.sums() ? job.tokens_per_sum() * (job.heads / job.heads_per_norm()) : 1;
 }
 
 __host__ __device__ int64_t count_tasks(const Job& job) {
-  return job.tokens() * job.heads / rows_per_pool(job) * job.pool.size();
+  return job.tokens() * (job.heads / job.heads_per_norm()) / norms_per_sum(job) * job.backward.slots.count();
+}
+
+template <class Real>
+__device__ void clear(const Job& job, const HeadView& sums, const Token& token, int64_t slot_offset) {
+  for (int32_t head = 0; sums && head < (sums.varies_by_head() ? job.heads : 1); ++head) {
+    Real* row = reinterpret_cast<Real*>(sums.at(token, job.head(head)) + slot_offset);
+    for (int32_t c = threadIdx.x; c < job.width; c += kWarp) row[c] = 0;
+  }
+  __syncwarp();
 }
 
 }  // namespace
@@ -135,32 +240,32 @@ __host__ __device__ int64_t count_tasks(const Job& job) {
 template <class Real>
 __global__ void __launch_bounds__(kWarp* kWarpsPerBlock) general(const __grid_constant__ Jobs jobs) {
   const Job& job = jobs.each[blockIdx.y];
-  const int64_t tasks = count_tasks(job), rows = rows_per_pool(job), slots = job.pool.size();
+  const int64_t tasks = count_tasks(job), norms = norms_per_sum(job), slots = job.backward.slots.count();
   for (int64_t task = blockIdx.x * kWarpsPerBlock + threadIdx.y; task < tasks; task += gridDim.x * kWarpsPerBlock) {
-    if (!job.norm_input) {
-      Row<Real>(job, task).forward();
+    if (!job.backward) {
+      Heads<Real>(job, task).forward();
       continue;
     }
-    const int64_t first = task / slots * rows, slot = task % slots;
-    Real* sums = nullptr;
-    if (job.weight_gradient) {
-      sums = reinterpret_cast<Real*>(job.gradient_slot(Row<Real>(job, first).token, slot));
-      for (int32_t c = threadIdx.x; c < job.width; c += kWarp) sums[c] = 0;
-      __syncwarp();
-    }
-    for (int64_t number = slot; number < rows; number += slots) Row<Real>(job, first + number).backward(sums);
+    const int64_t first = task / slots * norms, slot = task % slots, slot_offset = job.backward.slots.offset(slot);
+    const Token token = token_number(first * job.heads_per_norm() / job.heads, job.extent);
+    clear<Real>(job, job.backward.weight_sums, token, slot_offset);
+    clear<Real>(job, job.backward.bias_sums, token, slot_offset);
+    for (int64_t number = slot; number < norms; number += slots) Heads<Real>(job, first + number).backward(slot_offset);
   }
 }
 
 cudaError_t launch_general(const std::vector<Job>& jobs, cudaStream_t stream) {
-  Jobs parameter{};
-  std::copy(jobs.begin(), jobs.end(), parameter.each);
-  int64_t tasks = 0;
-  for (const Job& job : jobs) tasks = std::max(tasks, count_tasks(job));
-  const dim3 blocks(std::min(ceil_div<int64_t>(tasks, kWarpsPerBlock), kMaxBlocks), jobs.size());
   const auto kernel = jobs[0].source.dtype == DType::kF64 ? general<double> : general<float>;
-  kernel<<<blocks, dim3(kWarp, kWarpsPerBlock), 0, stream>>>(parameter);
-  return cudaGetLastError();
+  for (size_t first = 0; first < jobs.size(); first += kJobsPerLaunch) {
+    Jobs some;
+    const uint32_t count = std::min<size_t>(kJobsPerLaunch, jobs.size() - first);
+    int64_t tasks = 0;
+    for (uint32_t i = 0; i < count; ++i) tasks = std::max(tasks, count_tasks(some.each[i] = jobs[first + i]));
+    const dim3 blocks(std::min(ceil_div<int64_t>(tasks, kWarpsPerBlock), kMaxBlocks), count);
+    kernel<<<blocks, dim3(kWarp, kWarpsPerBlock), 0, stream>>>(some);
+    if (const cudaError_t error = cudaGetLastError()) return error;
+  }
+  return cudaSuccess;
 }
 
 }  // namespace jax_rope::cuda

@@ -1,8 +1,8 @@
-#include "handlers.h"
+#include "ffi/handlers.h"
 
 #include "cuda/kernels.h"
-#include "position_calls.h"
-#include "rotate_call.h"
+#include "ffi/position_calls.h"
+#include "ffi/rotate_spec.h"
 
 namespace jax_rope::cuda {
 namespace {
@@ -11,7 +11,8 @@ template <auto kRead, auto kLaunch>
 ffi::Error handle(cudaStream_t stream, ffi::RemainingArgs args, ffi::RemainingRets results,
                   ffi::Dictionary attributes) {
   return catch_errors([&] {
-    const cudaError_t error = kLaunch(kRead({args, results, attributes}), stream);
+    Call call(args, results, attributes);
+    const cudaError_t error = kLaunch(kRead(call), stream);
     if (error != cudaSuccess) throw std::runtime_error(std::string("a launch failed: ") + cudaGetErrorString(error));
   });
 }
@@ -20,13 +21,15 @@ auto binding() {
   return ffi::Ffi::Bind().Ctx<ffi::PlatformStream<cudaStream_t>>().RemainingArgs().RemainingRets().Attrs();
 }
 
-constexpr auto handle_rotate = handle<read_rotate_call, rotate>;
+constexpr auto handle_rotate_v1 = handle<read_rotate_v1, rotate>;
+constexpr auto handle_rotate_v2 = handle<read_rotate_v2, rotate>;
 constexpr auto handle_packed = handle<read_packed_call, packed_positions>;
 constexpr auto handle_grid = handle<read_grid_call, grid_positions>;
 
 }  // namespace
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxRopeRotate, handle_rotate, binding(), {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxRopeRotateV1, handle_rotate_v1, binding(), {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxRopeRotateV2, handle_rotate_v2, binding(), {ffi::Traits::kCmdBufferCompatible});
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxRopePackedPositions, handle_packed, binding(), {ffi::Traits::kCmdBufferCompatible});
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxRopeGridPositions, handle_grid, binding(), {ffi::Traits::kCmdBufferCompatible});
 

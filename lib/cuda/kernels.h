@@ -5,22 +5,23 @@
 
 #include <vector>
 
-#include "cuda/launch.h"
-#include "position_problems.h"
+#include "plan/launch.h"
+#include "plan/position_problems.h"
 
 namespace jax_rope::cuda {
 
-// Chooses among the launchers below, and gives jobs that can share a launch to one.
-cudaError_t rotate(const std::vector<Job>& jobs, cudaStream_t stream);
+// Chooses among the kernels below, and gives jobs that can share a launch to one.
+cudaError_t rotate(const Work& work, cudaStream_t stream);
 
-cudaError_t launch_tiled_forward(const Launch& launch, const KernelShape& shape, cudaStream_t stream);
-cudaError_t launch_tiled_backward(const Launch& launch, const KernelShape& shape, cudaStream_t stream);
+using TiledKernel = void (*)(Launch);
+TiledKernel lean_forward_kernel(const Launch& launch, const KernelShape& shape);
+TiledKernel full_forward_kernel(const KernelShape& shape);
+TiledKernel backward_kernel(const KernelShape& shape);
 
-// Takes up to `kStreams` jobs that share a dtype, of any kind.
+// Takes jobs of any kind that share a dtype.
 cudaError_t launch_general(const std::vector<Job>& jobs, cudaStream_t stream);
 
-// Writes the `weight_total` of those that have one.
-cudaError_t add_up_slots(const std::vector<Job>& jobs, cudaStream_t stream);
+cudaError_t add_up(const std::vector<Total>& totals, cudaStream_t stream);
 
 cudaError_t packed_positions(const PackedProblem& problem, cudaStream_t stream);
 cudaError_t grid_positions(const GridProblem& problem, cudaStream_t stream);

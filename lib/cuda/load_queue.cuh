@@ -11,31 +11,31 @@ __device__ __forceinline__ uint32_t pinned(uint32_t value) {
   return value;
 }
 
-// Each stage holds the thread's share of `kBackwardRows` heads.
-template <class Vec>
+// Each stage holds the thread's share of two heads.
+template <class Vec, int kStages>
 class LoadQueue {
-  static constexpr uint32_t kWarpBytes = kWarp * Vec::kBytes, kStageBytes = 2 * kBackwardRows * kWarpBytes;
+  static constexpr uint32_t kWarpBytes = kWarp * Vec::kBytes, kStageBytes = kStageVectors * kWarpBytes;
 
  public:
   __device__ __forceinline__ explicit LoadQueue(const Launch& launch)
       : first_(pinned(__cvta_generic_to_shared(shared_memory) + launch.queue_start +
-                      threadIdx.x / kWarp * kBackwardStages * kStageBytes + threadIdx.x % kWarp * Vec::kBytes)) {}
+                      threadIdx.x / kWarp * kStages * kStageBytes + threadIdx.x % kWarp * Vec::kBytes)) {}
 
-  // A row that does not exist is not read, and lands as zeros.
-  __device__ __forceinline__ void request(int number, const char* data, uint32_t row, const Lane& lane,
+  // A head that does not exist is not read, and lands as zeros.
+  __device__ __forceinline__ void request(int number, const char* data, uint32_t head, const Lane& lane,
                                           bool exists) const {
-    copy(place(2 * number), data, row + lane.a, exists);
-    copy(place(2 * number + 1), data, row + lane.b, exists);
+    copy(place(2 * number), data, head + lane.a, exists);
+    copy(place(2 * number + 1), data, head + lane.b, exists);
   }
 
   // Moves on to the oldest stage, which is read and then requested again.
   __device__ __forceinline__ void close_stage() {
     asm volatile("cp.async.commit_group;" : : : "memory");
-    stage_ = (stage_ + kStageBytes) % (kBackwardStages * kStageBytes);
+    stage_ = (stage_ + kStageBytes) % (kStages * kStageBytes);
   }
 
   __device__ __forceinline__ void wait_for_oldest() const {
-    asm volatile("cp.async.wait_group %0;" : : "n"(kBackwardStages - 1) : "memory");
+    asm volatile("cp.async.wait_group %0;" : : "n"(kStages - 1) : "memory");
   }
 
   __device__ __forceinline__ void wait_for_all() const { asm volatile("cp.async.wait_all;" : : : "memory"); }

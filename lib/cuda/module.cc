@@ -1,7 +1,7 @@
 #include <nanobind/stl/string.h>
 
 #include "cuda/kernels.h"
-#include "exports.h"
+#include "ffi/exports.h"
 
 namespace {
 

@@ -1,6 +1,5 @@
 #include "cuda/kernels.h"
-#include "cuda/narrowing.h"
-#include "cuda/tiling.h"
+#include "plan/tiling.h"
 
 namespace jax_rope::cuda {
 namespace {
@@ -18,29 +17,33 @@ Gpu current_gpu() {
           query(cudaDevAttrMaxSharedMemoryPerMultiprocessor), query(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
 }
 
-cudaError_t launch_together(const std::vector<Job>& jobs, cudaStream_t stream) {
-  if (jobs.empty()) return cudaSuccess;
+cudaError_t launch_together(const std::vector<Job>& jobs, const Gpu& gpu, cudaStream_t stream) {
   Launch launch;
-  const std::optional<KernelShape> shape = plan_launch(jobs, current_gpu(), launch);
-  const cudaError_t error =
-      !shape ? launch_general(jobs, stream)
-             : (shape->backward ? launch_tiled_backward : launch_tiled_forward)(launch, *shape, stream);
-  return error ? error : add_up_slots(jobs, stream);
+  const KernelShape shape = plan_launch(jobs, gpu, launch);
+  if (shape.kernel == Kernel::kGeneral) return launch_general(jobs, stream);
+  const void* kernel =
+      reinterpret_cast<const void*>(is_backward(shape.kernel)              ? backward_kernel(shape)
+                                    : shape.kernel == Kernel::kFullForward ? full_forward_kernel(shape)
+                                                                           : lean_forward_kernel(launch, shape));
+  // Always the same limit, so that launches from several threads cannot lower each other's.
+  constexpr uint32_t kDefaultSharedLimit = 48 << 10;
+  if (shape.shared_bytes > kDefaultSharedLimit) {
+    cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared_limit);
+  }
+  void* parameters[] = {&launch};
+  cudaLaunchKernel(kernel, dim3(shape.grid[0], shape.grid[1], shape.grid[2]), shape.threads, parameters,
+                   shape.shared_bytes, stream);
+  return cudaGetLastError();
 }
 
 }  // namespace
 
-cudaError_t rotate(const std::vector<Job>& jobs, cudaStream_t stream) {
-  std::vector<Job> group;
-  for (const Job& job : jobs) {
-    if (job.dim == 0 && job.touches_only_span()) continue;
-    if (!can_join(group, job)) {
-      if (const cudaError_t error = launch_together(group, stream)) return error;
-      group.clear();
-    }
-    group.push_back(job);
+cudaError_t rotate(const Work& work, cudaStream_t stream) {
+  const Gpu gpu = current_gpu();
+  for (const std::vector<Job>& jobs : group_into_launches(work.jobs)) {
+    if (const cudaError_t error = launch_together(jobs, gpu, stream)) return error;
   }
-  return launch_together(group, stream);
+  return add_up(work.totals, stream);
 }
 
 }  // namespace jax_rope::cuda

@@ -1,8 +1,8 @@
-// A thread's place in a launch: its tile, its stream, its lane and its heads.
+// A thread's place in a launch: its tile, its job, its lane and its heads.
 #pragma once
 
-#include "cuda/launch.h"
 #include "cuda/vector.cuh"
+#include "plan/launch.h"
 
 namespace jax_rope::cuda {
 
@@ -24,50 +24,49 @@ struct Tile {
   }
 };
 
-__device__ __forceinline__ const Stream& stream_of_thread(const Launch& launch) {
-  return launch
-      .streams[(threadIdx.x >= launch.streams[1].first_thread) + (threadIdx.x >= launch.streams[2].first_thread)];
+__device__ __forceinline__ const TiledJob& job_of_thread(const Launch& launch) {
+  const uint32_t* starts = launch.job_starts;
+  return launch.jobs[(threadIdx.x >= starts[1]) + (threadIdx.x >= starts[2]) + (threadIdx.x >= starts[3])];
 }
 
 struct Lane {
   uint32_t token, head_row;  // Within the tile.
   uint32_t a, b;             // Its two vectors, within a head.
   uint32_t in_order;         // Where its vectors would start, if lanes took them two by two in memory order.
-  uint32_t mix_a;            // Where the first's mixes are, within a token's.
-  bool in_span, has_a, has_b;
+  uint32_t coefficients;     // Where the first's are, within a row of them.
+  bool is_first, in_span, has_a, has_b;
 
   Lane() = default;
 
-  __device__ __forceinline__ Lane(const Launch& launch, const Stream& stream) {
-    token = threadIdx.x - stream.first_thread;
-    const uint32_t lane = stream.lanes.take(token), other = lane - stream.span_lanes;
-    head_row = stream.head_rows.take(token);
-    const uint32_t span_start = stream.span_start, other_start = stream.other_start;
-    const uint32_t other_lanes = stream.other_lanes, other_vectors = stream.other_vectors;
+  __device__ __forceinline__ Lane(const Launch& launch, const TiledJob& job) {
+    token = threadIdx.x - job.first_thread;
+    const uint32_t lane = job.lanes.take(token), other = lane - job.span_lanes;
+    head_row = job.head_rows.take(token);
+    const uint32_t span_start = job.span_start, other_start = job.other_start;
+    const uint32_t other_lanes = job.other_lanes, other_vectors = job.other_vectors;
     const uint32_t in_span_a = lane + launch.distance.divide(lane) * launch.distance.value;
-    in_span = lane < stream.span_lanes;
+    is_first = lane == 0;
+    in_span = lane < job.span_lanes;
     in_order = 2 * lane + (other_vectors ? 0 : span_start);
     has_a = in_span | (other < other_lanes);
     has_b = in_span | (other + other_lanes < other_vectors);
     a = in_span ? span_start + in_span_a : other_start + other;
     b = a + (in_span ? launch.distance.value : has_b ? other_lanes : 0);  // A lone vector is simply read twice.
-    mix_a = stream.first_mix + (in_span ? in_span_a : lane + stream.span_lanes);
+    coefficients = job.first_coefficient + (in_span ? in_span_a : lane + job.span_lanes);
   }
 };
 
-struct Head {
-  uint32_t number, group;
+// A thread's head `i` of `count`.
+struct OwnHead : Head {
   bool exists;
 
-  Head() = default;
+  OwnHead() = default;
 
-  // A thread's head `i` of `count`.
-  __device__ __forceinline__ Head(const Stream& stream, const Tile& tile, const Lane& lane, int i, int count)
-      : number((tile.head_tile * count + i) * stream.head_rows.value + lane.head_row),
-        group(stream.heads_in_group.divide(number)),
-        exists((number < stream.heads) & lane.has_a & (lane.token < tile.tokens)) {}
-
-  __device__ __forceinline__ uint32_t offset(const Rows& rows) const { return rows.head_offset(number, group); }
+  __device__ __forceinline__ OwnHead(const TiledJob& job, const Tile& tile, const Lane& lane, int i, int count) {
+    number = (tile.head_tile * count + i) * job.head_rows.value + lane.head_row;
+    group = job.heads_in_group.divide(number);
+    exists = (number < job.heads) & lane.has_a & (lane.token < tile.tokens);
+  }
 };
 
 // What a thread holds of one head.
@@ -75,19 +74,64 @@ template <class Vec>
 struct Share {
   Vec a = {}, b = {};
 
-  __device__ __forceinline__ void load(const char* data, uint32_t row, const Lane& lane) {
-    a.load(data, row + lane.a);
-    b.load(data, row + lane.b);
+  __device__ __forceinline__ void load(const char* data, uint32_t head, const Lane& lane) {
+    a.load(data, head + lane.a);
+    b.load(data, head + lane.b);
   }
 
-  __device__ __forceinline__ void store(char* data, uint32_t row, const Lane& lane) const {
-    a.store(data, row + lane.a);
-    if (lane.has_b) b.store(data, row + lane.b);
+  __device__ __forceinline__ void store(char* data, uint32_t head, const Lane& lane) const {
+    a.store(data, head + lane.a);
+    if (lane.has_b) b.store(data, head + lane.b);
   }
 
   __device__ __forceinline__ float sum_of_squares(const Lane& lane) const {
     const float second = b.sum_of_squares();
     return a.sum_of_squares() + (lane.has_b ? second : 0);
+  }
+};
+
+// The same, widened.
+template <int kSize>
+struct Floats {
+  static constexpr int kWords = kSize / 2;
+  float2 a[kWords] = {}, b[kWords] = {};
+
+  Floats() = default;
+
+  template <class Vec>
+  __device__ __forceinline__ explicit Floats(const Share<Vec>& share) {
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) a[w] = share.a.words[w].unpack(), b[w] = share.b.words[w].unpack();
+  }
+
+  template <class Vec>
+  __device__ __forceinline__ Share<Vec> narrowed() const {
+    Share<Vec> share;
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) share.a.words[w].pack(a[w]), share.b.words[w].pack(b[w]);
+    return share;
+  }
+
+  // Calls `body` with each channel, and with the same channel of the others.
+  template <class Body, class... Others>
+  __device__ __forceinline__ void each(const Body& body, Others&&... others) {
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) {
+      body(a[w].x, others.a[w].x...), body(a[w].y, others.a[w].y...);
+      body(b[w].x, others.b[w].x...), body(b[w].y, others.b[w].y...);
+    }
+  }
+
+  // Adds up `term` of the channels that the lane really has.
+  template <class Term, class... Others>
+  __device__ __forceinline__ float sum(const Lane& lane, const Term& term, const Others&... others) const {
+    float first = 0, second = 0;
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) {
+      first = first + term(a[w].x, others.a[w].x...) + term(a[w].y, others.a[w].y...);
+      second = second + term(b[w].x, others.b[w].x...) + term(b[w].y, others.b[w].y...);
+    }
+    return lane.has_b ? first + second : first;
   }
 };
 

@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "numbers.h"
+#include "math/numbers.h"
 
 namespace jax_rope::cuda {
 
@@ -38,14 +38,40 @@ template <>
 struct Word<DType::kF8> {
   uint16_t bits;
 
-  __device__ __forceinline__ void pack(float2 values) { bits = to_f8(values.x) | to_f8(values.y) << 8; }
+  __device__ __forceinline__ void pack(float2 values) {
+#if __CUDA_ARCH__ >= 890
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bits) : "f"(values.y), "f"(values.x));
+#else
+    bits = to_f8(values.x) | to_f8(values.y) << 8;
+#endif
+  }
 };
+
+template <>
+struct Word<DType::kS8> {
+  uint16_t bits;
+
+  __device__ __forceinline__ void pack(float2 values) {
+    bits = static_cast<uint8_t>(to_s8(values.x)) | static_cast<uint8_t>(to_s8(values.y)) << 8;
+  }
+};
+
+struct TwoUint4 {
+  uint4 low, high;
+};
+
+// What the compiler moves with the fewest instructions.
+template <int kBytes>
+using Bytes = std::conditional_t<
+    kBytes == 32, TwoUint4,
+    std::conditional_t<kBytes == 16, uint4,
+                       std::conditional_t<kBytes == 8, uint2, std::conditional_t<kBytes == 4, uint32_t, uint16_t>>>>;
 
 template <DType kElement, int kChannels>
 struct Vector {
   static constexpr DType kDType = kElement;
   static constexpr int kSize = kChannels, kWords = kChannels / 2, kBytes = kChannels * size_of(kElement);
-  using Bits = std::conditional_t<kBytes == 16, uint4, std::conditional_t<kBytes == 8, uint2, uint32_t>>;
+  using Bits = Bytes<kBytes>;
   static_assert(sizeof(Bits) == kBytes);
 
   Word<kElement> words[kWords];
@@ -76,6 +102,18 @@ void with_vector(DType dtype, const Body& body) {
   if (dtype == DType::kF16) body(Vector<DType::kF16, kBytes / 2>{});
   if constexpr (kBytes >= 8) {
     if (dtype == DType::kF32) body(Vector<DType::kF32, kBytes / 4>{});
+  }
+}
+
+// Likewise in a kernel, for a vector of this many channels. Each dtype gets its own copy of the body.
+template <int kChannels, class Body>
+__device__ __forceinline__ void with_floats(DType dtype, const Body& body) {
+  if (dtype == DType::kBF16) {
+    body(Vector<DType::kBF16, kChannels>{});
+  } else if (dtype == DType::kF32) {
+    body(Vector<DType::kF32, kChannels>{});
+  } else {
+    body(Vector<DType::kF16, kChannels>{});
   }
 }
 

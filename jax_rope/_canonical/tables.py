@@ -1,0 +1,106 @@
+"""Checks `Tables` against a call's positions and tokens, and makes them canonical."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+from jax import Array
+
+from jax_rope._base import checks
+from jax_rope._canonical.layout import Dims, Heads, Tokens
+from jax_rope._ops.plan import Rotation
+from jax_rope._specs.tables import Tables
+
+
+def checked_tables(tables: Tables, positions: Array | None, offset: Array | None, length: Callable[[], int]) -> Tables:
+    """Run the checks that need concrete values. `length` gives the sequence's."""
+    cos, sin = checks.as_floats(tables.cos, "cos"), checks.as_floats(tables.sin, "sin")
+    rank = cos.ndim - (tables.axes is not None)
+    if cos.shape != sin.shape or rank not in ((2, 3, 4) if tables.axes is None else (2, 3)):
+        wanted = "[rows, W], [B or 1, S, W] or [B or 1, S, H or 1, W]"
+        wanted = wanted if tables.axes is None else "[A, rows, W] or [A, B or 1, S, W], as they have axes"
+        raise ValueError(f"cos and sin have shapes {cos.shape} and {sin.shape}, but must both be {wanted}.")
+    if positions is not None or offset is not None:
+        if rank > 2:
+            raise ValueError(
+                f"cos and sin of shape {cos.shape} already have a row for each token. Leave positions and offset out, "
+                "or pass tables without the batch dimension."
+            )
+        _require_rows_inside(positions, offset, cos.shape[-2], length)
+    return dataclasses.replace(tables, cos=cos, sin=sin)
+
+
+def _require_rows_inside(positions: Array | None, offset: Array | None, rows: int, length: Callable[[], int]) -> None:
+    moves = np.zeros(1) if offset is None else checks.concrete(offset)
+    if moves is None or jax.export.is_symbolic_dim(rows):
+        return
+    if positions is not None:
+        known = checks.concrete(positions)
+    else:
+        known = None if jax.export.is_symbolic_dim(count := length()) else np.int64([0, count - 1][:count])
+    # An offset that does not fit the batch is refused later.
+    if known is None or (moves.size != 1 and known.shape[-2:-1] not in ((), (1,), moves.shape)):
+        return
+    read = known.astype(np.int64) + moves.astype(np.int64).reshape(-1, 1)
+    if read.size and not 0 <= read.min() <= read.max() < rows:
+        raise ValueError(
+            f"positions{'' if offset is None else ' plus offset'} run from {read.min()} to {read.max()}, but the "
+            f"tables have {rows} rows. Make the tables longer, or use a Rope, which needs none."
+        )
+
+
+def rotary_width(tables: Tables) -> int:
+    shape, axes = np.shape(tables.cos), tables.axes
+    dim = shape[-1] * (2 if tables.per == "pair" else 1)
+    if dim % (2 * tables.blocks):
+        raise ValueError(
+            f"Tables of shape {shape} per {tables.per} turn {dim} channels, which do not form pairs in "
+            f"blocks={tables.blocks}. The width of a block must be even."
+        )
+    if axes is not None and (len(axes) != shape[-1] or any(axis >= shape[0] for axis in axes)):
+        raise ValueError(
+            f"For tables of shape {shape}, axes must have {shape[-1]} entries, one for each column, all below "
+            f"{shape[0]}. It has {len(axes)}, up to {max(axes, default=0)}."
+        )
+    return dim
+
+
+def with_tables(rotation: Rotation, tables: Tables, tokens: Tokens, heads: Sequence[Heads]) -> Rotation:
+    """The rotation has its positions and offset. `heads` are those of the arrays that turn."""
+    shape = np.shape(tables.cos)
+    axis, sizes = ([], shape[:-1]) if tables.axes is None else (["a"], shape[1:-1])
+    by_head = Heads(1, 1, shape[-1])
+    if len(sizes) == 1:
+        dims = _dims_of_rows(sizes[0], rotation, tokens)
+    elif sizes[:2] not in ((tokens.batch, tokens.length), (1, tokens.length)):
+        raise ValueError(
+            f"cos and sin have shape {shape}, but for {tokens} their batch must be {tokens.batch} or 1 and their "
+            f"sequence {tokens.length}, in that order whatever the layout. Longer tables go without the batch dimension."
+        )
+    else:
+        dims = ["b", "s", "hi"][: len(sizes)]
+    if len(sizes) == 3 and sizes[2] != 1:
+        if any(each.count != sizes[2] for each in heads):
+            raise ValueError(
+                f"cos and sin have shape {shape}, with a table for each of {sizes[2]} heads, but the arrays that turn "
+                f"have {[each.count for each in heads]} heads. All must have that many."
+            )
+        by_head = dataclasses.replace(heads[0], width=shape[-1])
+    dims, lookup = [*axis, *dims, "d"], dims == ["i"]
+    cos, sin = (by_head.place(tokens.layout, table, dims) for table in jax.tree.leaves(tables))
+    # Only tables for each head are large enough for a transpose to matter.
+    form = tokens.layout.form(dims) if by_head.count != 1 else None
+    return dataclasses.replace(
+        rotation, cos=cos, sin=sin, per_channel=tables.per == "channel", lookup=lookup, table_form=form
+    )
+
+
+def _dims_of_rows(rows: int, rotation: Rotation, tokens: Tokens) -> Dims:
+    positions = rotation.positions
+    if positions is None and rotation.offset is None and rows == tokens.length:
+        return ["s"]  # Such tables may be sharded along with the sequence.
+    needed = tokens.length if positions is None else jax.core.min_dim(positions.size, 1)
+    if not jax.export.is_symbolic_dim(needed) and rows < needed:
+        raise ValueError(f"cos and sin have {rows} rows, too few for {tokens}. Pass tables of at least {needed} rows.")
+    return ["i"]

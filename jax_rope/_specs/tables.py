@@ -1,0 +1,70 @@
+"""`Tables`: cosines and sines that the caller already has, in place of a `Rope`."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Literal
+
+import jax
+from jax.typing import ArrayLike
+
+from jax_rope._base import checks
+
+_STATIC = {"static": True}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Tables:
+    """Cosine and sine tables, which any op but `with_rope` takes as its `rope`.
+
+    This is a pytree whose leaves are `cos` and `sin`, so gradients reach them. Beside it, `scale=None` means 1, and
+    `inv_freq`, `seq_len` and `inverse` are refused.
+
+    Args:
+        cos: `[rows, W]`, read at the op's `positions` plus `offset`. Or a row for each token, `[B or 1, S, W]`, or for
+            each token and head, `[B or 1, S, H or 1, W]`, in that order whatever the layout. Those take neither
+            `positions` nor `offset`. With `axes` there is a leading A, and no H. Any float dtype.
+        sin: Shaped as `cos`.
+        per: `"pair"`: W is R/2. `"channel"`: W is R, and `y[c] = x[c] cos[c] ± x[partner(c)] sin[c]`, with the minus
+            on a pair's first channel. The two channels of a pair may have different entries.
+        pairing: As in `Rope`.
+        span: As in `Rope`.
+        blocks: As in `Rope`.
+        axes: For each of the W columns, the position axis whose table it comes from.
+
+    Example:
+        ```python
+        tables = Tables(cos, sin, per="channel", pairing="interleaved")
+        q, k, v = apply_rope_qkv(qkv, rope=tables, num_heads=24, q_norm=RMSNorm(w_q), k_norm=RMSNorm(w_k))
+        ```
+    """
+
+    # Pickles name the class by this path, so private modules can move.
+    __module__ = "jax_rope"
+
+    cos: ArrayLike
+    sin: ArrayLike
+    _: dataclasses.KW_ONLY
+    per: Literal["pair", "channel"] = dataclasses.field(metadata=_STATIC)
+    pairing: Literal["half", "interleaved"] = dataclasses.field(default="half", metadata=_STATIC)
+    span: Literal["front", "back"] | None = dataclasses.field(default=None, metadata=_STATIC)
+    blocks: int = dataclasses.field(default=1, metadata=_STATIC)
+    axes: Sequence[int] | None = dataclasses.field(default=None, metadata=_STATIC)
+
+    def __post_init__(self) -> None:
+        settings = {
+            "per": checks.one_of(self.per, "per", ("pair", "channel")),
+            "pairing": checks.one_of(self.pairing, "pairing", ("half", "interleaved")),
+            "span": checks.one_of(self.span, "span", (None, "front", "back")),
+            "blocks": checks.static_count(self.blocks, "blocks"),
+            "axes": None if self.axes is None else _static_axes(self.axes),
+        }
+        for name, value in settings.items():
+            object.__setattr__(self, name, value)
+
+
+def _static_axes(axes: Sequence[int]) -> tuple[int, ...]:
+    known = checks.concrete(checks.as_integers(axes, "axes"))
+    if known is None or known.ndim != 1 or (known < 0).any():
+        raise ValueError(f"axes must be a concrete sequence of axis numbers from 0 up, got {axes!r:.80}.")
+    return tuple(known.tolist())

@@ -1,0 +1,110 @@
+// Reads or works out the cosines and sines of one pair of channels, token after token.
+#pragma once
+
+#include "cuda/parameters.cuh"
+
+namespace jax_rope::cuda {
+
+struct PairAngles {
+  CosSin<float> a, b;
+};
+
+template <AngleSource kSource>
+class AngleReader {
+ public:
+  __device__ __forceinline__ AngleReader(const TiledAngles& angles, const Tile& tile, uint32_t pair, uint32_t channel)
+      : angles_(angles), tile_(tile) {
+    const bool per_channel = kSource == AngleSource::kTables && angles.per_channel;
+    column_a_ = per_channel ? channel : pair;
+    column_b_ = per_channel ? channel + angles.pair_distance.value : pair;
+    if (!angles.axes) return;
+    // The axes are in device memory, so no handler has checked them.
+    axis_a_ = min(static_cast<uint32_t>(__ldg(angles.axes + column_a_)), angles.last_axis);
+    axis_b_ = min(static_cast<uint32_t>(__ldg(angles.axes + column_b_)), angles.last_axis);
+  }
+
+  __device__ __forceinline__ PairAngles read(uint32_t token, Head head) const {
+    if constexpr (kSource == AngleSource::kTables) return look_up(token, head);
+    const TiledView& frequencies = angles_.frequencies;
+    const DType frequency_dtype = dtype_of(frequencies, DType::kF32);
+    const Wide given = position(token, axis_a_);
+    Wide frequency;
+    frequency.fetch(
+        frequencies.data, frequency_dtype,
+        tile_.offset(frequencies.stride, token) + frequencies.head_offset(head) + column_a_ * size_of(frequency_dtype));
+    const Wide moved = offset(token);
+    const double sum =
+        given.value(dtype_of(angles_.positions, DType::kS32)) + moved.value(dtype_of(angles_.offset, DType::kS32));
+    const CosSin<float> angle = exact_cos_sin<float>(sum, frequency.value(frequency_dtype));
+    return {angle, angle};
+  }
+
+ private:
+  __device__ __forceinline__ static DType dtype_of(const TiledView& view, DType usual) {
+    return kSource == AngleSource::kUsual ? usual : view.dtype;
+  }
+
+  __device__ __forceinline__ Wide position(uint32_t token, uint32_t axis) const {
+    Wide result{angles_.first_index + tile_.offset(angles_.positions.stride, token) +
+                axis * angles_.position_axis_stride};
+    result.fetch(angles_.positions.data, dtype_of(angles_.positions, DType::kS32), result.low);
+    return result;
+  }
+
+  __device__ __forceinline__ Wide offset(uint32_t token) const {
+    Wide result;
+    result.fetch(angles_.offset.data, dtype_of(angles_.offset, DType::kS32),
+                 tile_.offset(angles_.offset.stride, token));
+    return result;
+  }
+
+  __device__ __forceinline__ PairAngles look_up(uint32_t token, Head head) const {
+    uint32_t a = column_a_ + axis_a_ * angles_.table_axis_stride, b = column_b_ + axis_b_ * angles_.table_axis_stride;
+    constexpr uint32_t kAxesAtOnce = 3;  // Each wait for a position holds up the whole block.
+#pragma unroll 1
+    for (uint32_t first = 0; angles_.lookup && first <= angles_.last_axis; first += kAxesAtOnce) {
+      Wide rows[kAxesAtOnce];
+#pragma unroll
+      for (uint32_t i = 0; i < kAxesAtOnce; ++i) {
+        if (first + i <= angles_.last_axis) rows[i] = position(token, first + i);
+      }
+      if (angles_.offset.data) move(rows, first, offset(token).integer(angles_.offset.dtype));
+      bool inside = true;
+#pragma unroll
+      for (uint32_t i = 0; i < kAxesAtOnce; ++i) {
+        inside &= rows[i].below(angles_.table_rows);
+        if (first + i == axis_a_) a += rows[i].low * angles_.table_columns;
+        if (first + i == axis_b_) b += rows[i].low * angles_.table_columns;
+      }
+      if (!inside) return {{NAN, NAN}, {NAN, NAN}};
+    }
+    const DType dtype = angles_.cos.dtype;
+    const uint32_t start = tile_.offset(angles_.cos.stride, token) + angles_.cos.head_offset(head);
+    Narrow cos_a, sin_a, cos_b, sin_b;
+    __builtin_assume(angles_.cos.data != nullptr);
+    __builtin_assume(angles_.sin != nullptr);
+    cos_a.fetch(angles_.cos.data, start + a * size_of(dtype)), sin_a.fetch(angles_.sin, start + a * size_of(dtype));
+    cos_b.fetch(angles_.cos.data, start + b * size_of(dtype)), sin_b.fetch(angles_.sin, start + b * size_of(dtype));
+    if (start < angles_.table_prefetch.limit) {
+      const uint32_t later = start + angles_.table_prefetch.distance;
+      prefetch(angles_.cos.data + (later + a * size_of(dtype))), prefetch(angles_.sin + (later + a * size_of(dtype)));
+      prefetch(angles_.cos.data + (later + b * size_of(dtype))), prefetch(angles_.sin + (later + b * size_of(dtype)));
+    }
+    return {{cos_a.value(dtype), sin_a.value(dtype)}, {cos_b.value(dtype), sin_b.value(dtype)}};
+  }
+
+  template <uint32_t kCount>
+  __device__ __forceinline__ void move(Wide (&rows)[kCount], uint32_t first_axis, uint64_t by) const {
+#pragma unroll
+    for (uint32_t i = 0; i < kCount; ++i) {
+      const uint64_t row = rows[i].integer(angles_.positions.dtype) + by;
+      if (first_axis + i <= angles_.last_axis) rows[i] = {static_cast<uint32_t>(row), static_cast<uint32_t>(row >> 32)};
+    }
+  }
+
+  const TiledAngles& angles_;
+  const Tile& tile_;
+  uint32_t column_a_, column_b_, axis_a_ = 0, axis_b_ = 0;
+};
+
+}  // namespace jax_rope::cuda

@@ -1,0 +1,282 @@
+// The backward pass of a norm and rotation. A thread steps through the tokens of one head, with the next few on their
+// way into shared memory, and keeps running sums of the weight's and bias's gradients in registers. The order of every
+// sum is fixed, so each run gives the same bits.
+#include "cuda/coefficients.cuh"
+#include "cuda/kernels.h"
+#include "cuda/load_queue.cuh"
+#include "cuda/reduce.cuh"
+
+namespace jax_rope::cuda {
+namespace {
+
+// A block's tiles are every `blocks_per_sum`th of those that add to the same gradients.
+struct Tiles {
+  uint32_t block, first, end;
+
+  __device__ __forceinline__ explicit Tiles(const Launch& launch) : block(blockIdx.x % launch.blocks_per_sum) {
+    const uint32_t start = blockIdx.x / launch.blocks_per_sum * launch.tiles_per_sum;
+    first = start + block, end = start + launch.tiles_per_sum;
+  }
+};
+
+__device__ __forceinline__ Tile tile_number(const Launch& launch, uint32_t number) {
+  const uint32_t head_tile = number % launch.head_tiles.value, token_tile = number / launch.head_tiles.value;
+  const uint32_t outer = token_tile / launch.tiles[0];
+  return Tile(launch, {{token_tile % launch.tiles[0], outer % launch.tiles[1], outer / launch.tiles[1]}}, head_tile);
+}
+
+template <class Vec, Kernel kKernel>
+class BackwardPass {
+  static constexpr bool kFull = kKernel != Kernel::kLeanBackward;
+  static constexpr int kStages = queue_stages(kKernel);
+  using Values = Floats<Vec::kSize>;
+
+ public:
+  __device__ __forceinline__ BackwardPass(const Launch& launch, const TiledJob& job)
+      : launch_(launch), job_(job), lane_(launch, job), tiles_(launch), queue_(launch), reducer_(launch, job) {}
+
+  // The loads run on into the next tile, so memory stays busy while its angles are worked out.
+  __device__ __forceinline__ void run() {
+    aim_at(tiles_.first);
+#pragma unroll 1
+    for (int stage = 0; stage < kStages; ++stage) request();
+    read_weights(tile_number(launch_, tiles_.first));
+#pragma unroll 1
+    for (uint32_t number = tiles_.first; number < tiles_.end; number += launch_.blocks_per_sum) {
+      const Tile tile = tile_number(launch_, number);
+      if (!kFull || !launch_.jobs_apart || job_.span_lanes) {
+        __syncthreads();  // What was last in shared memory has now been read.
+        fill_coefficients<Vec, kAnyAngles | kBatched | (kFull ? kByHead : 0)>(launch_, tile);
+        __syncthreads();
+      }
+      run_tile(tile);
+    }
+    queue_.wait_for_all();
+    write_sums(job_.backward.weight_sums, weight_sums_);
+    if (kFull) write_sums(job_.backward.bias_sums, bias_sums_);
+  }
+
+ private:
+  // How many of the tile's tokens this thread's head has.
+  __device__ __forceinline__ uint32_t tokens_of(const Tile& tile, const OwnHead& head) const {
+    return head.exists && lane_.token < job_.token_rows ? tile.tokens : 0;
+  }
+
+  __device__ __forceinline__ uint32_t start_of(const TiledView& view, const Tile& tile, Head head) const {
+    return tile.offset(view.stride, lane_.token) + view.head_offset(head);
+  }
+
+  __device__ __forceinline__ void aim_at(uint32_t number) {
+    if (number >= tiles_.end) return void((next_.tokens_left = INT32_MAX, next_.own_left = 0));
+    const Tile tile = tile_number(launch_, number);
+    const OwnHead head(job_, tile, lane_, 0, 1);
+    next_ = {number, start_of(job_.source, tile, head), start_of(job_.backward.input, tile, head),
+             static_cast<int32_t>(tile.tokens), static_cast<int32_t>(tokens_of(tile, head) - lane_.token)};
+  }
+
+  __device__ __forceinline__ void request() {
+    const TiledView &source = job_.source, &input = job_.backward.input;
+    queue_.request(0, source.data, next_.source, lane_, next_.own_left > 0);
+    if (input.data) queue_.request(1, input.data, next_.input, lane_, next_.own_left > 0);
+    queue_.close_stage();
+    const uint32_t step = job_.token_rows;
+    next_.source += step * source.stride.along[0], next_.input += step * input.stride.along[0];
+    next_.own_left -= step;
+    if ((next_.tokens_left -= step) <= 0) aim_at(next_.tile + launch_.blocks_per_sum);
+  }
+
+  __device__ __forceinline__ void run_tile(const Tile& tile) {
+    const OwnHead head(job_, tile, lane_, 0, 1);
+    const uint32_t step = job_.token_rows, end = tokens_of(tile, head), rows = kFull ? launch_.angles.heads.value : 1;
+    const uint32_t row = kFull ? coefficient_row(launch_, lane_.token, head) : lane_.token;
+    uint32_t coefficients = pinned(__cvta_generic_to_shared(coefficients_of<Vec>(launch_, row, lane_.coefficients)));
+    const uint32_t coefficients_step = step * rows * launch_.row_vectors * coefficient_bytes(Vec::kSize);
+    uint32_t to = start_of(job_.target, tile, head);
+    const bool in_job = !kFull || own_thread() < job_.threads;
+    const bool changes = lane_.in_span || (kFull ? !job_.changes_only_span : job_.norm.width != 0);
+#pragma unroll 1
+    for (uint32_t done = 0; done < tile.tokens; done += step) {
+      const uint32_t token = done + lane_.token;
+      const float multiplier = kFull && token < end ? multiplier_of(job_, tile, token) : 1;
+      queue_.wait_for_oldest();
+      Share<Vec> share = queue_.read(0);
+      if (in_job && changes) {
+        Values values[] = {Values(share)};
+        if (kFull && multiplier != 1) values[0].each([&](float& x) { x *= multiplier; });
+        pull_back(values, static_cast<const char*>(__cvta_shared_to_generic(coefficients)), tile, token, token < end);
+        share = values[0].template narrowed<Vec>();
+      }
+      if (token < end) share.store(job_.target.data, to, lane_);
+      request();
+      coefficients += coefficients_step, to += step * job_.target.stride.along[0];
+    }
+  }
+
+  // Replaces the cotangent with the input's. Under a norm, all of the job's threads must call it.
+  __device__ __forceinline__ void pull_back(Values (&cotangent)[1], const char* coefficients, const Tile& tile,
+                                            uint32_t token, bool exists) {
+    const bool turns = exists && lane_.in_span, norm_is_last = kFull && job_.norm.after_rope;
+    if (turns && !norm_is_last) rotate(launch_, coefficients, lane_, cotangent);
+    if (!job_.norm.width) return;
+    Values x[] = {Values(queue_.read(1))};
+    // The job's rotation is the transpose of the forward one.
+    if (turns && norm_is_last) rotate<true>(launch_, coefficients, lane_, x);
+    const Normaliser<float> normaliser(center_and_measure(x[0], cotangent[0], tile, token, exists), job_.norm.eps);
+    if (!exists) return;
+    if (kFull && job_.backward.bias_sums.data) bias_sums_.each([](float& sum, float g) { sum += g; }, cotangent[0]);
+    const auto finish = [&](float& g, float d, float weight, float& sum) {
+      sum += g * normaliser.unit(d);
+      g = normaliser.pull_back(d, g * weight);
+    };
+    cotangent[0].each(finish, x[0], weights_, weight_sums_);
+    if (turns && norm_is_last) rotate(launch_, coefficients, lane_, cotangent);
+  }
+
+  // Takes the pivot off `x`.
+  __device__ __forceinline__ Moments<float> center_and_measure(Values& x, const Values& cotangent, const Tile& tile,
+                                                               uint32_t token, bool exists) {
+    const TiledNorm& norm = job_.norm;
+    const auto own = [&](const auto& term) {
+      const float sum = x.sum(lane_, term, cotangent, weights_);
+      return exists ? sum : 0;
+    };
+    const auto values = [](float d, float, float) { return d; };
+    const auto squares = [](float d, float, float) { return d * d; };
+    const auto cotangents = [](float, float g, float weight) { return g * weight; };
+    const auto products = [](float d, float g, float weight) { return g * weight * d; };
+
+    Moments<float> moments;
+    if (kFull && norm.moments.data) {
+      if (exists) moments = given_moments(norm, tile, token);
+      x.each([&](float& value) { value -= moments.pivot; });
+      return moments;
+    }
+    if (kFull && norm.centered) {
+      float pivot[] = {own(values)};
+      reduce(pivot);
+      x.each([mean = pivot[0] * norm.per_count](float& value) { value -= mean; });
+      float sums[] = {own(values), own(squares), own(cotangents), own(products)};
+      reduce(sums);
+      return Moments<float>{0, sums[0], sums[1], sums[2], sums[3]}.averaged(norm.per_count, true);
+    }
+    float sums[] = {own(squares), own(products)};
+    reduce(sums);
+    return Moments<float>{0, 0, sums[0], 0, sums[1]}.averaged(norm.per_count, false);
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ void reduce(float (&sums)[kCount]) {
+    kFull ? reducer_.reduce(sums, job_.norm.threads) : reduce_in_warp(sums, job_.lanes.value);
+  }
+
+  // Where heads have their own weights, a block keeps to one head tile.
+  __device__ __forceinline__ void read_weights(const Tile& tile) {
+    const TiledView& view = job_.norm.weight;
+    const OwnHead head(job_, tile, lane_, 0, 1);
+    if (view.data && lane_.has_a) {
+      with_floats<Vec::kSize>(view.dtype, [&](auto vector) {
+        Share<decltype(vector)> entries;
+        entries.load(
+            view.data + (tile.offset(view.stride, 0) + (head.number < job_.heads ? view.head_offset(head) : 0)), 0,
+            lane_);
+        weights_ = Values(entries);
+      });
+    }
+    weights_.each([&](float& weight) { weight += job_.norm.weight_offset; });
+  }
+
+  __device__ __forceinline__ uint32_t own_thread() const { return threadIdx.x - job_.first_thread; }
+
+  // Adds up the threads' sums, through shared memory, into this block's slot. All of the block's threads must call it.
+  __device__ __forceinline__ void write_sums(const TiledView& view, const Values& sums) const {
+    const bool writes = view.data && own_thread() < job_.threads;
+    const uint32_t width = job_.width, rows = job_.lanes.divide(job_.threads);
+    float* gathered = reinterpret_cast<float*>(shared_memory) + job_.first_thread * 2 * Vec::kSize;
+    float2* own_row = reinterpret_cast<float2*>(gathered + job_.lanes.divide(own_thread()) * width);
+    __syncthreads();
+#pragma unroll
+    for (int w = 0; writes && w < Vec::kWords; ++w) {
+      if (lane_.has_a) own_row[lane_.a * Vec::kWords + w] = sums.a[w];
+      if (lane_.has_b) own_row[lane_.b * Vec::kWords + w] = sums.b[w];
+    }
+    __syncthreads();
+    if (!writes) return;
+
+    const Tile tile = tile_number(launch_, tiles_.first);
+    const bool by_head = job_.backward.sums_by_head;
+    const uint32_t heads = by_head ? job_.head_rows.value : 1, sharers = by_head ? launch_.head_tiles.value : 1;
+    const uint32_t slot = tiles_.block / sharers, busy_slots = launch_.blocks_per_sum / sharers;
+    const uint32_t first_head = by_head ? tile.head_tile * heads : 0;
+    // A block's first slot takes its sums, and any others zero.
+#pragma unroll 1
+    for (uint32_t number = slot; number < job_.backward.slot_count; number += busy_slots) {
+      char* place = view.data + tile.offset(view.stride, 0) + slot_offset(number);
+#pragma unroll 1
+      for (uint32_t i = 2 * own_thread(); i < heads * width; i += 2 * job_.threads) {
+        const uint32_t head_row = i / width, channel = i % width, head = first_head + head_row;
+        if (head >= job_.heads) break;
+        float2 total{};
+        for (uint32_t row = head_row; number == slot && row < rows; row += heads) {
+          const float2 term = *reinterpret_cast<const float2*>(gathered + row * width + channel);
+          total.x += term.x, total.y += term.y;
+        }
+        reinterpret_cast<float2*>(place + view.head_offset({head, job_.heads_in_group.divide(head)}))[channel / 2] =
+            total;
+      }
+    }
+  }
+
+  // As `Slots::offset`.
+  __device__ __forceinline__ uint32_t slot_offset(uint32_t slot) const {
+    uint32_t offset = 0;
+#pragma unroll
+    for (int d = 0; d < kTokenDims; ++d) {
+      offset += slot % job_.backward.slot_extent[d] * job_.backward.slot_stride[d];
+      slot /= job_.backward.slot_extent[d];
+    }
+    return offset;
+  }
+
+  // The next load to ask for, and how many of its tile's tokens are left: in all, and from this thread's on.
+  struct Next {
+    uint32_t tile, source, input;
+    int32_t tokens_left, own_left;
+  };
+
+  const Launch& launch_;
+  const TiledJob& job_;
+  const Lane lane_;
+  const Tiles tiles_;
+  LoadQueue<Vec, kStages> queue_;
+  Reducer reducer_;
+  Next next_;
+  Values weights_, weight_sums_, bias_sums_;
+};
+
+}  // namespace
+
+template <class Vec, Kernel kKernel>
+__global__ void __maxnreg__(registers_of(kKernel)) tiled_backward(const __grid_constant__ Launch launch) {
+  const bool apart = kKernel != Kernel::kLeanBackward && launch.jobs_apart;
+  uint32_t turn = 0;
+#pragma unroll 1
+  do {
+    BackwardPass<Vec, kKernel>(launch, apart ? launch.jobs[turn] : job_of_thread(launch)).run();
+  } while (apart && ++turn < launch.jobs_apart);
+}
+
+TiledKernel backward_kernel(const KernelShape& shape) {
+  TiledKernel kernel = nullptr;
+  const auto choose = [&](auto vector) {
+    using Vec = decltype(vector);
+    if (shape.kernel == Kernel::kLeanBackward) kernel = tiled_backward<Vec, Kernel::kLeanBackward>;
+    if (shape.kernel == Kernel::kFullBackward) kernel = tiled_backward<Vec, Kernel::kFullBackward>;
+    if constexpr (Vec::kBytes == 16) {
+      if (shape.kernel == Kernel::kWideBackward) kernel = tiled_backward<Vec, Kernel::kWideBackward>;
+    }
+  };
+  shape.vector_bytes == 16 ? with_vector<16>(shape.dtype, choose) : with_vector<8>(shape.dtype, choose);
+  return kernel;
+}
+
+}  // namespace jax_rope::cuda

@@ -1,0 +1,159 @@
+// Works out a tile's angles once, and keeps them in shared memory as `Coefficients` for each channel. They come in
+// rows: one for each token or, where heads have their own angles, one for each token and head.
+#pragma once
+
+#include "cuda/angles.cuh"
+
+namespace jax_rope::cuda {
+
+// Within a row, channels are counted from the start of the span, and those outside it follow.
+template <class Vec>
+__device__ __forceinline__ char* coefficients_of(const Launch& launch, uint32_t row, uint32_t vector) {
+  return reinterpret_cast<char*>(shared_memory) + (row * launch.row_vectors + vector) * coefficient_bytes(Vec::kSize);
+}
+
+__device__ __forceinline__ uint32_t coefficient_row(const Launch& launch, uint32_t token, Head head) {
+  const uint32_t heads = launch.angles.heads.value;
+  return heads == 1 ? token : token * heads + head.number;
+}
+
+// Those of one word from each of a lane's vectors.
+template <int kSize>
+struct WordCoefficients {
+  float4 for_a, for_b;
+
+  // `first` holds those of the lane's first vector.
+  __device__ __forceinline__ WordCoefficients(const char* first, const Lane& lane, int w)
+      : for_a(reinterpret_cast<const float4*>(first)[w]),
+        for_b(reinterpret_cast<const float4*>(first + (lane.b - lane.a) * coefficient_bytes(kSize))[w]) {}
+
+  template <bool kInterleaved, bool kTransposed = false>
+  __device__ __forceinline__ void apply(float2& a, float2& b) const {
+    const auto rotate = [](PairCoefficients<float> pair, float& first, float& second) {
+      if (kTransposed) pair = pair.transposed();
+      const float result = pair.a(first, second);
+      second = pair.b(second, first), first = result;
+    };
+    const Coefficients<float> a_x{for_a.x, for_a.y}, a_y{for_a.z, for_a.w}, b_x{for_b.x, for_b.y},
+        b_y{for_b.z, for_b.w};
+    if (kInterleaved) rotate({a_x, a_y}, a.x, a.y), rotate({b_x, b_y}, b.x, b.y);
+    if (!kInterleaved) rotate({a_x, b_x}, a.x, b.x), rotate({a_y, b_y}, a.y, b.y);
+  }
+};
+
+// Rotates heads that share their coefficients. It goes word by word, so that few of those are in registers at a time.
+template <bool kTransposed = false, int kSize, int kHeads>
+__device__ __forceinline__ void rotate(const Launch& launch, const char* first, const Lane& lane,
+                                       Floats<kSize> (&heads)[kHeads]) {
+  const auto run = [&](auto interleaved) {
+#pragma unroll
+    for (int w = 0; w < kSize / 2; ++w) {
+      const WordCoefficients<kSize> word(first, lane, w);
+#pragma unroll
+      for (Floats<kSize>& head : heads)
+        word.template apply<decltype(interleaved)::value, kTransposed>(head.a[w], head.b[w]);
+    }
+  };
+  launch.angles.pair_distance.value == 1 ? run(std::true_type{}) : run(std::false_type{});
+}
+
+// What filling is compiled to handle.
+enum Filling : uint32_t {
+  kUsualAngles = 0,
+  kAnyAngles = 1,
+  kByHead = 2,   // Heads may have their own angles.
+  kFolded = 4,   // Weights are folded in.
+  kBatched = 8,  // A thread takes several rows at a time, and so waits for their positions only once.
+};
+
+template <class Vec>
+__device__ __forceinline__ void write_coefficients(const Launch& launch, uint32_t row, uint32_t first_vector,
+                                                   uint32_t channel, float2 value) {
+  reinterpret_cast<float2*>(
+      coefficients_of<Vec>(launch, row, first_vector + channel / Vec::kSize))[channel % Vec::kSize] = value;
+}
+
+template <class Vec, AngleSource kSource, uint32_t kFilling>
+__device__ __forceinline__ void fill_span(const Launch& launch, const Tile& tile) {
+  constexpr bool kUsual = kSource == AngleSource::kUsual, kFolds = kFilling & kFolded,
+                 kHeads = kFilling & kByHead && !kUsual;
+  constexpr int kBatch = kFilling & kBatched && kUsual ? 4 : 1;
+  const TiledAngles& angles = launch.angles;
+  const uint32_t rows = kHeads ? tile.tokens * angles.heads.value : tile.tokens;
+  uint32_t first_row = threadIdx.x - angles.first_thread, pair = angles.fill_pairs.take(first_row);
+  if (first_row >= min(angles.fill_rows, rows)) return;
+#pragma unroll 1
+  do {
+    const uint32_t distance = angles.pair_distance.value, a = pair + angles.pair_distance.divide(pair) * distance,
+                   b = a + distance;
+    Weight weight_a[kFoldedJobs], weight_b[kFoldedJobs];
+#pragma unroll
+    for (int j = 0; kFolds && j < kFoldedJobs; ++j) {
+      const TiledJob& job = launch.jobs[j];
+      weight_a[j].fetch(job.norm, tile, job.span_start * Vec::kSize + a);
+      weight_b[j].fetch(job.norm, tile, job.span_start * Vec::kSize + b);
+    }
+    const AngleReader<kSource> reader(angles, tile, pair, a);
+    uint32_t row = first_row;
+#pragma unroll 1
+    do {
+      PairAngles found[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        uint32_t token = i ? min(row + i * angles.fill_rows, rows - 1) : row;
+        const uint32_t head = kHeads ? angles.heads.take(token) : 0;
+        found[i] = reader.read(token, {head, kHeads ? angles.heads_in_group.divide(head) : 0});
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i, row += angles.fill_rows) {
+        if (i && row >= rows) continue;
+        const PairCoefficients<float> plain =
+            pair_coefficients(found[i].a, found[i].b, angles.scale, angles.transposed);
+#pragma unroll
+        for (int j = 0; j < (kFolds ? kFoldedJobs : 1); ++j) {
+          const TiledJob& job = launch.jobs[j];
+          const float for_a = kFolds ? weight_a[j].value(job.norm) : 1,
+                      for_b = kFolds ? weight_b[j].value(job.norm) : 1;
+          const uint32_t first = j ? job.first_coefficient : 0;
+          write_coefficients<Vec>(launch, row, first, a, {plain.a.own * for_a, plain.a.other * for_b});
+          write_coefficients<Vec>(launch, row, first, b, {plain.b.own * for_b, plain.b.other * for_a});
+        }
+      }
+    } while (row < rows);
+  } while ((pair += angles.fill_pairs.value) < angles.pairs);
+}
+
+// The channels outside the span still take their folded weights.
+template <class Vec>
+__device__ __forceinline__ void fill_outside_span(const Launch& launch, const Tile& tile, const TiledJob& job) {
+  const uint32_t first = launch.angles.first_thread, channels = job.norm.width ? job.other_vectors * Vec::kSize : 0;
+#pragma unroll 1
+  for (uint32_t i = threadIdx.x - first; i < channels; i += blockDim.x - first) {
+    Weight weight;
+    weight.fetch(job.norm, tile, job.other_start * Vec::kSize + i);
+#pragma unroll 1
+    for (uint32_t token = 0; token < tile.tokens; ++token) {
+      write_coefficients<Vec>(launch, token, job.first_coefficient, 2 * launch.angles.pairs + i,
+                              {weight.value(job.norm), 0});
+    }
+  }
+}
+
+// Every thread from `angles.first_thread` on must call it.
+template <class Vec, uint32_t kFilling>
+__device__ __forceinline__ void fill_coefficients(const Launch& launch, const Tile& tile) {
+  const AngleSource source = kFilling & kAnyAngles ? launch.angles.source : AngleSource::kUsual;
+  if (__builtin_expect(source == AngleSource::kUsual, 1)) {
+    fill_span<Vec, AngleSource::kUsual, kFilling>(launch, tile);
+  } else if (source == AngleSource::kAnyDTypes) {
+    fill_span<Vec, AngleSource::kAnyDTypes, kFilling>(launch, tile);
+  } else if (source == AngleSource::kTables) {
+    fill_span<Vec, AngleSource::kTables, kFilling>(launch, tile);
+  }
+  const bool partial = launch.jobs[0].other_vectors | launch.jobs[1].other_vectors;
+#pragma unroll 1
+  for (int j = 0; j < (kFilling & kFolded && partial ? kFoldedJobs : 0); ++j)
+    fill_outside_span<Vec>(launch, tile, launch.jobs[j]);
+}
+
+}  // namespace jax_rope::cuda

@@ -1,0 +1,75 @@
+// Adds up the partial sums of gradients, in a fixed order.
+#include <algorithm>
+
+#include "cuda/kernels.h"
+
+namespace jax_rope::cuda {
+namespace {
+
+constexpr int kThreads = 512, kLoads = 8, kTotalsPerLaunch = 16;
+
+struct Totals {
+  Total each[kTotalsPerLaunch];
+};
+
+// A block takes `kChannels` channels, and spreads the slots over the rest of its threads.
+template <class Real, int kChannels>
+__device__ __forceinline__ void add_up_slots(const Total& total, Real* sums) {
+  constexpr int kSlotRows = kThreads / kChannels;
+  const int32_t column = threadIdx.x % kChannels, row = threadIdx.x / kChannels;
+  const int64_t channel = int64_t{blockIdx.x} * kChannels + column;
+  if (channel - column >= total.width) return;
+  for (int64_t number = blockIdx.y; number < total.count; number += gridDim.y) {
+    const Real* slots = reinterpret_cast<const Real*>(total.sums) + number * total.slots * total.width + channel;
+    Real sum = 0;
+    const int64_t end = channel < total.width ? total.slots : 0;
+    for (int64_t slot = row; slot < end; slot += kLoads * kSlotRows) {
+      Real values[kLoads];
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i)
+        values[i] = slot + i * kSlotRows < end ? slots[(slot + i * kSlotRows) * total.width] : 0;
+#pragma unroll
+      for (Real value : values) sum += value;
+    }
+#pragma unroll
+    for (int rows = kSlotRows / 8; rows; rows /= 8) {
+      __syncthreads();
+      sums[threadIdx.x] = sum;
+      __syncthreads();
+#pragma unroll
+      for (int i = 1; i < 8; ++i) sum += row < rows ? sums[threadIdx.x + i * rows * kChannels] : 0;
+    }
+    if (row == 0 && channel < total.width) store(total.result, total.dtype, number * total.width + channel, sum);
+  }
+}
+
+}  // namespace
+
+template <int kChannels>
+__global__ void __launch_bounds__(kThreads) slot_sums(const __grid_constant__ Totals totals) {
+  __shared__ double sums[kThreads];
+  const Total& total = totals.each[blockIdx.z];
+  if (total.sums_dtype == DType::kF64) return add_up_slots<double, kChannels>(total, sums);
+  add_up_slots<float, kChannels>(total, reinterpret_cast<float*>(sums));
+}
+
+cudaError_t add_up(const std::vector<Total>& totals, cudaStream_t stream) {
+  for (size_t first = 0; first < totals.size(); first += kTotalsPerLaunch) {
+    Totals some{};
+    const uint32_t count = std::min<size_t>(kTotalsPerLaunch, totals.size() - first);
+    int64_t width = 1, most = 1, channels = 0;
+    for (uint32_t i = 0; i < count; ++i) {
+      const Total& total = some.each[i] = totals[first + i];
+      width = std::max(width, total.width), most = std::max(most, total.count), channels += total.width * total.count;
+    }
+    // With few channels the time is all latency, so each gets many threads. With many, one wave of blocks is quicker.
+    constexpr int kFew = 8, kMany = 64, kMostNarrowChannels = 2048;
+    const bool narrow = channels <= kMostNarrowChannels;
+    const dim3 grid(ceil_div<int64_t>(width, narrow ? kFew : kMany), std::min<int64_t>(most, 65535), count);
+    (narrow ? slot_sums<kFew> : slot_sums<kMany>)<<<grid, kThreads, 0, stream>>>(some);
+    if (const cudaError_t error = cudaGetLastError()) return error;
+  }
+  return cudaSuccess;
+}
+
+}  // namespace jax_rope::cuda

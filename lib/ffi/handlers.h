@@ -1,0 +1,12 @@
+// The FFI handlers. Each backend defines them in its own module, which keeps them hidden from the other.
+#pragma once
+
+#include "xla/ffi/api/c_api.h"
+
+extern "C" XLA_FFI_Error* JaxRopeRotateV1(XLA_FFI_CallFrame* frame);
+extern "C" XLA_FFI_Error* JaxRopeRotateV2(XLA_FFI_CallFrame* frame);
+extern "C" XLA_FFI_Error* JaxRopePackedPositions(XLA_FFI_CallFrame* frame);
+extern "C" XLA_FFI_Error* JaxRopeGridPositions(XLA_FFI_CallFrame* frame);
+
+// In the CPU module alone, and never part of a program: see `cpu/gpu_plan.cc`.
+extern "C" XLA_FFI_Error* JaxRopeGpuPlan(XLA_FFI_CallFrame* frame);

@@ -1,0 +1,16 @@
+// Reads and checks the calls of `jax_rope_packed_positions_v1` and `jax_rope_grid_positions_v1`.
+// Every buffer has the same leading dimensions, then two of its own.
+#pragma once
+
+#include "ffi/buffers.h"
+#include "plan/position_problems.h"
+
+namespace jax_rope {
+
+// cu_seqlens [1, N + 1] and optionally offsets [1, N], to positions [1, T].
+PackedProblem read_packed_call(Call& call);
+
+// Grids [G, 3] to rows and columns [2, N] or, with frequencies [1, F], to angles [N, 2F]. Attribute: merge.
+GridProblem read_grid_call(Call& call);
+
+}  // namespace jax_rope

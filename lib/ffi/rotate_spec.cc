@@ -1,0 +1,143 @@
+// Checks what concerns a whole call, and has each slice read.
+#include "ffi/rotate_spec.h"
+
+#include "ffi/slice_reader.h"
+
+namespace jax_rope {
+namespace {
+
+// What a slice writes of a result.
+struct Written {
+  Window window;
+  int64_t heads, first_token, tokens, elements;
+
+  bool overlaps(const Written& other) const {
+    const auto meet = [](int64_t a, int64_t count_a, int64_t b, int64_t count_b) {
+      return a < b + count_b && b < a + count_a;
+    };
+    const Window &a = window, &b = other.window;
+    const bool alternate = a.head_step == b.head_step && (a.first_head - b.first_head) % a.head_step;
+    return a.buffer == b.buffer && !alternate && meet(first_token, tokens, other.first_token, other.tokens) &&
+           meet(a.first_head, (heads - 1) * a.head_step + 1, b.first_head, (other.heads - 1) * b.head_step + 1);
+  }
+};
+
+// Otherwise a result would be left holding whatever its memory held before.
+class Coverage {
+ public:
+  explicit Coverage(const Call& call) : call_(call), elements_(call.results.size()) {}
+
+  void add(const Written& written) {
+    for (const Written& other : windows_)
+      require(!written.overlaps(other), "slices overlap in result ", other.window.buffer);
+    windows_.push_back(written);
+    elements_[written.window.buffer] += written.elements;
+  }
+
+  void add_share(int64_t number, int64_t shares) {
+    if (number != kAbsent) elements_[number] += result(number).elements() / shares;
+  }
+
+  // What is not written of a cache is meant to stay.
+  void add_cache(int64_t number) {
+    if (number != kAbsent) elements_[number] = result(number).elements();
+  }
+
+  void require_whole() const {
+    for (size_t number = 0; number < elements_.size(); ++number) {
+      const Buffer buffer = result(number);
+      require(elements_[number] == buffer.elements(), "the slices do not write all of ", buffer, " exactly once");
+    }
+  }
+
+ private:
+  Buffer result(int64_t number) const { return call_.result(number, "the result", kStorable); }
+
+  const Call& call_;
+  std::vector<Written> windows_;
+  std::vector<int64_t> elements_;
+};
+
+void check_settings(const Call& call, const RotateSpec& spec) {
+  const RotationSpec& rotation = spec.rotation;
+  const int64_t distance = rotation.pair_distance, sequence = rotation.sequence_row, heads = rotation.head_row;
+  require(rotation.dim >= 0 && distance >= 1 && distance <= kWidestHead && rotation.dim % (2 * distance) == 0,
+          "a span of dim=", rotation.dim, " does not split into pairs that are ", distance, " apart");
+  require(sequence >= 0 && sequence < 3 && heads >= 0 && heads < 3 && sequence != heads,
+          "the rows of the sequence and the heads must be two of 0, 1 and 2");
+  require(spec.widened.size() == 0 || spec.widened.size() == call.buffer_count(),
+          "'widened' needs an entry for each buffer");
+  require(!spec.slices.empty(), "there are no slices");
+}
+
+bool share_sums(const SliceSpec& a, const SliceSpec& b) {
+  return a.norm && b.norm && a.norm->weight_sums == b.norm->weight_sums && a.norm->bias_sums == b.norm->bias_sums;
+}
+
+// `ends` says where each earlier slice's tokens end.
+SlicePlace place_of(const std::vector<SliceSpec>& slices, const std::vector<int64_t>& ends) {
+  const int64_t number = ends.size(), follows = slices[number].follows;
+  require(follows >= kAbsent && follows < number, "a slice can only follow an earlier one");
+  SlicePlace place{follows != kAbsent, follows == kAbsent ? 0 : ends[follows]};
+  for (int64_t i = 0; i < static_cast<int64_t>(slices.size()); ++i) {
+    place.joined |= slices[i].follows == number;
+    if (i != number && share_sums(slices[i], slices[number])) place.share += i < number, ++place.shares;
+  }
+  return place;
+}
+
+Total read_total(const Call& call, const TotalSpec& spec) {
+  const Buffer sums = call.result(spec.sums, "the partial sums", kWideFloats);
+  const Buffer total = call.result(spec.total, "the total gradient", kFloats);
+  require(sums.rank() >= kRank && total.rank() == sums.rank(), total, " must have the rank of ", sums);
+  bool fits = sums.is_in_order() && total.is_in_order() && !sums.empty() &&
+              total.size(kInner) * total.size(kLast) == sums.size(kLast);
+  for (int d = 0; d < sums.rank() + kInner; ++d) fits &= total.size(d) == sums.size(d);
+  require(fits, total, " is not the sum of ", sums);
+  return {sums.data,  total.data, total.elements() / sums.size(kLast), sums.size(kInner), sums.size(kLast),
+          sums.dtype, total.dtype};
+}
+
+}  // namespace
+
+Work make_work(const Call& call, const RotateSpec& spec) {
+  check_settings(call, spec);
+  Coverage coverage(call);
+  std::vector<StridedSlice> strided;
+  std::vector<int64_t> ends;
+  strided.reserve(spec.slices.size());
+  int first_row = 0;
+  for (const SliceSpec& slice : spec.slices) {
+    const SlicePlace place = place_of(spec.slices, ends);
+    StridedSlice read = read_slice(call, spec, slice, place);
+    const int own_first_row = static_cast<int>(read.dimensions.size()) + 1 + kFirstRow;
+    require(ends.empty() || own_first_row == first_row, "the slices differ in rank");
+    first_row = own_first_row;
+    const int64_t tokens = read.dimensions[first_row + spec.rotation.sequence_row].size;
+    ends.push_back(place.first_token + tokens);
+    require(ends.back() <= INT32_MAX, "the joined sequence is too long");
+
+    int64_t elements = read.job.width;
+    for (const Dimension& dimension : read.dimensions) elements *= dimension.size;
+    if (slice.cache) {
+      coverage.add_cache(slice.target.buffer), coverage.add_cache(slice.cache->scales);
+    } else {
+      coverage.add({slice.target, slice.heads, place.first_token, tokens, elements});
+    }
+    if (slice.norm)
+      coverage.add_share(slice.norm->weight_sums, place.shares),
+          coverage.add_share(slice.norm->bias_sums, place.shares);
+    if (elements) strided.push_back(std::move(read));
+  }
+
+  Work work;
+  for (const TotalSpec& total : spec.totals) {
+    work.totals.push_back(read_total(call, total));
+    coverage.add_share(total.total, 1);
+  }
+  coverage.require_whole();
+  work.jobs = make_jobs(std::move(strided), first_row + static_cast<int>(spec.rotation.head_row));
+  return work;
+}
+
+}  // namespace jax_rope

@@ -1,0 +1,59 @@
+// The arithmetic of a norm and of its backward pass, shared by the CPU and CUDA kernels.
+#pragma once
+
+#include "math/numbers.h"
+
+namespace jax_rope {
+
+template <class Real>
+JAX_ROPE_INLINE Real inverse_root(Real value) {
+#ifdef __CUDA_ARCH__
+  return rsqrt(value);
+#else
+  return 1 / std::sqrt(value);
+#endif
+}
+
+template <class Real>
+JAX_ROPE_INLINE Real inverse_rms(Real sum_of_squares, Real per_count, Real eps) {
+  return inverse_root(sum_of_squares * per_count + eps);
+}
+
+// Means over the channels that one norm covers, where d is a value less the pivot, and g is its cotangent times its
+// weight. A layer norm's pivot is a first estimate of the mean, so a large mean costs no accuracy. An RMS norm has
+// only `squares` and `products`, and the forward pass has no g.
+template <class Real>
+struct Moments {
+  Real pivot = 0;
+  Real values = 0, squares = 0;       // Of d and d * d.
+  Real cotangents = 0, products = 0;  // Of g and g * d.
+
+  JAX_ROPE_INLINE Moments averaged(Real per_count, bool centered) const {
+    return {pivot, centered ? values * per_count : 0, squares * per_count, centered ? cotangents * per_count : 0,
+            products * per_count};
+  }
+};
+
+constexpr int kMoments = sizeof(Moments<float>) / sizeof(float);
+
+// Its methods take d.
+template <class Real>
+class Normaliser {
+ public:
+  JAX_ROPE_INLINE Normaliser(const Moments<Real>& means, Real eps) : mean_(means.values), drift_(means.cotangents) {
+    const Real variance = means.squares - mean_ * mean_;
+    inverse_ = inverse_root((variance < 0 ? 0 : variance) + eps);
+    radial_ = (means.products - mean_ * drift_) * inverse_ * inverse_ * inverse_;
+  }
+
+  // Before the weight and the bias.
+  JAX_ROPE_INLINE Real unit(Real d) const { return (d - mean_) * inverse_; }
+
+  // The value's cotangent.
+  JAX_ROPE_INLINE Real pull_back(Real d, Real g) const { return (g - drift_) * inverse_ - (d - mean_) * radial_; }
+
+ private:
+  Real mean_, drift_, inverse_, radial_;
+};
+
+}  // namespace jax_rope

@@ -1,0 +1,197 @@
+// The one problem that every rotation kernel solves: for each token and head, read its channels, perhaps normalise
+// them, rotate its span, and write them. Layouts, packed projections and caches differ only in strides.
+#pragma once
+
+#include <vector>
+
+#include "plan/view.h"
+
+namespace jax_rope {
+
+// The channels that turn. There are none in v.
+struct Span {
+  int32_t start = 0, dim = 0;
+  int32_t pair_distance = 1;  // From a channel to its partner.
+};
+
+// Angles are (positions + offset) * frequencies, or else come from the tables.
+struct Angles {
+  HeadView frequencies, cos, sin;
+  View positions, offset;
+  View sequence_index;  // With `first_index`, counts the tokens of a sequence. It stands in for absent positions.
+  int32_t first_index = 0, axis_count = 1;
+  const int32_t* axes = nullptr;  // The position axis of each column.
+  int32_t columns = 0;            // One for each pair, or for each channel if `per_channel`.
+  bool transposed = false, per_channel = false;
+  bool lookup = false;  // Whether the tables have rows, to be read at the positions.
+  double scale = 1;
+  int64_t position_axis_stride = 0, table_axis_stride = 0, table_rows = 0;  // The tables' stride is in elements.
+
+  JAX_ROPE_INLINE bool vary_by_head() const {
+    return frequencies.varies_by_head() || cos.varies_by_head() || sin.varies_by_head();
+  }
+
+  // The axes are in device memory, so no handler has checked them.
+  JAX_ROPE_INLINE int32_t axis_of(int32_t column) const {
+    return axes ? smaller<uint32_t>(axes[column], axis_count - 1) : 0;
+  }
+
+  JAX_ROPE_INLINE double position(const Token& token, int32_t axis) const {
+    const double value = decode_wide(position_bits(token, axis), positions.dtype);
+    return offset ? value + decode_wide(fetch(offset.at(token), offset.dtype), offset.dtype) : value;
+  }
+
+  JAX_ROPE_INLINE bool inside_table(const Token& token) const {
+    bool inside = true;
+    for (int32_t axis = 0; lookup && axis < axis_count; ++axis) {
+      inside &= table_row(token, axis) < static_cast<uint64_t>(table_rows);
+    }
+    return inside;
+  }
+
+  // In elements, from the head's own start in either table.
+  JAX_ROPE_INLINE int64_t table_offset(const Token& token, int32_t axis) const {
+    return axis * table_axis_stride + (lookup ? table_row(token, axis) * columns : 0);
+  }
+
+ private:
+  JAX_ROPE_INLINE uint64_t position_bits(const Token& token, int32_t axis) const {
+    if (!positions) return first_index + sequence_index.offset(token);
+    return fetch(positions.at(token) + axis * position_axis_stride, positions.dtype);
+  }
+
+  JAX_ROPE_INLINE uint64_t table_row(const Token& token, int32_t axis) const {
+    return static_cast<uint64_t>(decode_integer(position_bits(token, axis), positions.dtype)) + offset.integer(token);
+  }
+};
+
+struct Norm {
+  int32_t width = 0;  // It covers this many of a head's first channels. With none, there is no norm.
+  bool centered = false, all_heads = false, after_rope = false;
+  double eps = 0, weight_offset = 0;
+  HeadView weight, bias;
+  View moments;  // If present, each token's `Moments`, which cover heads that other devices hold too.
+
+  JAX_ROPE_INLINE explicit operator bool() const { return width > 0; }
+};
+
+// Scales every channel last.
+struct Multiplier {
+  double constant = 1;
+  View per_token;
+
+  JAX_ROPE_INLINE explicit operator bool() const { return constant != 1 || per_token; }
+
+  template <class Real>
+  JAX_ROPE_INLINE Real of(const Token& token) const {
+    return static_cast<Real>(constant) * (per_token ? load<Real>(per_token.at(token), per_token.dtype, 0) : 1);
+  }
+};
+
+struct CacheStrides {
+  int64_t layer = 0, page = 0, row = 0;
+};
+
+struct CachePlace {
+  bool exists = true;
+  uint64_t layer = 0, page = 0, row = 0;
+
+  JAX_ROPE_INLINE int64_t offset(const CacheStrides& by) const {
+    return layer * by.layer + page * by.page + row * by.row;
+  }
+};
+
+// With an index, the target is a cache, and each token goes to the row that it names.
+struct CacheWrite {
+  View index, layer;
+  View step;  // Counts the tokens of a sequence, where the index is only that of its first.
+  int64_t layers = 1, rows = 0;
+  int64_t page_size = 0;  // 0 where rows are evenly spaced, even across pages.
+  CacheStrides strides, scale_strides;
+  HeadView scale;  // What an 8-bit cache divides by: given, or else worked out and written here.
+  bool writes_scale = false;
+
+  JAX_ROPE_INLINE explicit operator bool() const { return static_cast<bool>(index); }
+
+  JAX_ROPE_INLINE CachePlace place(const Token& token) const {
+    if (!index) return {};
+    const uint64_t number = layer.integer(token), first = index.integer(token), row = first + step.offset(token);
+    const bool exists = number < static_cast<uint64_t>(layers) && first < static_cast<uint64_t>(rows) &&
+                        row < static_cast<uint64_t>(rows);
+    if (!exists) return {false};
+    return page_size ? CachePlace{true, number, row / page_size, row % page_size} : CachePlace{true, number, 0, row};
+  }
+};
+
+// The slots that one sum is spread over, so that its terms can be added in a fixed order with no atomics.
+struct Slots {
+  int32_t extent[kTokenDims] = {1, 1, 1, 1};
+  View places;
+
+  JAX_ROPE_INLINE int32_t count() const { return extent[0] * extent[1] * extent[2] * extent[3]; }
+  JAX_ROPE_INLINE int64_t offset(uint32_t slot) const { return places.offset(token_number(slot, extent)); }
+};
+
+// With an input, the job is a norm's backward pass: its source is a cotangent, and its target the input's.
+struct Backward {
+  HeadView input;
+  // The first slot of the gradients that a token and head add to. Both are laid out alike.
+  HeadView weight_sums, bias_sums;
+  Slots slots;
+  int32_t summed_dims = 0;  // Tokens that differ only along this many first dimensions add to the same sums.
+
+  JAX_ROPE_INLINE explicit operator bool() const { return static_cast<bool>(input); }
+  JAX_ROPE_INLINE const HeadView& sums() const { return weight_sums ? weight_sums : bias_sums; }
+};
+
+struct Job {
+  int32_t extent[kTokenDims] = {};
+  int32_t heads = 0, heads_in_group = 0, width = 0;
+  HeadView source, target;
+  Span span;
+  Angles angles;
+  Norm norm;
+  Multiplier multiplier;
+  CacheWrite cache;
+  Backward backward;
+
+  JAX_ROPE_INLINE int64_t tokens() const { return int64_t{extent[0]} * extent[1] * extent[2] * extent[3]; }
+  JAX_ROPE_INLINE Head head(uint32_t number) const { return {number, number / heads_in_group}; }
+
+  // How many heads a kernel must see together, to take their moments.
+  JAX_ROPE_INLINE int32_t heads_per_norm() const { return norm.all_heads && !norm.moments ? heads : 1; }
+  JAX_ROPE_INLINE double norm_per_count() const { return 1.0 / (1.0 * norm.width * heads_per_norm()); }
+
+  JAX_ROPE_INLINE int64_t tokens_per_sum() const {
+    int64_t count = 1;
+    for (int d = 0; d < backward.summed_dims; ++d) count *= extent[d];
+    return count;
+  }
+
+  JAX_ROPE_INLINE int64_t sum_count() const { return tokens() / tokens_per_sum(); }
+
+  // If so, the channels outside the span are copied bit for bit.
+  JAX_ROPE_INLINE bool changes_only_span() const { return !norm && !multiplier && source.dtype == target.dtype; }
+
+  // In place, they are already where they belong.
+  JAX_ROPE_INLINE bool touches_only_span() const { return source.data == target.data && changes_only_span(); }
+
+  // The channel that is number `i` of those outside the span.
+  JAX_ROPE_INLINE int32_t outside_span(int32_t i) const { return span.start ? i : span.dim + i; }
+};
+
+// Adds up partial sums `[count, slots, width]` into `[count, width]`.
+struct Total {
+  const char* sums;
+  char* result;
+  int64_t count, slots, width;
+  DType sums_dtype, dtype;
+};
+
+// All that one call asks for. The totals follow the jobs.
+struct Work {
+  std::vector<Job> jobs;
+  std::vector<Total> totals;
+};
+
+}  // namespace jax_rope

@@ -1,0 +1,25 @@
+// Decides whether jobs fit the narrow form of a `Launch`, and puts them in it. The rest take the general kernel.
+#pragma once
+
+#include <vector>
+
+#include "plan/launch.h"
+
+namespace jax_rope::cuda {
+
+// Whether `job` can share a launch with `others`: it has their dtype, tokens and angles.
+bool can_join(const std::vector<Job>& others, const Job& job);
+
+// Whether the tiled kernels can do the job with vectors of this many channels.
+bool fits(const Job& job, int vector);
+
+// The lean kernel if it can do these jobs, and otherwise the full one.
+Kernel kernel_for(const std::vector<Job>& jobs, int vector);
+
+// Threads that add up a sum together are a power of two within a warp, or else whole warps.
+int64_t padded_for_sums(int64_t threads);
+
+// Fills in all but the shape of a tile and what follows from it.
+void narrow(const std::vector<Job>& jobs, int vector, Kernel kernel, Launch& launch);
+
+}  // namespace jax_rope::cuda

@@ -1,0 +1,170 @@
+#include "plan/strided.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace jax_rope {
+namespace {
+
+// Kernels take several tokens at a time along dimension 0, so it should be at least this long.
+constexpr int64_t kShortDimension = 16;
+
+using Slices = std::vector<StridedSlice>;
+
+template <class Predicate>
+bool for_all(const Slices& slices, const Predicate& holds) {
+  return std::all_of(slices.begin(), slices.end(), [&](const auto& slice) { return holds(slice.dimensions); });
+}
+
+bool is_constant(const Dimension& dimension, int first_role, int end_role) {
+  const auto& stride = dimension.stride;
+  return std::all_of(stride.begin() + first_role, stride.begin() + end_role, [](int64_t bytes) { return bytes == 0; });
+}
+
+bool is_summed(const Dimension& dimension) { return is_constant(dimension, kWeightSums, kBiasSums + 1); }
+
+bool any_norm(const Slices& slices) {
+  return std::any_of(slices.begin(), slices.end(), [](const auto& slice) { return static_cast<bool>(slice.job.norm); });
+}
+
+// Heads gain from sharing their angles. Those that share none count as tokens, unless a norm may tie them together.
+bool holds_heads(const Slices& slices, int d) {
+  return any_norm(slices) ||
+         for_all(slices, [&](const auto& dimensions) { return is_constant(dimensions[d], kFrequencies, kHeadRoles); });
+}
+
+// A job's gradients are summed over all its heads or none. Groups that each keep a sum of their heads count as tokens.
+bool groups_keep_sums(const Slices& slices, int groups, int inner) {
+  return !for_all(slices, [&](const auto& dimensions) {
+    return is_summed(dimensions[groups]) || !is_summed(dimensions[inner]) || dimensions[inner].size == 1;
+  });
+}
+
+void set_heads(Job& job, Dimension outer, Dimension within) {
+  if (within.size == 1) within = std::exchange(outer, {});
+  job.heads_in_group = static_cast<int32_t>(within.size);
+  job.heads = static_cast<int32_t>(outer.size * within.size);
+  for (int role = 0; role < kHeadRoles; ++role) {
+    HeadView& view = static_cast<HeadView&>(view_of(job, static_cast<Role>(role)));
+    view.head_stride = within.stride[role];
+    view.group_gap = outer.size == 1 ? 0 : outer.stride[role] - within.size * within.stride[role];
+  }
+}
+
+// A short batch just outside the heads, as in "sbhd". Counted as tokens, it would be read with gaps.
+bool batch_joins_heads(const Slices& slices, int groups, int inner) {
+  return groups + 1 == inner && std::all_of(slices.begin(), slices.end(), [&](const StridedSlice& slice) {
+           const Dimension &batch = slice.dimensions[groups - 1], &heads = slice.dimensions[groups];
+           return !slice.job.norm.all_heads && is_constant(batch, kWeight, kRoles) &&
+                  is_constant(heads, kWeight, kRoles) && batch.size < kShortDimension &&
+                  heads.size < INT32_MAX / kShortDimension && slice.dimensions[inner].size == 1;
+         });
+}
+
+void take_heads(Slices& slices, int groups) {
+  int inner = static_cast<int>(slices[0].dimensions.size()) - 1;
+  if (batch_joins_heads(slices, groups, inner)) --groups, --inner;
+  const bool take_groups = holds_heads(slices, groups) && !groups_keep_sums(slices, groups, inner);
+  const bool take_inner = holds_heads(slices, inner);
+  for (auto& [job, dimensions] : slices) {
+    set_heads(job, take_groups ? std::exchange(dimensions[groups], {}) : Dimension{},
+              take_inner ? std::exchange(dimensions[inner], {}) : Dimension{});
+  }
+}
+
+bool continues(const Dimension& inner, const Dimension& outer) {
+  for (int role = 0; role < kRoles; ++role) {
+    if (outer.stride[role] != inner.stride[role] * inner.size) return false;
+  }
+  return outer.size <= INT32_MAX / inner.size;
+}
+
+// Folds dimensions into their inner neighbours, and returns the numbers of those that are left, innermost first.
+std::vector<int> merge(Slices& slices) {
+  std::vector<int> left;
+  for (int d = static_cast<int>(slices[0].dimensions.size()) - 1; d >= 0; --d) {
+    if (for_all(slices, [&](const auto& dimensions) { return dimensions[d].size == 1; })) continue;
+    if (!left.empty() && for_all(slices, [&](const auto& all) { return continues(all[left.back()], all[d]); })) {
+      for (StridedSlice& slice : slices) slice.dimensions[left.back()].size *= slice.dimensions[d].size;
+    } else {
+      left.push_back(d);
+    }
+  }
+  return left;
+}
+
+// Puts first the dimensions that gradients are summed over, and returns their count.
+int put_summed_first(const Slices& slices, std::vector<int>& order) {
+  const auto summed = [&](int d) {
+    return for_all(slices, [&](const auto& dimensions) { return is_summed(dimensions[d]); });
+  };
+  const int count =
+      std::min<int>(std::stable_partition(order.begin(), order.end(), summed) - order.begin(), kTokenDims);
+  const auto size = [&](int d) { return slices[0].dimensions[d].size; };
+  if (count > 1 && size(order[0]) < kShortDimension) {
+    std::swap(order[0],
+              *std::max_element(order.begin(), order.begin() + count, [&](int a, int b) { return size(a) < size(b); }));
+  }
+  return count;
+}
+
+// Dimensions beyond `kTokenDims` come from nested `vmap` alone. Each of their indices gets its own job.
+void append_each(Job job, const std::vector<Dimension>& dimensions, size_t rank, std::vector<Job>& jobs) {
+  if (rank == kTokenDims) return jobs.push_back(job);
+  const Dimension& outermost = dimensions[rank - 1];
+  for (int64_t i = 0; i < outermost.size; ++i) {
+    append_each(job, dimensions, rank - 1, jobs);
+    for (int role = 0; role < kRoles; ++role) view_of(job, static_cast<Role>(role)).data += outermost.stride[role];
+  }
+}
+
+}  // namespace
+
+View& view_of(Job& job, Role role) {
+  Angles& angles = job.angles;
+  View* const views[] = {&job.source,
+                         &job.target,
+                         &job.backward.input,
+                         &job.cache.scale,
+                         &job.norm.weight,
+                         &job.norm.bias,
+                         &job.backward.weight_sums,
+                         &job.backward.bias_sums,
+                         &angles.frequencies,
+                         &angles.cos,
+                         &angles.sin,
+                         &angles.positions,
+                         &angles.offset,
+                         &angles.sequence_index,
+                         &job.norm.moments,
+                         &job.multiplier.per_token,
+                         &job.cache.index,
+                         &job.cache.layer,
+                         &job.cache.step};
+  static_assert(std::size(views) == kRoles);
+  return *views[role];
+}
+
+std::vector<Job> make_jobs(Slices slices, int groups) {
+  std::vector<Job> jobs;
+  if (slices.empty()) return jobs;
+  take_heads(slices, groups);
+  std::vector<int> order = merge(slices);
+  const int summed_dims = put_summed_first(slices, order);
+
+  jobs.reserve(slices.size());
+  for (auto& [job, dimensions] : slices) {
+    std::vector<Dimension> ordered(std::max<size_t>(order.size(), kTokenDims));
+    for (size_t d = 0; d < order.size(); ++d) ordered[d] = dimensions[order[d]];
+    job.backward.summed_dims = summed_dims;
+    for (int d = 0; d < kTokenDims; ++d) {
+      job.extent[d] = static_cast<int32_t>(ordered[d].size);
+      for (int role = 0; role < kRoles; ++role)
+        view_of(job, static_cast<Role>(role)).stride[d] = ordered[d].stride[role];
+    }
+    append_each(job, ordered, ordered.size(), jobs);
+  }
+  return jobs;
+}
+
+}  // namespace jax_rope

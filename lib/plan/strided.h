@@ -1,0 +1,52 @@
+// Reduces slices, whose buffers may have any number of dimensions, to jobs of at most `kTokenDims`.
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "plan/job.h"
+
+namespace jax_rope {
+
+// Every view of a job. A new one is listed here and in `view_of`.
+enum Role {
+  kSource,
+  kTarget,
+  kInput,
+  kCacheScale,
+  kWeight,
+  kBias,
+  kWeightSums,
+  kBiasSums,
+  kFrequencies,
+  kCos,
+  kSin,
+  kHeadRoles,  // Those before this are `HeadView`s.
+  kPositions = kHeadRoles,
+  kOffset,
+  kSequenceIndex,
+  kGivenMoments,
+  kMultiplier,
+  kCacheIndex,
+  kCacheLayer,
+  kCacheStep,
+  kRoles
+};
+
+View& view_of(Job& job, Role role);
+
+struct Dimension {
+  int64_t size = 1;
+  std::array<int64_t, kRoles> stride = {};
+};
+
+struct StridedSlice {
+  Job job;                            // Complete but for its extents, head counts and strides.
+  std::vector<Dimension> dimensions;  // Outermost first. The last holds the heads inside a group.
+};
+
+// The slices have equally many dimensions, of which number `groups` holds their groups of heads. Their tokens are
+// numbered alike, so that a kernel can take several slices of one token together.
+std::vector<Job> make_jobs(std::vector<StridedSlice> slices, int groups);
+
+}  // namespace jax_rope

@@ -1,0 +1,358 @@
+#include "plan/tiling.h"
+
+#include <algorithm>
+
+#include "plan/narrowing.h"
+
+namespace jax_rope::cuda {
+namespace {
+
+constexpr int kWidestVector = 16;
+constexpr int64_t kSmallThreads = 128, kUsualThreads = 256, kMostThreads = 1024;
+constexpr int64_t kFewestAngleThreads = 64, kMostAngleThreads = 128;
+// A tile shape is good enough if this share of its threads has work.
+constexpr double kGoodShare = 0.7;
+// Between tiles, a backward block works out the next angles. That takes about as long as these steps.
+constexpr int64_t kStepsBetweenTiles = 2;
+// Longer tiles spread the blocks' reads over too much memory.
+constexpr int64_t kFewestGoodSteps = 8, kMostSteps = 16;
+constexpr int64_t kMostCoefficientBytes = 24 << 10;
+// About what the blocks that run at once have in flight. Much more is evicted before it is read.
+constexpr int64_t kBytesAhead = 2 << 20;
+constexpr int64_t kMaxGridYZ = 65535;
+constexpr size_t kGroupsSearched = 32;
+
+struct TileShape {
+  int64_t head_tiles, token_rows;
+};
+
+// How full a forward launch keeps the GPU. Below `kFull`, how long one block takes matters more than memory's rate.
+enum class Load { kMostlyIdle, kOneWave, kFewWaves, kFull };
+
+Load load_of(int64_t lanes, const Gpu& gpu) {
+  if (lanes <= 96 * gpu.multiprocessors) return Load::kMostlyIdle;
+  if (lanes <= 1024 * gpu.multiprocessors) return Load::kOneWave;
+  return lanes <= 6144 * gpu.multiprocessors ? Load::kFewWaves : Load::kFull;
+}
+
+int64_t whole_warps(int64_t threads) { return ceil_div<int64_t>(threads, kWarp) * kWarp; }
+
+class Planner {
+ public:
+  Planner(const std::vector<Job>& jobs, const Gpu& gpu, Launch& launch, KernelShape& shape)
+      : jobs_(jobs),
+        gpu_(gpu),
+        launch_(launch),
+        shape_(shape),
+        vector_(shape.vector_bytes / size_of(shape.dtype)),
+        backward_(is_backward(shape.kernel)) {
+    for (size_t i = 0; i < jobs.size(); ++i) {
+      const Job& job = jobs[i];
+      lanes_per_token_ += int64_t{job.heads} * launch.jobs[i].lanes.value;
+      most_heads_ = std::max<int64_t>(most_heads_, job.heads);
+      whole_tokens_ |= job.heads_per_norm() > 1;
+      if (job.norm.weight.stride[0] || job.backward.sums().stride[0]) max_tokens_ = 1;
+    }
+    load_ = backward_ ? Load::kFull : load_of(jobs[0].tokens() * lanes_per_token_, gpu);
+    max_tokens_ = std::min<int64_t>(max_tokens_, launch.extent);
+  }
+
+  bool plan() {
+    if (whole_tokens_) make_room_for_whole_tokens();
+    const TileShape tile = choose_tile();
+    if (threads(tile) > thread_limit()) return false;
+    launch_.head_tiles = Divisor(tile.head_tiles);
+    token_rows_ = tile.token_rows;
+    assign_threads(tile);
+    shape_.shared_limit = gpu_.block_shared_bytes;
+    return (backward_ ? plan_backward() : plan_forward()) && shape_.shared_bytes <= shape_.shared_limit;
+  }
+
+ private:
+  int64_t token_bytes() const {
+    return int64_t{launch_.angles.heads.value} * std::max(1u, launch_.row_vectors) * coefficient_bytes(vector_);
+  }
+
+  int64_t exchange_bytes() const {
+    return shape_.kernel == Kernel::kLeanForward || shape_.kernel == Kernel::kLeanBackward ? 0 : kExchangeBytes;
+  }
+
+  int64_t queue_bytes(int64_t threads) const {
+    return threads * queue_stages(shape_.kernel) * kStageVectors * shape_.vector_bytes;
+  }
+
+  int64_t thread_limit() const {
+    const int64_t limit = std::min<int64_t>(kMostThreads, gpu_.registers / registers_of(shape_.kernel) / 128 * 128);
+    // Leaves a third of shared memory for the coefficients.
+    return backward_ ? std::min(limit, gpu_.block_shared_bytes * 2 / 3 / queue_bytes(1)) : limit;
+  }
+
+  int64_t thread_heads() const { return backward_ ? 1 : heads_per_thread(shape_.vector_bytes); }
+
+  int64_t head_rows(size_t i, TileShape tile) const {
+    const int64_t rows = ceil_div<int64_t>(jobs_[i].heads, tile.head_tiles * thread_heads()),
+                  lanes = launch_.jobs[i].lanes.value;
+    return jobs_[i].heads_per_norm() > 1 ? padded_for_sums(rows * lanes) / lanes : rows;
+  }
+
+  int64_t job_threads(size_t i, TileShape tile) const {
+    return whole_warps(launch_.jobs[i].lanes.value * head_rows(i, tile) * tile.token_rows);
+  }
+
+  int64_t threads(TileShape tile) const {
+    int64_t total = 0;
+    for (size_t i = 0; i < jobs_.size(); ++i) {
+      total = launch_.jobs_apart ? std::max(total, job_threads(i, tile)) : total + job_threads(i, tile);
+    }
+    return total;
+  }
+
+  // A norm over all heads needs them in one block. Small blocks fill the GPU more evenly, if their jobs are alike.
+  void make_room_for_whole_tokens() {
+    const int64_t together = threads({1, 1});
+    launch_.jobs_apart = jobs_.size();
+    const int64_t largest = threads({1, 1});
+    const bool gains = !backward_ && together > kUsualThreads && together > kGoodShare * largest * jobs_.size();
+    if (together <= thread_limit() && !gains) launch_.jobs_apart = 0;
+    if (backward_ && largest > thread_limit()) shape_.kernel = Kernel::kWideBackward;
+  }
+
+  // Over the first `dims` token dimensions.
+  int64_t count_tiles(TileShape tile, int dims = 1) const {
+    int64_t tiles = tile.head_tiles;
+    for (int d = 0; d < std::min(dims, kTiledDims); ++d)
+      tiles *= ceil_div<int64_t>(jobs_[0].extent[d], d ? 1 : tile.token_rows);
+    return tiles;
+  }
+
+  // What the chosen threads cover in this many steps.
+  TileShape tile_of(int64_t steps) const { return {launch_.head_tiles.value, steps * token_rows_}; }
+
+  int64_t head_bytes() const { return int64_t{jobs_[0].width} * size_of(shape_.dtype); }
+
+  // As in "bhsd". A tile then reads a run of `token_rows` tokens from each head.
+  bool tokens_adjoin() const { return jobs_[0].heads > 1 && jobs_[0].source.stride[0] == head_bytes(); }
+
+  // Short runs that end inside a 256-byte stretch of memory slow a full launch by up to 7%.
+  bool has_ragged_runs(TileShape tile) const {
+    return !backward_ && tokens_adjoin() && tile.token_rows % 4 && tile.token_rows * head_bytes() % 256;
+  }
+
+  int64_t angles_per_token() const { return int64_t{launch_.angles.pairs} * launch_.angles.heads.value; }
+
+  // Counts threads over the whole launch: those that idle, those that repeat an angle, and a share for each block.
+  double cost(TileShape tile) const {
+    const double count = 1.0 * count_tiles(tile) * (threads(tile) + tile.token_rows * angles_per_token() / 2 + 8);
+    return load_ == Load::kFull && has_ragged_runs(tile) ? 2 * count : count;
+  }
+
+  double share_at_work(TileShape tile) const {
+    return 1.0 * lanes_per_token_ * launch_.extent / thread_heads() / (1.0 * count_tiles(tile) * threads(tile));
+  }
+
+  // Of at most `limit` threads, if there is one. It takes no further tokens once it has `enough`.
+  TileShape cheapest_tile(int64_t limit, int64_t enough = INT32_MAX) const {
+    const int64_t most_head_tiles = whole_tokens_ ? 1 : most_heads_;
+    const int64_t most_tokens =
+        std::min({max_tokens_, limit, std::max<int64_t>(1, kMostCoefficientBytes / token_bytes())});
+    TileShape best{most_head_tiles, 1};
+    for (int64_t tokens = 1; tokens <= most_tokens; tokens = tokens < 4 ? tokens + 1 : 2 * tokens) {
+      const int64_t fewest = std::max<int64_t>(1, threads({1, tokens}) / limit);
+      for (TileShape tile{fewest, tokens}; tile.head_tiles <= std::min(fewest + 4, most_head_tiles);
+           ++tile.head_tiles) {
+        if (threads(tile) <= limit && cost(tile) < cost(best)) best = tile;
+      }
+      if (threads(best) >= enough) break;
+    }
+    return best;
+  }
+
+  TileShape choose_tile() const {
+    if (backward_) return cheapest_tile(thread_limit());
+    // More blocks reach more of the GPU.
+    const int64_t enough = jobs_[0].tokens() <= gpu_.multiprocessors ? 0 : kSmallThreads;
+    if (load_ != Load::kFull) return cheapest_tile(load_ == Load::kMostlyIdle ? kSmallThreads : kUsualThreads, enough);
+    // Small blocks get a little more out of the memory, but with a norm, repeating the coefficients costs more.
+    if (launch_.angles.folded || shape_.kernel == Kernel::kFullForward) return cheapest_tile(kUsualThreads);
+    const TileShape small = cheapest_tile(kSmallThreads);
+    return share_at_work(small) > kGoodShare ? small : cheapest_tile(kUsualThreads);
+  }
+
+  // Warps that only work out angles shorten a block's life, but take the place of warps that move memory.
+  int64_t angle_threads(TileShape tile) const {
+    const int64_t wanted = std::max(kFewestAngleThreads, whole_warps(angles_per_token() * tile.token_rows));
+    if (launch_.angles.heads.value > 1 || threads(tile) > thread_limit() / 2) return 0;
+    if (load_ <= Load::kOneWave) return std::min(wanted, kMostAngleThreads);
+    return load_ == Load::kFewWaves && 2 * wanted < threads(tile) ? wanted : 0;
+  }
+
+  void assign_threads(TileShape tile) {
+    launch_.job_threads = threads(tile);
+    std::fill_n(launch_.job_starts, kTiledJobs, UINT32_MAX);
+    for (uint32_t i = 0, next = 0; i < jobs_.size(); ++i) {
+      TiledJob& job = launch_.jobs[i];
+      job.head_rows = Divisor(head_rows(i, tile));
+      const int64_t token_threads = job.lanes.value * job.head_rows.value;
+      // Taking turns, a small job fills the block with more tokens.
+      job.token_rows = backward_ && launch_.jobs_apart ? std::min(launch_.job_threads / token_threads, max_tokens_)
+                                                       : tile.token_rows;
+      job.threads = whole_warps(token_threads * job.token_rows);
+      job.norm.threads = job.norm.all_heads ? token_threads : job.lanes.value;
+      launch_.job_starts[i] = job.first_thread = next;
+      if (!launch_.jobs_apart) next += job.threads;
+    }
+    TiledAngles& angles = launch_.angles;
+    shape_.threads = launch_.job_threads + angle_threads(tile);
+    angles.first_thread = shape_.threads > launch_.job_threads ? launch_.job_threads : 0;
+    angles.fill_pairs = Divisor(std::min(angles.pairs, shape_.threads - angles.first_thread));
+    angles.fill_rows = (shape_.threads - angles.first_thread) / angles.fill_pairs.value;
+  }
+
+  // From a token to the one about `step` later, along a single dimension.
+  Prefetch prefetch_of(const TiledView& view, int64_t step, Head last_head = {}) const {
+    const int32_t* extent = jobs_[0].extent;
+    int d = 0;
+    for (; d < kTiledDims && step >= extent[d]; ++d) step = ceil_div<int64_t>(step, extent[d]);
+    const uint32_t distance = d < kTiledDims ? step * view.stride.along[d] : 0;
+    const uint32_t last =
+        Index{{extent[0] - 1u, extent[1] - 1u, extent[2] - 1u}}.dot(view.stride) + view.head_offset(last_head);
+    return distance ? Prefetch{distance, last + 1 - distance} : Prefetch{};
+  }
+
+  void prefetch_tables(int64_t step) {
+    TiledAngles& angles = launch_.angles;
+    const uint32_t head = angles.heads.value - 1;
+    if (!angles.lookup)
+      angles.table_prefetch = prefetch_of(angles.cos, step, {head, head / angles.heads_in_group.value});
+  }
+
+  // It costs more than it gains for runs that are not a multiple of 64 bytes, and for tables where tokens adjoin.
+  bool prefetch_pays() const {
+    if (load_ != Load::kFull) return false;
+    if (!tokens_adjoin()) return head_bytes() % 64 == 0;
+    return head_bytes() * token_rows_ % 64 == 0 && launch_.angles.source != AngleSource::kTables;
+  }
+
+  bool plan_forward() {
+    if (prefetch_pays()) {
+      const int64_t step = ceil_div(kBytesAhead, lanes_per_token_ * 2 * shape_.vector_bytes);
+      for (size_t i = 0; i < jobs_.size(); ++i) {
+        launch_.jobs[i].prefetch = prefetch_of(launch_.jobs[i].source, step, jobs_[i].head(jobs_[i].heads - 1));
+      }
+      prefetch_tables(step);
+    }
+    if (token_rows_ * token_bytes() > gpu_.block_shared_bytes) return false;
+    launch_.tile_tokens = token_rows_;
+    launch_.exchange_start = token_rows_ * token_bytes();
+    shape_.shared_bytes = launch_.exchange_start + exchange_bytes();
+    if (launch_.jobs_apart) launch_.head_tiles = Divisor(launch_.jobs_apart);
+    const int32_t* extent = jobs_[0].extent;
+    const int64_t blocks = count_tiles(tile_of(1));
+    shape_.grid[0] = blocks, shape_.grid[1] = extent[1], shape_.grid[2] = extent[2];
+    return blocks <= INT32_MAX / launch_.head_tiles.value && std::max(extent[1], extent[2]) <= kMaxGridYZ;
+  }
+
+  // How long a tile can be, if a multiprocessor is to hold this many blocks.
+  int64_t steps_that_fit(int64_t blocks) const {
+    const int64_t reserved = gpu_.shared_bytes - gpu_.block_shared_bytes + exchange_bytes();
+    return (gpu_.shared_bytes / blocks - reserved - queue_bytes(shape_.threads)) / (token_rows_ * token_bytes());
+  }
+
+  int64_t blocks_per_multiprocessor() const {
+    int64_t blocks = std::max<int64_t>(1, gpu_.registers / (registers_of(shape_.kernel) * shape_.threads));
+    while (blocks > 1 && steps_that_fit(blocks) < kFewestGoodSteps) --blocks;
+    return blocks;
+  }
+
+  // The length of tile with which the busiest block finishes first.
+  int64_t count_steps(int64_t most_steps, int64_t blocks) const {
+    const auto time = [&](int64_t steps) {
+      return ceil_div(count_tiles(tile_of(steps), jobs_[0].backward.summed_dims), blocks) *
+             (steps + kStepsBetweenTiles);
+    };
+    int64_t best = 1;
+    for (int64_t steps = 2; steps <= most_steps; ++steps) {
+      if (time(steps) < time(best)) best = steps;
+    }
+    return best;
+  }
+
+  // Each block needs a slot. Where heads have their own sums, it keeps to one head tile, and so shares its slot.
+  int64_t count_blocks(int64_t wanted) const {
+    const int64_t head_tiles = launch_.head_tiles.value;
+    int64_t multiple = 1, most = INT32_MAX;
+    for (const Job& job : jobs_) {
+      const bool by_head = job.backward.sums().varies_by_head();
+      if (by_head) multiple = head_tiles;
+      if (job.backward.sums()) most = std::min(most, job.backward.slots.count() * (by_head ? head_tiles : 1));
+    }
+    return std::min(std::max(wanted, multiple), most) / multiple * multiple;
+  }
+
+  // Launches only as many blocks as run at once: starting one, and gathering its sums, takes microseconds.
+  bool plan_backward() {
+    const Job& job = jobs_[0];
+    const int64_t resident = blocks_per_multiprocessor();
+    const int64_t blocks = count_blocks(resident * gpu_.multiprocessors / job.sum_count());
+    if (blocks == 0 || steps_that_fit(1) < 1) return false;
+    const int64_t steps =
+        count_steps(std::min({steps_that_fit(resident), max_tokens_ / token_rows_, kMostSteps}), blocks);
+    launch_.tile_tokens = steps * token_rows_;
+    launch_.tiles[0] = ceil_div(launch_.extent, launch_.tile_tokens), launch_.tiles[1] = job.extent[1];
+    launch_.tiles_per_sum = count_tiles(tile_of(steps), job.backward.summed_dims);
+    launch_.blocks_per_sum = std::min<int64_t>(blocks, launch_.tiles_per_sum);
+    shape_.grid[0] = job.sum_count() * launch_.blocks_per_sum, shape_.grid[1] = shape_.grid[2] = 1;
+    prefetch_tables(ceil_div<int64_t>(blocks, launch_.head_tiles.value) * launch_.tile_tokens);
+    // At the end, every thread's sums are gathered where the coefficients were.
+    launch_.exchange_start =
+        std::max<int64_t>(launch_.tile_tokens * token_bytes(), shape_.threads * 2 * vector_ * sizeof(float));
+    launch_.queue_start = launch_.exchange_start + exchange_bytes();
+    shape_.shared_bytes = launch_.queue_start + queue_bytes(shape_.threads);
+    return count_tiles(tile_of(steps), kTiledDims) <= INT32_MAX;
+  }
+
+  const std::vector<Job>& jobs_;
+  const Gpu& gpu_;
+  Launch& launch_;
+  KernelShape& shape_;
+  const int vector_;
+  const bool backward_;
+  int64_t most_heads_ = 1, lanes_per_token_ = 0, max_tokens_ = INT32_MAX, token_rows_ = 1;
+  Load load_;
+  bool whole_tokens_ = false;
+};
+
+}  // namespace
+
+std::vector<std::vector<Job>> group_into_launches(const std::vector<Job>& jobs) {
+  std::vector<std::vector<Job>> groups;
+  for (const Job& job : jobs) {
+    if (job.span.dim == 0 && job.touches_only_span()) continue;
+    // Nested `vmap` can make thousands of jobs, and those that belong together are never far apart.
+    const auto recent = groups.end() - std::min<size_t>(groups.size(), kGroupsSearched);
+    const auto found = std::find_if(recent, groups.end(), [&](const auto& group) { return can_join(group, job); });
+    std::vector<Job>& group = found == groups.end() ? groups.emplace_back() : *found;
+    group.reserve(std::min<size_t>(jobs.size(), kTiledJobs));
+    // Plain copies go last, as only the first jobs can have their weights folded.
+    const auto is_copy = [](const Job& other) { return !other.norm && !other.span.dim; };
+    group.insert(is_copy(job) ? group.end() : std::find_if(group.begin(), group.end(), is_copy), job);
+  }
+  return groups;
+}
+
+KernelShape plan_launch(const std::vector<Job>& jobs, const Gpu& gpu, Launch& launch) {
+  KernelShape shape{};
+  shape.dtype = jobs[0].source.dtype;
+  const int size = size_of(shape.dtype);
+  for (shape.vector_bytes = kWidestVector; shape.vector_bytes >= 2 * size; shape.vector_bytes /= 2) {
+    const int vector = shape.vector_bytes / size;
+    if (!std::all_of(jobs.begin(), jobs.end(), [&](const Job& job) { return fits(job, vector); })) continue;
+    shape.kernel = kernel_for(jobs, vector);
+    narrow(jobs, vector, shape.kernel, launch);
+    if (Planner(jobs, gpu, launch, shape).plan() && shape.vector_bytes >= narrowest_vector(shape.kernel)) return shape;
+    break;
+  }
+  return {};
+}
+
+}  // namespace jax_rope::cuda

@@ -1,0 +1,62 @@
+// Tokens and heads, and where an operand keeps its values for each.
+#pragma once
+
+#include "math/numbers.h"
+
+namespace jax_rope {
+
+constexpr int kTokenDims = 4;
+
+// Index 0 varies fastest.
+struct Token {
+  int32_t index[kTokenDims];
+};
+
+template <class Integer>
+JAX_ROPE_INLINE Token token_number(Integer number, const int32_t (&extent)[kTokenDims]) {
+  Token token;
+  for (int d = 0; d < kTokenDims; ++d) {
+    token.index[d] = static_cast<int32_t>(number % extent[d]);
+    number /= extent[d];
+  }
+  return token;
+}
+
+// Heads are numbered right through their groups.
+struct Head {
+  uint32_t number = 0, group = 0;
+};
+
+// Strides are in bytes, and 0 where tokens share their values. A view with no data is absent, or is only a counter.
+struct View {
+  char* data = nullptr;
+  int64_t stride[kTokenDims] = {};
+  DType dtype = DType::kF32;
+
+  JAX_ROPE_INLINE explicit operator bool() const { return data != nullptr; }
+
+  JAX_ROPE_INLINE int64_t offset(const Token& token) const {
+    int64_t sum = 0;
+    for (int d = 0; d < kTokenDims; ++d) sum += static_cast<uint32_t>(token.index[d]) * stride[d];
+    return sum;
+  }
+
+  JAX_ROPE_INLINE char* at(const Token& token) const { return data + offset(token); }
+
+  // For a view of one integer for each token. An absent one reads as 0.
+  JAX_ROPE_INLINE int64_t integer(const Token& token) const {
+    return data ? decode_integer(fetch(at(token), dtype), dtype) : 0;
+  }
+};
+
+// Heads are evenly spaced, but for a further gap before each new group.
+struct HeadView : View {
+  int64_t head_stride = 0, group_gap = 0;
+
+  using View::at;
+  JAX_ROPE_INLINE bool varies_by_head() const { return head_stride || group_gap; }
+  JAX_ROPE_INLINE int64_t head_offset(Head head) const { return head.number * head_stride + head.group * group_gap; }
+  JAX_ROPE_INLINE char* at(const Token& token, Head head) const { return at(token) + head_offset(head); }
+};
+
+}  // namespace jax_rope
