@@ -1,11 +1,13 @@
 """Inputs, comparisons and looks at compiled programs. Data stays in NumPy, so none of it compiles."""
 
+import math
 import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import oracle
+import pytest
 
 DTYPES = ["float32", "bfloat16", "float16", "float64"]
 LAYOUTS = ["bshd", "bhsd", "sbhd", "shd", "hsd", "bsd", "sbd", "sd"]
@@ -31,6 +33,14 @@ def shape_in(layout, b=2, s=5, h=3, d=16):
     return tuple({"b": b, "s": s, "h": h, "d": d}[axis] for axis in layout)
 
 
+def _last_place(size, dtype):
+    """The distance between neighbouring values of a dtype, around each of these magnitudes."""
+    if jnp.issubdtype(dtype, jnp.integer):
+        return np.ones_like(size)
+    info = jnp.finfo(dtype)
+    return np.exp2(np.floor(np.log2(np.maximum(size, float(info.smallest_normal))))) * float(info.eps)
+
+
 def assert_close(actual, expected, dtype=None, *, tolerance=None):
     """Asserts that `actual` is the float64 value `expected`, rounded once to its dtype.
 
@@ -43,11 +53,10 @@ def assert_close(actual, expected, dtype=None, *, tolerance=None):
     assert dtype is None or actual.dtype == jnp.dtype(dtype)
     if tolerance is None:
         tolerance = 1e-12 if actual.dtype == np.float64 else 5e-6
-    info = jnp.finfo(actual.dtype)
+    stored = actual.dtype
     size = np.where(np.isfinite(expected), np.abs(expected), 0)
     slack = tolerance * size.max(initial=0)
-    binade = np.exp2(np.floor(np.log2(np.maximum(size + slack, float(info.smallest_normal)))))
-    allowed = binade * float(info.eps) / 2 + slack
+    allowed = _last_place(size + slack, stored) / 2 + slack
     actual = oracle.f64(actual)
     with np.errstate(invalid="ignore"):
         right = (np.abs(actual - expected) <= allowed) | (actual == expected)
@@ -55,7 +64,7 @@ def assert_close(actual, expected, dtype=None, *, tolerance=None):
     if len(wrong):
         at = tuple(wrong[0].tolist())
         raise AssertionError(
-            f"{len(wrong)} of {actual.size} {info.dtype} values are wrong, shape {actual.shape}. "
+            f"{len(wrong)} of {actual.size} {stored} values are wrong, shape {actual.shape}. "
             f"First at {at}: {actual[at]} is not {expected[at]} +- {allowed[at]:.1e}. "
             f"Last at {tuple(wrong[-1].tolist())}."
         )
@@ -85,12 +94,36 @@ def kernel_calls(compiled):
     return re.findall(r'custom_call_target="(jax_rope_\w+)"', compiled.as_text())
 
 
-def run(implementation, function, *args, kernels=1, **jit_options):
-    """`jit(function)(*args)` as NumPy arrays. "native" must call at least `kernels` kernels, "xla" none."""
+def spec(*shape, dtype="bfloat16"):
+    return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
+
+
+def nbytes(tree):
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def temporary_bytes(compiled):
+    return compiled.memory_analysis().temp_size_in_bytes
+
+
+def instructions_of_size(size, compiled):
+    """The name of each kind of instruction in a compiled program whose result is an array of `size` elements."""
+    found = re.findall(r"= \w+\[([\d,]+)\]\S* ([\w-]+)\(", compiled.as_text())
+    return {name for shape, name in found if math.prod(map(int, shape.split(","))) == size}
+
+
+def run(implementation, function, *args, kernels=1, repeats=0, **jit_options):
+    """`jit(function)(*args)` as NumPy arrays. "native" must call at least `kernels` kernels, "xla" none.
+
+    The program then runs `repeats` more times, and must give the same bits.
+    """
     compiled = compile_for(function, *args, **jit_options)
     calls = kernel_calls(compiled)
     assert len(calls) >= kernels if implementation == "native" else not calls
-    return jax.device_get(compiled(*args))
+    results = jax.device_get(compiled(*args))
+    for _ in range(repeats):
+        assert_same_bits(compiled(*args), results)
+    return results
 
 
 def with_vjp(function):
@@ -101,3 +134,12 @@ def with_vjp(function):
         return result, pullback(cotangent)
 
     return both
+
+
+def assert_refused(function, *words):
+    """Asserts a `ValueError` or `TypeError` whose message holds each of these patterns, as a whole word."""
+    with pytest.raises((ValueError, TypeError)) as raised:
+        function()
+    message = str(raised.value)
+    for word in words:
+        assert re.search(rf"(?<![a-z0-9]){word}(?![a-z0-9])", message), f"{word!r} is not in: {message}"
