@@ -25,7 +25,7 @@ from .clocks import describe
 from .runner import Options
 
 # In running order. JAX never returns memory to the card, so the large suites come after the peers.
-GPU_SUITES = ("core", "compat", "peers", "layers", "overhead", "accuracy", "sweep")
+GPU_SUITES = ("core", "compat", "peers", "steps", "caches", "decoding", "layers", "overhead", "accuracy", "sweep")
 CPU_SUITES = ("cpu", "overhead", "accuracy")
 SUITES = tuple(dict.fromkeys(GPU_SUITES + CPU_SUITES))
 
@@ -33,6 +33,7 @@ _PACKAGES = ("jax", "jaxlib", "jax_rope", "torch", "triton", "liger-kernel")
 _DEVICE_TIME = "median device time of a call, from the profiler; contenders take turns"
 _WALL_TIME = "median wall time of a call; contenders take turns"
 _OTHER_METHODS = {
+    "decoding": _WALL_TIME,
     "overhead": "wall time: the median of the traces and calls, and one compilation",
     "accuracy": "largest difference from extended precision, over random positions in each octave",
 }
@@ -100,6 +101,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--only", default="", metavar="REGEX", help="run the jobs whose names match")
     parser.add_argument("--out", type=Path, metavar="DIR", help="default: benchmarks/results")
     parser.add_argument("--smoke", action="store_true", help="tiny shapes, to check that everything runs")
+    parser.add_argument("--tuning", action="store_true", help="skip jax.numpy, and list each kernel's own time")
     arguments = parser.parse_args(argv)
     fitting = SUITES if arguments.smoke or jax.default_backend() != "cpu" else CPU_SUITES
     for suite in arguments.suites:
@@ -113,13 +115,16 @@ def main(argv: list[str] | None = None) -> int:
         parser.error(f"--only is not a regular expression: {error}")
 
     default = GPU_SUITES if jax.default_backend() != "cpu" and not arguments.smoke else fitting
-    folder = arguments.out or (Path(tempfile.mkdtemp()) if arguments.smoke else results.RESULTS)
+    options = Options(arguments.smoke, arguments.only, arguments.tuning)
+    folder = arguments.out or (Path(tempfile.mkdtemp()) if options.smoke or options.tuning else results.RESULTS)
     rows = []
     for suite in sorted(set(arguments.suites or default), key=SUITES.index):
         start = time.perf_counter()
-        result = run_suite(suite, Options(arguments.smoke, arguments.only), folder)
+        result = run_suite(suite, options, folder)
         if result["rows"]:
             print(f"## {suite} ({time.perf_counter() - start:.0f} s)\n\n{tables.render(result)}\n", flush=True)
+            if options.tuning:
+                print(f"{tables.kernel_list(result)}\n", flush=True)
         rows += result["rows"]
     if not rows:
         parser.error(f"no job's name matches {arguments.only!r}")

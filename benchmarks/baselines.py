@@ -139,6 +139,12 @@ def split_qkv(model: Model, qkv: Array) -> list[Array]:
     return jnp.split(heads, [model.heads, model.heads + model.kv_heads], 2)
 
 
+def store(cache: Array, rows: Array, token: Array) -> Array:
+    """Write one token of each sequence, each at its own row."""
+    hints = {"indices_are_sorted": True, "unique_indices": True, "mode": "promise_in_bounds"}
+    return cache.at[jnp.arange(len(cache)), rows].set(token[:, 0], **hints)
+
+
 def spell(case: Case, spelling: Spelling, tables: str, update: bool, inputs: Arrays) -> tuple[Array, ...]:
     """The whole of a case. `tables` is the prefix of ready-made tables, or "positions" to work them out."""
     model = case.model
@@ -153,9 +159,7 @@ def spell(case: Case, spelling: Spelling, tables: str, update: bool, inputs: Arr
     q, k = (within(model.turned(x.shape[-1]), spelling, update=update)(x, cos, sin) for x in (q, k))
     if not case.cache_rows:
         return q, k, *v
-    rows = (jnp.arange(case.batch), inputs["cache_index"])
-    hints = {"indices_are_sorted": True, "unique_indices": True, "mode": "promise_in_bounds"}
-    return q, *(inputs[name].at[rows].set(new[:, 0], **hints) for name, new in (("k_cache", k), ("v_cache", *v)))
+    return q, *(store(inputs[name], inputs["cache_index"], new) for name, new in (("k_cache", k), ("v_cache", *v)))
 
 
 def spellings(case: Case, *, few: bool = False) -> dict[str, Function]:

@@ -34,12 +34,13 @@ class Job:
     rounds: int = 5
     case: Case | None = None
     not_donating: tuple[str, ...] = ()  # contenders that donation would only cost a copy
+    rivals: Mapping[str, Program] = field(default_factory=dict)  # forward programs with inputs of their own
 
     def programs(self) -> dict[tuple[str, str], Program]:
         """By phase and contender."""
         inputs = tuple(self.inputs.items())
         cotangents = self._cotangents() if self.differentiated else {}
-        programs = {}
+        programs = {(FORWARD, name): program for name, program in self.rivals.items()}
         for name, function in self.contenders.items():
             donated = () if name in self.not_donating else self.donated
             programs[FORWARD, name] = Program(function, inputs, donated)

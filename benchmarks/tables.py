@@ -82,6 +82,29 @@ def _kernels(result: Result) -> str:
     return table(header, lines)
 
 
+def _against_one_rival(result: Result) -> str:
+    """For suites whose jobs each have their own yardstick."""
+    lines = []
+    for row in _timed(result):
+        timed = {name.partition("/")[0] for name in row["times"][FORWARD]}
+        for rival in sorted(timed - {"ours"}) or ["-"]:
+            figures = [by_phase(row, "ours"), rival, by_phase(row, rival), ratios(row, "ours", rival, "{:.3f}x")]
+            again = lines and lines[-1][0] == title(row)
+            lines.append([title(row), *figures, "" if again else verdicts(row["checks"])])
+    return table(["job", "ours µs", "rival", "its µs", "ours / rival", "targets"], lines)
+
+
+def kernel_list(result: Result) -> str:
+    """Each kernel that the library's programs ran, with its own time."""
+    lines = [
+        [row["job"], phase, number(us), name]
+        for row in _timed(result)
+        for phase in row["times"]
+        for name, us in fastest(row["times"], phase, "ours").get("kernel_us", {}).items()
+    ]
+    return table(["job", "pass", "µs", "kernel"], lines)
+
+
 def _peers(result: Result) -> str:
     header = ["job", "ours µs", "torch.compile µs", "speed-up", "Liger µs", "speed-up", "targets"]
     lines = [
@@ -189,6 +212,9 @@ _RENDERERS = {
     "core": _kernels,
     "compat": _kernels,
     "cpu": _kernels,
+    "steps": _kernels,
+    "caches": _against_one_rival,
+    "decoding": _against_one_rival,
     "peers": _peers,
     "layers": _layers,
     "overhead": _overhead,

@@ -98,9 +98,9 @@ def compile_all(programs: Iterable[Program], options: dict[str, Any] | None = No
     return executables | {program: job.exception() or job.result() for program, job in pending.items()}
 
 
-def time_all(contests: Sequence[Contest], executables: Executables) -> list[Outcomes]:
+def time_all(contests: Sequence[Contest], executables: Executables, *, by_wall: bool = False) -> list[Outcomes]:
     """Each contest's samples by program, or the error that took their place."""
-    clock = _new_clock()
+    clock = Clock() if by_wall else _new_clock()
     shared: dict[Input, jax.Array] = {}
     try:
         with clock.session():

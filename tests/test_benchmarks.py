@@ -14,6 +14,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import oracle
 import pytest
 from helpers import kernel_calls
 
@@ -26,14 +27,17 @@ from benchmarks.clocks import AttributionError, Kernel  # noqa: E402
 from benchmarks.jobs import ours  # noqa: E402
 from benchmarks.runner import Options, measure  # noqa: E402
 from benchmarks.shapes import LLAMA, TINY, Case  # noqa: E402
-from benchmarks.suites import compat, core, layers, sweep  # noqa: E402
+from benchmarks.suites import caches, compat, core, decoding, layers, steps, sweep  # noqa: E402
 
 # The baselines are written as people write them.
 pytestmark = pytest.mark.standard_promotion
 
 SIZE = replace(TINY, dtype="float32")
 CORE = {job.name: job for job in core.jobs(SIZE)}
-JOBS = CORE | {job.name: job for job in (*compat.jobs(SIZE), *sweep.jobs((5,), ("float32",)))}
+STEPS = {job.name: job for job in steps.jobs(SIZE)}
+CACHES = {job.name: job for job in caches.jobs(SIZE)}
+JOBS = CORE | STEPS | {job.name: job for job in (*compat.jobs(SIZE), *sweep.jobs((5,), ("float32",)))}
+JOBS["decode/latent"] = CACHES["decode/latent"]
 
 
 def outputs(program):
@@ -65,13 +69,64 @@ def test_every_stack_of_layers_equals_the_librarys(packed):
     case = Case(replace(LLAMA, heads=4, kv_heads=2, head_dim=16), 2, 6, "float32", packed=packed, norm=True)
     attend = functools.partial(jax.nn.dot_product_attention, is_causal=True)
     with jax.default_matmul_precision("highest"):
-        steps = {
+        found = {
             name: outputs(layers.stack(case, rotate, 2, attend)[layers.TRAINING])
             for name, rotate in layers.contenders(case).items()
         }
-    expected = steps.pop("ours")
-    for name, actual in steps.items():
+    expected = found.pop("ours")
+    for name, actual in found.items():
         assert_same_results(actual, expected, name, 1e-4)
+
+
+def test_every_decode_loop_equals_the_librarys_but_the_one_without_rope():
+    with jax.default_matmul_precision("highest"):
+        programs = decoding.decoder_job("tiny", decoding.TINY).programs()
+        found = {name: outputs(program) for (_, name), program in programs.items()}
+    expected = found.pop("ours")
+    assert not np.allclose(found.pop("neither")[0], expected[0], atol=1e-2)
+    assert len(found) >= 2
+    for name, actual in found.items():
+        assert_same_results(actual, expected, name, 1e-4)
+
+
+@pytest.mark.parametrize("layout", ["shbd", "bl2shd", "ps(h2)d", "hpsd"])
+def test_a_cache_layout_and_its_rival_write_the_same_rows(layout):
+    def written(name):
+        program = CACHES[f"decode/{layout}/float32"].programs()["forward", name]
+        q, *after = outputs(program)
+        before = [dict(program.inputs)[key].make() for key in program.donated]
+        before, after = (
+            np.concatenate([oracle.from_cache_layout(x, program.function.layout)[-1] for x in arrays])
+            for arrays in (before, after)
+        )
+        return q, np.where(after != before, after, 0)
+
+    assert_same_results(written("ours"), written("default"), layout)
+
+
+@pytest.mark.parametrize("kind", ["float32", "float8_e4m3fn", "quantized-int8"])
+def test_a_prefills_copy_moves_the_bytes_that_it_moves(kind):
+    job = CACHES[f"prefill/p2hsd/{kind}"]
+    written = sum(x.nbytes for x in outputs(job.programs()["forward", "ours"]))
+    assert job.moved_bytes["forward"] == inputs.nbytes(job.inputs["qkv"]) + written
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_a_steps_copy_moves_the_bytes_that_it_moves(name):
+    job, step = STEPS[name], steps.STEPS[name]
+    shapes = {key: jax.ShapeDtypeStruct(array.shape, array.dtype) for key, array in job.inputs.items()}
+    results = jax.eval_shape(job.contenders["ours"], shapes)
+    read = inputs.nbytes(*(job.inputs[key] for key in (*step.inputs, *["wide_cos", "wide_sin"] * step.tables)))
+    forward = read + inputs.nbytes(*results)
+    assert job.moved_bytes == {"forward": forward, "backward": forward + inputs.nbytes(*results[: 2 + step.v_norm])}
+
+
+def test_tuning_times_no_jnp_spelling_and_drops_its_targets():
+    [row] = measure([replace(CORE["decode"], rounds=1)], Options(tuning=True))
+    assert {name.partition("/")[0] for name in row["times"]["forward"]} == {"ours", "copy"}
+    assert [check["target"] for check in row["checks"]] == ["≤1 kernels", "≤1024 temp bytes"]
+    listed = tables.kernel_list({"rows": [row]}).splitlines()[2:]
+    assert len(listed) == (jax.default_backend() != "cpu")
 
 
 @pytest.mark.parametrize("name", CORE)
