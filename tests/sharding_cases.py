@@ -12,15 +12,20 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
-from helpers import integers, kernel_calls, normal
+from helpers import assert_all_close, integers, kernel_calls, normal
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jax_rope import (
+    LayerNorm,
+    Quantized,
     RMSNorm,
     Rope,
+    Tables,
     apply_rope,
     apply_rope_and_cache,
+    apply_rope_and_cache_latent,
+    apply_rope_joint,
     apply_rope_qkv,
     apply_rope_tables,
     grid_positions,
@@ -31,6 +36,8 @@ from jax_rope.scaling import Dynamic
 
 SIZES = {
     "1": 1,
+    "2": 2,  # k and v in one cache
+    "l": 3,  # layers
     "a": 3,  # position axes
     "b": 8,
     "s": 24,
@@ -43,8 +50,14 @@ SIZES = {
     "c": 32,  # packed heads in concat order
     "G": 32,  # packed heads in grouped order
     "g": 32 * 12,  # the same, with their channels
+    "Q": 48,  # packed heads in grouped order, with gates
+    "w": 16 * 12,  # q's heads, with their channels
+    "j": 24 + 40,  # s and r joined
+    "L": 12 + 6,  # a latent and its rotary part
 }
-EVERYTHING = {"b": "data", "s": "seq", "h": "heads", "k": "heads", "g": "heads", "G": "heads"}
+HEADS = dict.fromkeys("hkgGQw", "heads")
+TOKENS = {"b": "data", "s": "seq"}
+EVERYTHING = TOKENS | HEADS
 
 QUICK = {"xla_backend_optimization_level": 0}  # skips LLVM's passes, which come after partitioning
 
@@ -159,6 +172,51 @@ def decode_to_float8(q, k, v, cache, scale, index):
     return q, [cache.astype(jnp.float32) for cache in caches]
 
 
+def over_all_heads(qkv, q_weight, k_weight, k_bias, positions):
+    q_norm, k_norm = RMSNorm(q_weight, over="all_heads"), LayerNorm(k_weight, k_bias, over="all_heads", after_rope=True)
+    return apply_rope_qkv(qkv, positions, q_norm=q_norm, k_norm=k_norm, **packed_options(qkv, "grouped"))
+
+
+def norms_by_head(qkv, q_weight, k_weight, k_bias, positions):
+    norms = {"q_norm": RMSNorm(q_weight, after_rope=True), "k_norm": LayerNorm(k_weight, k_bias), "v_norm": RMSNorm()}
+    return apply_rope_qkv(qkv, positions, **norms, **packed_options(qkv, "grouped"))
+
+
+def gated(qkv, weight, multiplier, positions):
+    heads = {"num_heads": qkv.shape[2] // 3, "num_kv_heads": qkv.shape[2] // 6, "packing": "grouped"}
+    return apply_rope_qkv(qkv, positions, gate=True, q_norm=RMSNorm(weight), q_multiplier=multiplier, **heads)
+
+
+def tables_by_head(q, k, v, weight, cos, sin):
+    return apply_rope_qkv((q, k, v), None, Tables(cos, sin, per="channel"), k_norm=RMSNorm(weight), head_dim=SIZES["d"])
+
+
+def joined(text, image, text_weight, image_weight, positions):
+    norms = [RMSNorm(text_weight), RMSNorm(image_weight)]
+    return apply_rope_joint([text, image], positions, q_norm=norms, **packed_options(text, "grouped"))
+
+
+def in_cache_layout(layout, letters, quantized=False):
+    """A decoding step into caches with these letters. Quantised ones come and go as float32."""
+
+    def function(qkv, cache, weight, positions, index, layer):
+        if quantized:
+            cache = Quantized((cache * 30).astype(jnp.int8), cache[..., 0])
+        options = {"slots" if "p" in layout else "cache_index": index, "layer": layer if "l" in layout else None}
+        options |= {"cache_layout": layout, "k_norm": RMSNorm(weight), **packed_options(qkv, "grouped")}
+        results = apply_rope_and_cache(qkv, cache, None if "2" in layout else cache, positions, **options)
+        return jax.tree.map(lambda x: x.astype(jnp.float32), results)
+
+    data = (indices("bt"), ("bt", SLOTS) if "p" in layout else ROWS, ("", np.int32(1)))
+    caches = [letters, letters[:-1]][: 1 + quantized] * (1 if "2" in layout else 2)
+    return Case(function, f"btg {letters}", "kd", data, outputs=" ".join(["bthd", *caches]), differentiable=False)
+
+
+def decode_latent(q, latent, cache, weight, positions, index):
+    options = {"norm": RMSNorm(weight), "cache_index": index, "cache_layout": "lbsd", "layer": 2}
+    return apply_rope_and_cache_latent(q, latent, cache, positions, Rope(6, span="back"), **options)
+
+
 def packed_sequences(x, cu_seqlens):
     return apply_rope(x, packed_positions(cu_seqlens, x.shape[0]), layout="shd")
 
@@ -238,6 +296,20 @@ CASES = {
         outputs="bthd arkd arkd",
         differentiable=False,
     ),
+    "all_heads": Case(over_all_heads, "bsg", "w kd d", (POSITIONS,), outputs=QKV),
+    "norms_by_head": Case(norms_by_head, "bsg", "w kd kd", (POSITIONS,), outputs=QKV),
+    "gate": Case(gated, "bsQd", "d", (POSITIONS,), outputs=f"{QKV} bshd", tables="bs"),
+    "tables_by_head": Case(tables_by_head, "bsw bshd bshd", "d", outputs="bshd bshd bshd", tables="1shd 1shd"),
+    "joint": Case(joined, "bsg brg", "d d", (indices("bj"),), outputs="bjhd bjkd bjkd"),
+    "cache_shbd": in_cache_layout("shbd", "rkbd"),
+    "cache_bl2shd": in_cache_layout("bl2shd", "bl2rkd"),
+    "cache_alternating": in_cache_layout("bs(h2)d", "brhd"),
+    "cache_quantized": in_cache_layout("lbhsd", "lbkrd", quantized=True),
+    "paged_hpsd": in_cache_layout("hpsd", "kard"),
+    "paged_alternating_quantized": in_cache_layout("lps(h2)d", "larhd", quantized=True),
+    "latent_cache": Case(
+        decode_latent, "bthd btL lbrL", "d", (indices("bt"), ROWS), outputs="bthd lbrL", differentiable=False
+    ),
     "packed_positions": Case(packed_sequences, "shd", data=(("1", CU_SEQLENS),), whole="s"),
     "grid_positions": Case(image_patches, "shd", data=(("11", GRIDS),), whole="s"),
     "vmap": Case(
@@ -290,7 +362,9 @@ CASES = {
     ),
 }
 # Concat packing keeps its heads together, and a paged cache is shared by the whole batch.
-PLANS = {"qkv_concat": {"b": "data", "s": "seq"}, "paged_cache": {"h": "heads", "k": "heads"}}
+# A norm over all heads and a joined sequence communicate along those axes, which test_layer_sharding.py cuts.
+PLANS = {"qkv_concat": TOKENS, "all_heads": TOKENS, "joint": {"b": "data", **HEADS}}
+PLANS |= {name: HEADS for name in CASES if name.startswith("paged")}
 
 
 def on_one_device(function, *args):
@@ -354,6 +428,13 @@ class Sharded:
         )
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
             return jax.jit(self.case.forward_and_backward(self.shard_map)).lower(*shapes).compile(QUICK)
+
+    def check_values(self):
+        """Asserts that the results and gradients are one device's, and returns the compiled program."""
+        compiled = self.compile()
+        arguments = jax.device_put(self.case.arguments(), self.argument_shardings)
+        assert_all_close(compiled(*arguments), expected_of(self.case))
+        return compiled
 
     def assert_costs_nothing(self, compiled):
         """Kernels run on the shards, results stay where they are, and only parameter gradients move."""
