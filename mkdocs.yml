@@ -8,6 +8,8 @@ theme:
 nav:
   - Home: index.md
   - guide.md
+  - layers.md
+  - caches.md
   - recipes.md
   - models.md
   - sharding.md

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from helpers import assert_close, normal
+from helpers import assert_all_close, assert_close, normal
 from oracle import f64
 
 import jax_rope
@@ -93,9 +93,33 @@ def test_the_decode_step_on_sequences_of_different_lengths(recipes):
         assert_close(y, expected[rows, lengths, None], tolerance=TOLERANCE)
 
 
-def test_latent_attention(recipes):
-    q, k_content, k_shared = normal((2, 5, 4, 192)), normal((2, 5, 4, 128)), normal((2, 5, 1, 64))
-    positions = np.int32([0, 1, 70, 5000, 100_000])
+def test_a_left_padded_batch_equals_each_prompt_alone(recipes):
+    x, padding = normal((2, 7, 32)), [0, 3]
+    caches = [jnp.asarray(normal((2, 8, 2, 128), seed=seed)) for seed in (0, 1)]
+    valid, found = np.arange(8) >= np.int32(padding)[:, None], []
+    for start, end in [(0, 5), (5, 6), (6, 7)]:
+        y, caches = recipes.padded_step(recipes.params, x[:, start:end], caches, valid, start)
+        found.append(y)
+    for b, first in enumerate(padding):
+        expected = qwen3_layer(recipes, x[b : b + 1, first:], None)
+        assert_close(np.concatenate(found, axis=1)[b : b + 1, first:], expected, tolerance=TOLERANCE)
+    # Attention cannot tell a shift of every position, but the cache can.
+    first_key = oracle.rms_norm((f64(x[1, 3]) @ f64(recipes.w_k)).reshape(2, 128), recipes.params["k_norm"].weight)
+    assert_close(caches[0][1, 3], first_key, tolerance=TOLERANCE)
+
+
+def test_the_servers_step_mixes_prefill_decoding_and_padding(recipes):
+    x, page_table, stale = normal((2, 7, 32)), np.int32([[4, 1], [2, 5]]), normal((3, 6, 4, 4, 128))
+    expected, cache = qwen3_layer(recipes, x, None), jnp.asarray(stale.copy())
+    steps = [([0] * 5 + [1, -1, -1], [0, 1, 2, 3, 4, 0, 0, 0]), ([1] * 5 + [0, -1, -1], [1, 2, 3, 4, 5, 5, 0, 0])]
+    for sequences, positions in np.int32(steps):
+        tokens = np.where(sequences[:, None] < 0, 9, x[sequences, positions])
+        y, cache = recipes.server_step(recipes.params, tokens, cache, 2, page_table, sequences, positions)
+        assert_close(y[:6], expected[sequences, positions][:6], tolerance=TOLERANCE)
+    np.testing.assert_array_equal(cache[:2], stale[:2])
+
+
+def deepseek_scores(q, k_content, k_shared, positions):
     # YaRN: pairs up to 10 turn over 32 times in 4096 tokens and stay; those from 23 turn under once and slow.
     slowed = np.clip((np.arange(32) - 10) / (23 - 10), 0, 1)
     inv_freq = (1e4 ** (-np.arange(32) / 32) * (1 - slowed + slowed / 40)).astype(np.float32)
@@ -104,19 +128,52 @@ def test_latent_attention(recipes):
     )
     content = np.einsum("bshd,bthd->bhst", f64(q[..., :128]), f64(k_content))
     rotary = np.einsum("bshd,btd->bhst", q_tail, k_tail[:, :, 0])
-    expected = (content + rotary) * (0.1 * np.log(40) + 1) ** 2 / np.sqrt(192)
-    assert_close(recipes.mla_scores(q, k_content, k_shared, positions), expected, tolerance=TOLERANCE)
+    return (content + rotary) * (0.1 * np.log(40) + 1) ** 2 / np.sqrt(192)
 
 
-def test_the_flux_layer(recipes):
-    qkv, q_weight, k_weight = normal((1, 10, 6, 128)), normal((128,)), normal((128,), seed=1)
-    ids = np.array([(0, 0, 0)] * 4 + [(0, row, column) for row in range(2) for column in range(3)])
+def test_latent_attention(recipes):
+    args = normal((2, 5, 4, 192)), normal((2, 5, 4, 128)), normal((2, 5, 1, 64)), np.int32([0, 1, 70, 5000, 100_000])
+    assert_close(recipes.mla_scores(*args), deepseek_scores(*args), tolerance=TOLERANCE)
 
-    def turn(x, weight):
-        runs = np.split(oracle.rms_norm(x, weight), [16, 72], axis=-1)
-        turned = [oracle.rotate(run, at, pairing="interleaved") for run, at in zip(runs, ids.T, strict=True)]
-        return np.concatenate(turned, axis=-1)
 
-    q, k, v = oracle.split_qkv(qkv, 2, 2)
-    found = recipes.flux_attention(qkv.reshape(1, 10, -1), recipes.flux_positions(4, 2, 3), q_weight, k_weight)
-    assert_close(found, attend(turn(q, q_weight), turn(k, k_weight), v, causal=False), tolerance=TOLERANCE)
+def test_latent_decoding_equals_attention_over_expanded_heads(recipes):
+    q, latent, mla = normal((2, 4, 4, 192)), normal((2, 4, 576)), recipes.mla
+    normed = oracle.rms_norm(latent[..., :512], mla["norm"].weight)
+    k, v = (np.einsum("btc,chd->bthd", normed, f64(mla[name])) for name in ("k_up", "v_up"))
+    weights = np.tril(np.exp(deepseek_scores(q, k, latent[:, :, None, 512:], None)))
+    expected = np.einsum("bhst,bthd->bshd", weights / weights.sum(-1, keepdims=True), v)
+    cache, rows = jnp.asarray(normal((2, 8, 576))), np.arange(2)
+    for step in range(4):
+        lengths = np.int32([step, step // 2])
+        y, cache = recipes.mla_decode_step(mla, q[rows, lengths, None], latent[rows, lengths, None], cache, lengths)
+        assert_close(y, expected[rows, lengths, None], tolerance=TOLERANCE)
+
+
+def turn_axes(x, widths, ids):
+    runs = np.split(x, np.cumsum(widths)[:-1], axis=-1)
+    turned = [oracle.rotate(run, at, pairing="interleaved") for run, at in zip(runs, np.transpose(ids), strict=True)]
+    return np.concatenate(turned, axis=-1)
+
+
+def test_the_wan_block(recipes):
+    x, wan, ids = normal((2, 12, 32)), recipes.wan, list(np.ndindex(2, 2, 3))
+    q, k, v = (f64(x) @ f64(wan[name]) for name in "qkv")
+    q, k = oracle.rms_norm(q, wan["q_norm"].weight), oracle.rms_norm(k, wan["k_norm"].weight)
+    q, k, v = (y.reshape(2, 12, 2, 128) for y in (q, k, v))
+    expected = attend(turn_axes(q, (44, 42, 42), ids), turn_axes(k, (44, 42, 42), ids), v, causal=False)
+    for angles in [(recipes.cells, recipes.wan_rope), (None, recipes.tables)]:
+        assert_close(recipes.wan_attention(wan, x, *angles), expected, tolerance=TOLERANCE)
+
+
+def test_the_flux_block(recipes):
+    text, image = normal((2, 4, 32)), normal((2, 6, 32))
+    ids = [(0, 0, 0)] * 4 + list(np.ndindex(1, 2, 3))
+
+    def project(x, stream):
+        q, k, v = oracle.split_qkv((f64(x) @ f64(stream["qkv"])).reshape(2, -1, 6, 128), 2, 2)
+        return oracle.rms_norm(q, stream["q_norm"].weight), oracle.rms_norm(k, stream["k_norm"].weight), v
+
+    q, k, v = (np.concatenate(pair, axis=1) for pair in zip(*map(project, (text, image), recipes.streams), strict=True))
+    expected = attend(turn_axes(q, (16, 56, 56), ids), turn_axes(k, (16, 56, 56), ids), v, causal=False)
+    found = recipes.flux_attention(recipes.streams, text, image, recipes.flux_positions(4, 2, 3))
+    assert_all_close(found, [expected[:, :4], expected[:, 4:]], tolerance=TOLERANCE)
