@@ -46,7 +46,7 @@ def _cos_sin(shape: tuple | None, frequencies: Array, terms: tuple[Array, ...]) 
     limbs = _turns_per_position(frequencies)
     phases = [_phase(_pieces(term), limbs) for term in terms]
     angle = sum(phases[1:], phases[0]).astype(np.float32) * (2 * math.pi / 2**32)
-    angle = jnp.where(_finite(frequencies, *terms), angle, math.nan)
+    angle = jnp.where(_finite(frequencies, *terms), angle, math.nan) + _zero_with_derivatives(frequencies, terms)
     return _widen(jnp.cos(angle), shape), _widen(jnp.sin(angle), shape)
 
 
@@ -64,6 +64,15 @@ def _cos_sin_jvp(
 
 
 _cos_sin.defjvp(_cos_sin_jvp, symbolic_zeros=True)
+
+
+def _zero_with_derivatives(frequencies: Array, terms: tuple[Array, ...]) -> Array:
+    """Zero, with the angle's derivatives. `scan` may drop the rule above, and integer phases have none of their own."""
+    positions = [term.astype(np.float32) for term in terms]
+    moved = sum(position - lax.stop_gradient(position) for position in positions) * frequencies
+    return moved + sum(
+        lax.stop_gradient(position) * (frequencies - lax.stop_gradient(frequencies)) for position in positions
+    )
 
 
 def _finite(*arrays: Array) -> Array:

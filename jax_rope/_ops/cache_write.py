@@ -45,7 +45,8 @@ class RotateAndCache(RotationOp[RotateOperands]):
         for part in operands.parts:
             inputs, plan, _ = part
             sources = list(map(call.array, inputs, plan.input_forms))
-            targets = [call.result(aval, plan.output_form) for aval in output_types(operands.shared, plan, inputs)]
+            types = zip(plan.outputs, output_types(operands.shared, plan, inputs), strict=True)
+            targets = {piece.output: call.result(aval, plan.output_form) for [piece], aval in types}
             mapped = part.first.ndim - RANK
             buffers = [
                 call.buffer(buffer, _unbracketed(buffer.shape, mapped, write)) for write, buffer in _buffers_of(part)
