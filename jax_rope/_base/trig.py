@@ -82,7 +82,7 @@ def _finite(*arrays: Array) -> Array:
     return finite
 
 
-def _halves(value: Array) -> tuple[Array, Array]:
+def halves(value: Array) -> tuple[Array, Array]:
     """Split a float into two that each hold half of its significant bits."""
     bits, low_bits = (np.int64, 27) if value.dtype == np.float64 else (np.int32, _LIMB_BITS)
     high = lax.bitcast_convert_type(lax.bitcast_convert_type(value, bits) & -(1 << low_bits), value.dtype)
@@ -90,7 +90,7 @@ def _halves(value: Array) -> tuple[Array, Array]:
 
 
 def _cos_sin_float64(frequencies: Array, positions: Array) -> tuple[Array, Array]:
-    (position_high, position_low), (high, low) = _halves(positions), _halves(frequencies)
+    (position_high, position_low), (high, low) = halves(positions), halves(frequencies)
     major, minor = position_high * high, position_high * low + position_low * frequencies
     cos, sin, minor_cos, minor_sin = jnp.cos(major), jnp.sin(major), jnp.cos(minor), jnp.sin(minor)
     return cos * minor_cos - sin * minor_sin, sin * minor_cos + cos * minor_sin
@@ -99,7 +99,7 @@ def _cos_sin_float64(frequencies: Array, positions: Array) -> tuple[Array, Array
 def _pieces(positions: Array) -> Array:
     """Stack float32 values of at most 12 significant bits that add up to `positions`."""
     if positions.dtype == np.float32:
-        return jnp.stack(_halves(positions), -1)
+        return jnp.stack(halves(positions), -1)
     masks = np.array([_LIMB_MASK, _LIMB_MASK << 12, 0xFF << 24], np.uint32).astype(positions.dtype)
     return jnp.stack([positions & mask for mask in masks], -1).astype(np.float32)
 

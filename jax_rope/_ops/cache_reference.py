@@ -1,5 +1,6 @@
 """Quantising and storing heads in a cache of any layout, in plain `jax.numpy`."""
 
+import itertools
 from collections.abc import Sequence
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jax_rope._base.trig import halves
 from jax_rope._ops import reference
 from jax_rope._ops.plan import FIRST_ROW, INNER, RANK, CacheWrite, Rotation
 
@@ -26,15 +28,20 @@ def stored_form(heads: Array, write: CacheWrite, buffers: Sequence[Array]) -> li
     return [values.astype(dtype), *scales]
 
 
-def _divide(values: Array, divisor: Array | float) -> Array:
-    # XLA would multiply by the inverse of a constant or broadcast divisor, which moves ties.
-    return values / lax.optimization_barrier(jnp.broadcast_to(jnp.asarray(divisor, values.dtype), values.shape))
+def _divide(values: Array, divisor: Array) -> Array:
+    """XLA's quotient may be off in the last places, which moves ties. One step with an exact remainder mends it."""
+    estimate = values / divisor
+    remainder = values
+    for left, right in itertools.product(halves(estimate), halves(divisor)):
+        remainder -= left * right
+    return jnp.where(jnp.isfinite(remainder) & (remainder != 0), estimate + remainder / divisor, estimate)
 
 
 def _head_scales(heads: Array, limit: float, dtype: DTypeLike) -> Array:
     ranges = jnp.finfo(dtype), jnp.finfo(heads.dtype)
     least, most = max(float(info.tiny) for info in ranges), min(float(info.max) for info in ranges)
-    scales = jnp.clip(_divide(jnp.abs(heads).max(-1, keepdims=True, initial=0), limit), least, most)
+    largest = jnp.abs(heads).max(-1, keepdims=True, initial=0)
+    scales = jnp.clip(_divide(largest, jnp.full_like(largest, limit)), least, most)
     # Without the barrier, XLA may skip this rounding on the way to the division.
     return lax.optimization_barrier(jnp.where(jnp.isfinite(heads).all(-1, keepdims=True), scales, np.nan).astype(dtype))
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_rope._ops import reference
-from jax_rope._ops.plan import Plan, RotatePart, Rotation
+from jax_rope._ops.plan import Plan, RotatePart, Rotation, compute_dtype
 
 Transform = Callable[[Rotation, Plan, Array], list[Array]]
 """From one input to a result for each of its slices."""
@@ -16,6 +16,9 @@ Transform = Callable[[Rotation, Plan, Array], list[Array]]
 
 def input_by_input(transform: Transform, rotation: Rotation, part: RotatePart) -> list[Array]:
     plan = part.parameters
+    if plan.lengths:  # Inputs may share a norm, whose gradient must be summed before it is rounded.
+        dtype = compute_dtype(part.first.dtype)
+        plan = dataclasses.replace(plan, norms=jax.tree.map(lambda leaf: leaf.astype(dtype), plan.norms))
     pieces: dict[int, list[Array]] = {}
     for number, (x, first_token) in enumerate(zip(part.arrays, _first_tokens(plan), strict=True)):
         own_rotation, own_plan = rotation, _plan_of_input(plan, number)

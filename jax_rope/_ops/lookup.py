@@ -1,23 +1,30 @@
 """Reads a table's rows at positions in `jax.numpy`, with a gradient that has the same bits on every run."""
 
-from functools import partial
+import dataclasses
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_rope._ops.plan import POSITION_AXIS, compute_dtype
+from jax_rope._jax import mesh
+from jax_rope._jax.op import Op, Operands, Part, Results, ResultTypes
+from jax_rope._jax.primitive import Changes, bind, define, define_jvp, define_transpose, zeros_if_type
+from jax_rope._ops.plan import INNER, POSITION_AXIS, compute_dtype
+
+GatherOperands = Operands[None, Array, Array]
+"""One part, whose array holds the rows to read, and whose parameter is the table."""
 
 
-def read_rows(table: Array, positions: Array, offset: Array | None, seq_axis: int) -> Array:
+def read_rows(table: Array, positions: Array, offset: Array | None, sequence_axis: int) -> Array:
     """Return each token's row, or NaN for a token that is outside the table on any position axis."""
     inside: Array | bool = True
     if offset is not None:
         positions, inside = _moved(positions, offset)
     inside = (positions >= 0) & (positions < table.shape[-2]) & inside
     rows = jnp.where(inside, positions, 0).astype(np.int32)
-    values = _gather(table.astype(compute_dtype(table.dtype)), rows, seq_axis)
+    rows = jnp.broadcast_to(rows, jnp.broadcast_shapes(rows.shape, (*table.shape[:INNER], 1, 1)))
+    [[values]] = bind(_Gather(None, sequence_axis), _operands(rows, table.astype(compute_dtype(table.dtype))))
     wanted = inside.all(POSITION_AXIS, keepdims=True)
     # True for every token, but not for the padding of an uneven shard, which XLA's scatter would add to row 0.
     for dim, size in enumerate(wanted.shape):
@@ -34,39 +41,74 @@ def _moved(positions: Array, offset: Array) -> tuple[Array, Array | bool]:
     return total, abs(positions.astype(np.float32) + offset.astype(np.float32) - total.astype(np.float32)) < 2.0**31
 
 
-def _take(array: Array, indices: Array, axis: int = -2) -> Array:
+def _take(array: Array, indices: Array, axis: int) -> Array:
     return jnp.take_along_axis(array, indices, axis, mode="promise_in_bounds")
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _gather(table: Array, rows: Array, seq_axis: int) -> Array:
-    return _take(table, rows)
+def _operands(rows: Array, table: Array) -> GatherOperands:
+    return Operands(None, (Part(rows, table),))
 
 
-@_gather.defjvp
-def _gather_jvp(seq_axis: int, primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    (table, rows), (tangent, _) = primals, tangents
-    if rows.size == 0 or jax.export.is_symbolic_dim(rows.shape[seq_axis]):
-        return _take(table, rows), _take(tangent, rows)
-    ordered = partial(take_each_row_once, seq_axis=seq_axis)
-    return _gather(table, rows, seq_axis), lax.platform_dependent(tangent, rows, cuda=ordered, default=_take)
+@define("jax_rope_gather_rows")
+@dataclasses.dataclass(frozen=True)
+class _Gather(Op[GatherOperands]):
+    """A gather with a transpose of its own. XLA's is a scatter, which adds with atomics on a GPU."""
+
+    has_kernel = False
+    sequence_axis: int
+
+    def result_types(self, operands: GatherOperands) -> ResultTypes:
+        [(rows, table, _)] = operands.parts
+        return [[mesh.retyped(rows, (*rows.shape[:-1], table.shape[-1]), table.dtype)]]
+
+    def reference(self, operands: GatherOperands) -> Results:
+        [(rows, table, _)] = operands.parts
+        return [[_take(table, rows, INNER)]]
 
 
-def take_each_row_once(table: Array, rows: Array, seq_axis: int) -> Array:
-    """Equal to a gather, but its transpose adds up repeated rows in a fixed order.
+def _gather_jvp(op: _Gather, primals: GatherOperands, tangents: GatherOperands) -> Changes:
+    change = tangents.parts[0].parameters
+    return [[None]] if change is None else bind(op, _operands(primals.parts[0].arrays, change))
 
-    A gather's own transpose adds with atomics on a GPU. This sorts each sequence's rows, reads the first of every
-    run and copies it along the run, so that the atomics only ever add zeros.
+
+def _gather_transpose(op: _Gather, operands: GatherOperands, cotangents: Changes) -> GatherOperands:
+    [(rows, table, _)], [[cotangent]] = operands.parts, cotangents
+
+    def scattered(rows: Array, cotangent: Array) -> Array:
+        return jax.linear_transpose(lambda table: _take(table, rows, INNER), table)(cotangent)[0]
+
+    def ordered(rows: Array, cotangent: Array) -> Array:
+        sums = sum_by_row(cotangent, rows, table.shape[INNER], op.sequence_axis)
+        return sums.sum([dim for dim, size in enumerate(table.shape) if size == 1], keepdims=True)
+
+    if cotangent is None or rows.size == 0:
+        return _operands(rows, zeros_if_type(table))
+    if jax.export.is_symbolic_dim(rows.shape[op.sequence_axis]):
+        return _operands(rows, scattered(rows, cotangent))
+    return _operands(rows, lax.platform_dependent(rows, cotangent, cuda=ordered, default=scattered))
+
+
+def sum_by_row(values: Array, rows: Array, count: int, sequence_axis: int) -> Array:
+    """For each sequence, add up the values of the tokens that have each of `count` rows, in a fixed order.
+
+    It sorts the tokens by row, takes running sums that restart with each row, and reads the last of each run.
     """
-    axis = rows.ndim + seq_axis
-    order = jnp.argsort(rows, axis)
-    rows = _take(rows, order, axis)
-    first = (rows != jnp.roll(rows, 1, axis)) | (lax.broadcasted_iota(np.int32, rows.shape, axis) == 0)
-    sequences = [1 if dim == axis else size for dim, size in enumerate(rows.shape[:-2])]
-    table = jnp.broadcast_to(table, jnp.broadcast_shapes(table.shape, (*sequences, 1, 1)))
+    axis = rows.ndim + sequence_axis
+    rows, order = lax.sort((rows, lax.broadcasted_iota(np.int32, rows.shape, axis)), axis, num_keys=1)
 
     def extend_run(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
-        return left[0] | right[0], jnp.where(right[0], right[1], left[1])
+        return right[0], jnp.where(left[0] == right[0], left[1], 0) + right[1]
 
-    _, values = lax.associative_scan(extend_run, (first, _take(table, rows)), axis=axis)
-    return _take(values, jnp.argsort(order, axis), axis)
+    _, sums = lax.associative_scan(extend_run, (rows, _take(values, order, axis)), axis=axis)
+    rows, sums = (jnp.swapaxes(array, axis, INNER) for array in (rows, sums))
+    wanted = lax.broadcasted_iota(np.int32, (*rows.shape[:INNER], count, 1), rows.ndim + INNER)
+    # A binary search for the last token whose row is no later.
+    last, length = jnp.zeros_like(wanted), rows.shape[INNER]
+    for bit in reversed(range((length - 1).bit_length())):
+        further = jnp.minimum(last + (1 << bit), length - 1)
+        last = jnp.where(_take(rows, further, INNER) <= wanted, further, last)
+    return jnp.where(_take(rows, last, INNER) == wanted, _take(sums, last, INNER), 0)
+
+
+define_jvp(_Gather, _gather_jvp)
+define_transpose(_Gather, _gather_transpose)

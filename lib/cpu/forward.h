@@ -106,7 +106,7 @@ class ForwardPass {
       widen(source, job_.source.dtype, values_[i], job_.width);
       if (norm.after_rope) rotate(at, head, values_[i]);
     }
-    const auto normaliser = norm ? center_and_measure<Real>(job_, at.token, values_, nullptr) : Normaliser<Real>({}, 1);
+    const auto normaliser = norm ? center_and_measure<Real>(job_, at.token, values_, nullptr) : Normaliser<Real>();
     for (int32_t i = 0; i < count; ++i) {
       const Head head = head_at(i);
       Real* __restrict values = values_[i];

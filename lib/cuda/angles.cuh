@@ -11,7 +11,16 @@ struct PairAngles {
 
 template <AngleSource kSource>
 class AngleReader {
+  struct Factors {
+    Wide position, frequency, offset;
+  };
+  struct Entries {
+    Narrow cos_a, sin_a, cos_b, sin_b;
+  };
+
  public:
+  using Fetched = std::conditional_t<kSource == AngleSource::kTables, Entries, Factors>;
+
   __device__ __forceinline__ AngleReader(const TiledAngles& angles, const Tile& tile, uint32_t pair, uint32_t channel)
       : angles_(angles), tile_(tile) {
     const bool per_channel = kSource == AngleSource::kTables && angles.per_channel;
@@ -23,20 +32,27 @@ class AngleReader {
     axis_b_ = min(static_cast<uint32_t>(__ldg(angles.axes + column_b_)), angles.last_axis);
   }
 
-  __device__ __forceinline__ PairAngles read(uint32_t token, Head head) const {
-    if constexpr (kSource == AngleSource::kTables) return look_up(token, head);
-    const TiledView& frequencies = angles_.frequencies;
-    const DType frequency_dtype = dtype_of(frequencies, DType::kF32);
-    const Wide given = position(token, axis_a_);
-    Wide frequency;
-    frequency.fetch(
-        frequencies.data, frequency_dtype,
-        tile_.offset(frequencies.stride, token) + frequencies.head_offset(head) + column_a_ * size_of(frequency_dtype));
-    const Wide moved = offset(token);
-    const double sum =
-        given.value(dtype_of(angles_.positions, DType::kS32)) + moved.value(dtype_of(angles_.offset, DType::kS32));
-    const CosSin<float> angle = exact_cos_sin<float>(sum, frequency.value(frequency_dtype));
+  __device__ __forceinline__ Fetched fetch(uint32_t token, Head head) const {
+    if constexpr (kSource == AngleSource::kTables) {
+      return look_up(token, head);
+    } else {
+      const TiledView& frequencies = angles_.frequencies;
+      const DType dtype = dtype_of(frequencies, DType::kF32);
+      Factors factors{position(token, axis_a_), {}, offset(token)};
+      factors.frequency.fetch(frequencies.data, dtype, tile_.offset(frequencies.stride, token) + frequencies.head_offset(head) + column_a_ * size_of(dtype));
+      return factors;
+    }
+  }
+
+  __device__ __forceinline__ PairAngles angles_from(const Factors& factors) const {
+    const double sum = factors.position.value(dtype_of(angles_.positions, DType::kS32)) + factors.offset.value(dtype_of(angles_.offset, DType::kS32));
+    const CosSin<float> angle = exact_cos_sin<float>(sum, factors.frequency.value(dtype_of(angles_.frequencies, DType::kF32)));
     return {angle, angle};
+  }
+
+  __device__ __forceinline__ PairAngles angles_from(const Entries& entries) const {
+    const DType dtype = angles_.cos.dtype;
+    return {{entries.cos_a.value(dtype), entries.sin_a.value(dtype)}, {entries.cos_b.value(dtype), entries.sin_b.value(dtype)}};
   }
 
  private:
@@ -58,7 +74,7 @@ class AngleReader {
     return result;
   }
 
-  __device__ __forceinline__ PairAngles look_up(uint32_t token, Head head) const {
+  __device__ __forceinline__ Entries look_up(uint32_t token, Head head) const {
     uint32_t a = column_a_ + axis_a_ * angles_.table_axis_stride, b = column_b_ + axis_b_ * angles_.table_axis_stride;
     constexpr uint32_t kAxesAtOnce = 3;  // Each wait for a position holds up the whole block.
 #pragma unroll 1
@@ -76,7 +92,8 @@ class AngleReader {
         if (first + i == axis_a_) a += rows[i].low * angles_.table_columns;
         if (first + i == axis_b_) b += rows[i].low * angles_.table_columns;
       }
-      if (!inside) return {{NAN, NAN}, {NAN, NAN}};
+      constexpr Narrow kNan{~0u};  // In every dtype.
+      if (!inside) return {kNan, kNan, kNan, kNan};
     }
     const DType dtype = angles_.cos.dtype;
     const uint32_t start = tile_.offset(angles_.cos.stride, token) + angles_.cos.head_offset(head);
@@ -90,7 +107,7 @@ class AngleReader {
       prefetch(angles_.cos.data + (later + a * size_of(dtype))), prefetch(angles_.sin + (later + a * size_of(dtype)));
       prefetch(angles_.cos.data + (later + b * size_of(dtype))), prefetch(angles_.sin + (later + b * size_of(dtype)));
     }
-    return {{cos_a.value(dtype), sin_a.value(dtype)}, {cos_b.value(dtype), sin_b.value(dtype)}};
+    return {cos_a, sin_a, cos_b, sin_b};
   }
 
   template <uint32_t kCount>

@@ -25,10 +25,10 @@ __device__ __forceinline__ Tile tile_number(const Launch& launch, uint32_t numbe
   return Tile(launch, {{token_tile % launch.tiles[0], outer % launch.tiles[1], outer / launch.tiles[1]}}, head_tile);
 }
 
-template <class Vec, Kernel kKernel>
+template <class Vec, Features kFeatures>
 class BackwardPass {
-  static constexpr bool kFull = kKernel != Kernel::kLeanBackward;
-  static constexpr int kStages = queue_stages(kKernel);
+  static constexpr bool kAcross = kFeatures & kAcrossWarps, kRare = kFeatures & kRareOptions;
+  static constexpr int kStages = queue_stages(kFeatures);
   using Values = Floats<Vec::kSize>;
 
  public:
@@ -44,16 +44,16 @@ class BackwardPass {
 #pragma unroll 1
     for (uint32_t number = tiles_.first; number < tiles_.end; number += launch_.blocks_per_sum) {
       const Tile tile = tile_number(launch_, number);
-      if (!kFull || !launch_.jobs_apart || job_.span_lanes) {
+      if (!kAcross || !launch_.jobs_apart || job_.span_lanes) {
         __syncthreads();  // What was last in shared memory has now been read.
-        fill_coefficients<Vec, kAnyAngles | kBatched | (kFull ? kByHead : 0)>(launch_, tile);
+        fill_coefficients<Vec, kFeatures, 4>(launch_, tile);
         __syncthreads();
       }
       run_tile(tile);
     }
     queue_.wait_for_all();
     write_sums(job_.backward.weight_sums, weight_sums_);
-    if (kFull) write_sums(job_.backward.bias_sums, bias_sums_);
+    if (kFeatures & kCentered) write_sums(job_.backward.bias_sums, bias_sums_);
   }
 
  private:
@@ -87,24 +87,24 @@ class BackwardPass {
 
   __device__ __forceinline__ void run_tile(const Tile& tile) {
     const OwnHead head(job_, tile, lane_, 0, 1);
-    const uint32_t step = job_.token_rows, end = tokens_of(tile, head), rows = kFull ? launch_.angles.heads.value : 1;
-    const uint32_t row = kFull ? coefficient_row(launch_, lane_.token, head) : lane_.token;
+    const uint32_t step = job_.token_rows, end = tokens_of(tile, head), rows = kRare ? launch_.angles.heads.value : 1;
+    const uint32_t row = kRare ? coefficient_row(launch_, lane_.token, head) : lane_.token;
     uint32_t coefficients = pinned(__cvta_generic_to_shared(coefficients_of<Vec>(launch_, row, lane_.coefficients)));
     const uint32_t coefficients_step = step * rows * launch_.row_vectors * coefficient_bytes(Vec::kSize);
     uint32_t to = start_of(job_.target, tile, head);
-    const bool in_job = !kFull || own_thread() < job_.threads;
-    const bool changes = lane_.in_span || (kFull ? !job_.changes_only_span : job_.norm.width != 0);
+    const bool in_job = !kAcross || own_thread() < job_.threads;
+    const bool multiplies = kFeatures & kMultiplies && job_.multiplies, changes = lane_.in_span || job_.norm.width || multiplies;
 #pragma unroll 1
     for (uint32_t done = 0; done < tile.tokens; done += step) {
       const uint32_t token = done + lane_.token;
-      const float multiplier = kFull && token < end ? multiplier_of(job_, tile, token) : 1;
+      const float multiplier = multiplies && token < end ? multiplier_of(job_, tile, token) : 1;
       queue_.wait_for_oldest();
       Share<Vec> share = queue_.read(0);
       if (in_job && changes) {
-        Values values[] = {Values(share)};
-        if (kFull && multiplier != 1) values[0].each([&](float& x) { x *= multiplier; });
+        Values values(share);
+        if (multiplies) values.each([&](float& x) { x *= multiplier; });
         pull_back(values, static_cast<const char*>(__cvta_shared_to_generic(coefficients)), tile, token, token < end);
-        share = values[0].template narrowed<Vec>();
+        share = values.template narrowed<Vec>();
       }
       if (token < end) share.store(job_.target.data, to, lane_);
       request();
@@ -113,22 +113,22 @@ class BackwardPass {
   }
 
   // Replaces the cotangent with the input's. Under a norm, all of the job's threads must call it.
-  __device__ __forceinline__ void pull_back(Values (&cotangent)[1], const char* coefficients, const Tile& tile,
+  __device__ __forceinline__ void pull_back(Values& cotangent, const char* coefficients, const Tile& tile,
                                             uint32_t token, bool exists) {
-    const bool turns = exists && lane_.in_span, norm_is_last = kFull && job_.norm.after_rope;
+    const bool turns = exists && lane_.in_span, norm_is_last = kFeatures & kAfterRope && job_.norm.after_rope;
     if (turns && !norm_is_last) rotate(launch_, coefficients, lane_, cotangent);
     if (!job_.norm.width) return;
-    Values x[] = {Values(queue_.read(1))};
+    Values x(queue_.read(1));
     // The job's rotation is the transpose of the forward one.
     if (turns && norm_is_last) rotate<true>(launch_, coefficients, lane_, x);
-    const Normaliser<float> normaliser(center_and_measure(x[0], cotangent[0], tile, token, exists), job_.norm.eps);
+    const Normaliser<float> normaliser(center_and_measure(x, cotangent, tile, token, exists), job_.norm.eps);
     if (!exists) return;
-    if (kFull && job_.backward.bias_sums.data) bias_sums_.each([](float& sum, float g) { sum += g; }, cotangent[0]);
+    if (kFeatures & kCentered && job_.backward.bias_sums.data) bias_sums_.each([](float& sum, float g) { sum += g; }, cotangent);
     const auto finish = [&](float& g, float d, float weight, float& sum) {
       sum += g * normaliser.unit(d);
       g = normaliser.pull_back(d, g * weight);
     };
-    cotangent[0].each(finish, x[0], weights_, weight_sums_);
+    cotangent.each(finish, x, weights_, weight_sums_);
     if (turns && norm_is_last) rotate(launch_, coefficients, lane_, cotangent);
   }
 
@@ -146,12 +146,12 @@ class BackwardPass {
     const auto products = [](float d, float g, float weight) { return g * weight * d; };
 
     Moments<float> moments;
-    if (kFull && norm.moments.data) {
+    if (kRare && norm.moments.data) {
       if (exists) moments = given_moments(norm, tile, token);
       x.each([&](float& value) { value -= moments.pivot; });
       return moments;
     }
-    if (kFull && norm.centered) {
+    if (kFeatures & kCentered && norm.centered) {
       float pivot[] = {own(values)};
       reduce(pivot);
       x.each([mean = pivot[0] * norm.per_count](float& value) { value -= mean; });
@@ -166,7 +166,7 @@ class BackwardPass {
 
   template <int kCount>
   __device__ __forceinline__ void reduce(float (&sums)[kCount]) {
-    kFull ? reducer_.reduce(sums, job_.norm.threads) : reduce_in_warp(sums, job_.lanes.value);
+    kAcross ? reducer_.reduce(sums, job_.norm.threads) : reduce_in_warp(sums, job_.lanes.value);
   }
 
   // Where heads have their own weights, a block keeps to one head tile.
@@ -255,27 +255,19 @@ class BackwardPass {
 
 }  // namespace
 
-template <class Vec, Kernel kKernel>
-__global__ void __maxnreg__(registers_of(kKernel)) tiled_backward(const __grid_constant__ Launch launch) {
-  const bool apart = kKernel != Kernel::kLeanBackward && launch.jobs_apart;
+template <class Vec, Features kFeatures>
+__global__ void __maxnreg__(backward_registers(kFeatures)) tiled_backward(const __grid_constant__ Launch launch) {
+  const bool apart = kFeatures & kAcrossWarps && launch.jobs_apart;
   uint32_t turn = 0;
 #pragma unroll 1
   do {
-    BackwardPass<Vec, kKernel>(launch, apart ? launch.jobs[turn] : job_of_thread(launch)).run();
+    BackwardPass<Vec, kFeatures>(launch, launch.jobs[apart ? turn : job_of_thread(launch)]).run();
   } while (apart && ++turn < launch.jobs_apart);
 }
 
 TiledKernel backward_kernel(const KernelShape& shape) {
   TiledKernel kernel = nullptr;
-  const auto choose = [&](auto vector) {
-    using Vec = decltype(vector);
-    if (shape.kernel == Kernel::kLeanBackward) kernel = tiled_backward<Vec, Kernel::kLeanBackward>;
-    if (shape.kernel == Kernel::kFullBackward) kernel = tiled_backward<Vec, Kernel::kFullBackward>;
-    if constexpr (Vec::kBytes == 16) {
-      if (shape.kernel == Kernel::kWideBackward) kernel = tiled_backward<Vec, Kernel::kWideBackward>;
-    }
-  };
-  shape.vector_bytes == 16 ? with_vector<16>(shape.dtype, choose) : with_vector<8>(shape.dtype, choose);
+  with_build<kBackwardBuilds>(shape, [&](auto vector, auto features) { kernel = tiled_backward<decltype(vector), decltype(features)::value>; });
   return kernel;
 }
 

@@ -41,30 +41,17 @@ struct WordCoefficients {
   }
 };
 
-// Rotates heads that share their coefficients. It goes word by word, so that few of those are in registers at a time.
-template <bool kTransposed = false, int kSize, int kHeads>
-__device__ __forceinline__ void rotate(const Launch& launch, const char* first, const Lane& lane,
-                                       Floats<kSize> (&heads)[kHeads]) {
+// Goes word by word, so that few coefficients are in registers at a time.
+template <bool kTransposed = false, int kSize>
+__device__ __forceinline__ void rotate(const Launch& launch, const char* first, const Lane& lane, Floats<kSize>& head) {
   const auto run = [&](auto interleaved) {
 #pragma unroll
     for (int w = 0; w < kSize / 2; ++w) {
-      const WordCoefficients<kSize> word(first, lane, w);
-#pragma unroll
-      for (Floats<kSize>& head : heads)
-        word.template apply<decltype(interleaved)::value, kTransposed>(head.a[w], head.b[w]);
+      WordCoefficients<kSize>(first, lane, w).template apply<decltype(interleaved)::value, kTransposed>(head.a[w], head.b[w]);
     }
   };
   launch.angles.pair_distance.value == 1 ? run(std::true_type{}) : run(std::false_type{});
 }
-
-// What filling is compiled to handle.
-enum Filling : uint32_t {
-  kUsualAngles = 0,
-  kAnyAngles = 1,
-  kByHead = 2,   // Heads may have their own angles.
-  kFolded = 4,   // Weights are folded in.
-  kBatched = 8,  // A thread takes several rows at a time, and so waits for their positions only once.
-};
 
 template <class Vec>
 __device__ __forceinline__ void write_coefficients(const Launch& launch, uint32_t row, uint32_t first_vector,
@@ -73,11 +60,10 @@ __device__ __forceinline__ void write_coefficients(const Launch& launch, uint32_
       coefficients_of<Vec>(launch, row, first_vector + channel / Vec::kSize))[channel % Vec::kSize] = value;
 }
 
-template <class Vec, AngleSource kSource, uint32_t kFilling>
+// A thread takes `kBatch` rows at a time, and so waits for their loads only once.
+template <class Vec, AngleSource kSource, Features kFeatures, int kBatch>
 __device__ __forceinline__ void fill_span(const Launch& launch, const Tile& tile) {
-  constexpr bool kUsual = kSource == AngleSource::kUsual, kFolds = kFilling & kFolded,
-                 kHeads = kFilling & kByHead && !kUsual;
-  constexpr int kBatch = kFilling & kBatched && kUsual ? 4 : 1;
+  constexpr bool kFolds = kFeatures & kFoldedNorm, kHeads = kFeatures & kRareOptions && kSource != AngleSource::kUsual;
   const TiledAngles& angles = launch.angles;
   const uint32_t rows = kHeads ? tile.tokens * angles.heads.value : tile.tokens;
   uint32_t first_row = threadIdx.x - angles.first_thread, pair = angles.fill_pairs.take(first_row);
@@ -97,18 +83,18 @@ __device__ __forceinline__ void fill_span(const Launch& launch, const Tile& tile
     uint32_t row = first_row;
 #pragma unroll 1
     do {
-      PairAngles found[kBatch];
+      typename AngleReader<kSource>::Fetched fetched[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         uint32_t token = i ? min(row + i * angles.fill_rows, rows - 1) : row;
         const uint32_t head = kHeads ? angles.heads.take(token) : 0;
-        found[i] = reader.read(token, {head, kHeads ? angles.heads_in_group.divide(head) : 0});
+        fetched[i] = reader.fetch(token, {head, kHeads ? angles.heads_in_group.divide(head) : 0});
       }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i, row += angles.fill_rows) {
         if (i && row >= rows) continue;
-        const PairCoefficients<float> plain =
-            pair_coefficients(found[i].a, found[i].b, angles.scale, angles.transposed);
+        const PairAngles found = reader.angles_from(fetched[i]);
+ const PairCoefficients<float> plain = pair_coefficients(found.a, found.b, angles.scale, angles.transposed);
 #pragma unroll
         for (int j = 0; j < (kFolds ? kFoldedJobs : 1); ++j) {
           const TiledJob& job = launch.jobs[j];
@@ -140,19 +126,19 @@ __device__ __forceinline__ void fill_outside_span(const Launch& launch, const Ti
 }
 
 // Every thread from `angles.first_thread` on must call it.
-template <class Vec, uint32_t kFilling>
+template <class Vec, Features kFeatures, int kBatch = 1>
 __device__ __forceinline__ void fill_coefficients(const Launch& launch, const Tile& tile) {
-  const AngleSource source = kFilling & kAnyAngles ? launch.angles.source : AngleSource::kUsual;
+  const AngleSource source = kFeatures & kOtherAngles ? launch.angles.source : AngleSource::kUsual;
   if (__builtin_expect(source == AngleSource::kUsual, 1)) {
-    fill_span<Vec, AngleSource::kUsual, kFilling>(launch, tile);
+    fill_span<Vec, AngleSource::kUsual, kFeatures, kBatch>(launch, tile);
   } else if (source == AngleSource::kAnyDTypes) {
-    fill_span<Vec, AngleSource::kAnyDTypes, kFilling>(launch, tile);
+    fill_span<Vec, AngleSource::kAnyDTypes, kFeatures, 1>(launch, tile);
   } else if (source == AngleSource::kTables) {
-    fill_span<Vec, AngleSource::kTables, kFilling>(launch, tile);
+    fill_span<Vec, AngleSource::kTables, kFeatures, kBatch>(launch, tile);
   }
   const bool partial = launch.jobs[0].other_vectors | launch.jobs[1].other_vectors;
 #pragma unroll 1
-  for (int j = 0; j < (kFilling & kFolded && partial ? kFoldedJobs : 0); ++j)
+  for (int j = 0; j < (kFeatures & kFoldedNorm && partial ? kFoldedJobs : 0); ++j)
     fill_outside_span<Vec>(launch, tile, launch.jobs[j]);
 }
 

@@ -146,7 +146,7 @@ class Heads {
   // Also sets the pivot.
   __device__ __noinline__ Normaliser<Real> measure() {
     const Norm& norm = job_.norm;
-    if (!norm) return {{}, 1};
+    if (!norm) return {};
     if (norm.moments) {
       const auto& given = *reinterpret_cast<const Moments<Real>*>(norm.moments.at(token_));
       pivot_ = given.pivot;

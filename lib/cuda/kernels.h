@@ -14,8 +14,7 @@ namespace jax_rope::cuda {
 cudaError_t rotate(const Work& work, cudaStream_t stream);
 
 using TiledKernel = void (*)(Launch);
-TiledKernel lean_forward_kernel(const Launch& launch, const KernelShape& shape);
-TiledKernel full_forward_kernel(const KernelShape& shape);
+TiledKernel forward_kernel(const KernelShape& shape);
 TiledKernel backward_kernel(const KernelShape& shape);
 
 // Takes jobs of any kind that share a dtype.

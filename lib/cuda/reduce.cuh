@@ -32,11 +32,11 @@ class Reducer {
     reduce_in_warp(values, min(threads, uint32_t{kWarp}), combine);
     if (threads <= kWarp) return;
     static_assert(2 * kWarp * kCount * sizeof(float) <= kExchangeBytes);
-    struct alignas(16) Entry {
+    struct alignas(kCount * sizeof(float) < 16 ? kCount * sizeof(float) : 16) Entry {
       float values[kCount];
     };
-    Entry* entries = reinterpret_cast<Entry*>(reinterpret_cast<char*>(shared_memory) + launch_.exchange_start) + round_;
-    round_ ^= kWarp;
+    Entry* entries = reinterpret_cast<Entry*>(reinterpret_cast<char*>(shared_memory) + launch_.exchange_start + round_);
+    round_ ^= kExchangeBytes / 2;
     if (threadIdx.x % kWarp == 0) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) entries[threadIdx.x / kWarp].values[i] = values[i];

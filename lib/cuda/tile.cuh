@@ -8,6 +8,19 @@ namespace jax_rope::cuda {
 
 extern __shared__ float4 shared_memory[];
 
+// Calls `body` with a value of the shape's vector type, and its features as a constant.
+template <const auto& kBuilds, size_t kNumber = 0, class Body>
+void with_build(const KernelShape& shape, const Body& body) {
+  if constexpr (kNumber < std::size(kBuilds)) {
+    if (shape.features != kBuilds[kNumber].features) return with_build<kBuilds, kNumber + 1>(shape, body);
+    with_vector(shape.dtype, shape.vector_bytes, [&](auto vector) {
+      if constexpr (decltype(vector)::kBytes >= kBuilds[kNumber].narrowest_vector) {
+        body(vector, std::integral_constant<Features, kBuilds[kNumber].features>{});
+      }
+    });
+  }
+}
+
 struct Tile {
   Index first;
   uint32_t tokens, head_tile;
@@ -24,9 +37,9 @@ struct Tile {
   }
 };
 
-__device__ __forceinline__ const TiledJob& job_of_thread(const Launch& launch) {
+__device__ __forceinline__ uint32_t job_of_thread(const Launch& launch) {
   const uint32_t* starts = launch.job_starts;
-  return launch.jobs[(threadIdx.x >= starts[1]) + (threadIdx.x >= starts[2]) + (threadIdx.x >= starts[3])];
+  return (threadIdx.x >= starts[1]) + (threadIdx.x >= starts[2]) + (threadIdx.x >= starts[3]);
 }
 
 struct Lane {
@@ -65,7 +78,7 @@ struct OwnHead : Head {
   __device__ __forceinline__ OwnHead(const TiledJob& job, const Tile& tile, const Lane& lane, int i, int count) {
     number = (tile.head_tile * count + i) * job.head_rows.value + lane.head_row;
     group = job.heads_in_group.divide(number);
-    exists = (number < job.heads) & lane.has_a & (lane.token < tile.tokens);
+    exists = (i < count) & (number < job.heads) & lane.has_a & (lane.token < tile.tokens);
   }
 };
 
@@ -82,11 +95,6 @@ struct Share {
   __device__ __forceinline__ void store(char* data, uint32_t head, const Lane& lane) const {
     a.store(data, head + lane.a);
     if (lane.has_b) b.store(data, head + lane.b);
-  }
-
-  __device__ __forceinline__ float sum_of_squares(const Lane& lane) const {
-    const float second = b.sum_of_squares();
-    return a.sum_of_squares() + (lane.has_b ? second : 0);
   }
 };
 

@@ -52,7 +52,11 @@ struct Word<DType::kS8> {
   uint16_t bits;
 
   __device__ __forceinline__ void pack(float2 values) {
-    bits = static_cast<uint8_t>(to_s8(values.x)) | static_cast<uint8_t>(to_s8(values.y)) << 8;
+    // As `to_s8`. The conversion gives 0 for NaN, and packing saturates.
+    const auto rounded = [](float value) { return max(__float2int_rn(value), -127); };
+    uint32_t packed;
+    asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, 0;" : "=r"(packed) : "r"(rounded(values.y)), "r"(rounded(values.x)));
+    bits = packed;
   }
 };
 
@@ -83,26 +87,23 @@ struct Vector {
   __device__ __forceinline__ void store(char* data, uint32_t index) const {
     reinterpret_cast<Bits*>(data)[index] = bit_cast<Bits>(*this);
   }
-
-  __device__ __forceinline__ float sum_of_squares() const {
-    float sum = 0;
-#pragma unroll
-    for (int w = 0; w < kWords; ++w) {
-      const float2 x = words[w].unpack();
-      sum = fmaf(x.y, x.y, w ? fmaf(x.x, x.x, sum) : x.x * x.x);
-    }
-    return sum;
-  }
 };
 
 // Calls `body` with a value of the vector type that has this dtype and width.
-template <int kBytes, class Body>
-void with_vector(DType dtype, const Body& body) {
+template <int kBytes = 16, class Body>
+void with_vector(DType dtype, int bytes, const Body& body) {
+  if constexpr (kBytes > 4) {
+    if (bytes < kBytes) return with_vector<kBytes / 2>(dtype, bytes, body);
+  }
+#ifdef TUNE
+  if constexpr (kBytes == 16) body(Vector<DType::kBF16, kBytes / 2>{});
+#else
   if (dtype == DType::kBF16) body(Vector<DType::kBF16, kBytes / 2>{});
   if (dtype == DType::kF16) body(Vector<DType::kF16, kBytes / 2>{});
   if constexpr (kBytes >= 8) {
     if (dtype == DType::kF32) body(Vector<DType::kF32, kBytes / 4>{});
   }
+#endif
 }
 
 // Likewise in a kernel, for a vector of this many channels. Each dtype gets its own copy of the body.

@@ -7,9 +7,15 @@
 
 namespace jax_rope {
 
-// Compares bits, so that a NaN wins.
+// A NaN wins.
 template <class Real>
 JAX_ROPE_INLINE Real larger_magnitude(Real a, Real b) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (sizeof(Real) == 4) {
+    asm("max.NaN.f32 %0, %1, %2;" : "=f"(a) : "f"(fabsf(a)), "f"(fabsf(b)));
+    return a;
+  }
+#endif
   const auto left = bit_cast<BitsOf<Real>>(std::fabs(a)), right = bit_cast<BitsOf<Real>>(std::fabs(b));
   return bit_cast<Real>(left < right ? right : left);
 }
@@ -19,12 +25,11 @@ template <class Real>
 JAX_ROPE_INLINE Real head_scale(Real largest, DType values, DType scales) {
   constexpr bool kWide = sizeof(Real) == 8;
   constexpr Real kLeast = kWide ? DBL_MIN : FLT_MIN, kMost = kWide ? DBL_MAX : FLT_MAX;
-  if (!(largest <= kMost)) return NAN;
-  const Real exact = largest / (values == DType::kS8 ? 127 : 448);
-  const auto within = [&](Real least, Real most) { return exact < least ? least : smaller(exact, most); };
-  if (scales == DType::kF16) return from_f16(to_f16(within(0x1p-14f, 65504)));
-  if (scales == DType::kBF16) return from_bf16(to_bf16(within(FLT_MIN, 0x1.FEp127f)));
-  return scales == DType::kF32 ? static_cast<float>(within(FLT_MIN, FLT_MAX)) : within(kLeast, kMost);
+  const bool f16 = scales == DType::kF16, bf16 = scales == DType::kBF16, f64 = scales == DType::kF64;
+  const Real least = f16 ? 0x1p-14f : f64 ? kLeast : FLT_MIN, most = f16 ? 65504 : bf16 ? 0x1.FEp127f : f64 ? kMost : FLT_MAX;
+  const Real exact = largest / (values == DType::kS8 ? 127 : 448), within = exact < least ? least : smaller(exact, most);
+  const float single = static_cast<float>(within), half = f16 ? from_f16(to_f16(single)) : from_bf16(to_bf16(single));
+  return !(largest <= kMost) ? NAN : f64 ? within : f16 || bf16 ? half : single;
 }
 
 }  // namespace jax_rope

@@ -14,11 +14,6 @@ JAX_ROPE_INLINE Real inverse_root(Real value) {
 #endif
 }
 
-template <class Real>
-JAX_ROPE_INLINE Real inverse_rms(Real sum_of_squares, Real per_count, Real eps) {
-  return inverse_root(sum_of_squares * per_count + eps);
-}
-
 // Means over the channels that one norm covers, where d is a value less the pivot, and g is its cotangent times its
 // weight. A layer norm's pivot is a first estimate of the mean, so a large mean costs no accuracy. An RMS norm has
 // only `squares` and `products`, and the forward pass has no g.
@@ -40,6 +35,8 @@ constexpr int kMoments = sizeof(Moments<float>) / sizeof(float);
 template <class Real>
 class Normaliser {
  public:
+  Normaliser() = default;
+
   JAX_ROPE_INLINE Normaliser(const Moments<Real>& means, Real eps) : mean_(means.values), drift_(means.cotangents) {
     const Real variance = means.squares - mean_ * mean_;
     inverse_ = inverse_root((variance < 0 ? 0 : variance) + eps);
@@ -53,7 +50,7 @@ class Normaliser {
   JAX_ROPE_INLINE Real pull_back(Real d, Real g) const { return (g - drift_) * inverse_ - (d - mean_) * radial_; }
 
  private:
-  Real mean_, drift_, inverse_, radial_;
+  Real mean_ = 0, drift_ = 0, inverse_ = 1, radial_ = 0;
 };
 
 }  // namespace jax_rope

@@ -149,13 +149,18 @@ JAX_ROPE_INLINE Real load(const char* array, DType dtype, int64_t i) {
 }
 
 template <class Real>
-JAX_ROPE_INLINE void store(char* array, DType dtype, int64_t i, Real value) {
-  if (dtype == DType::kF8) reinterpret_cast<uint8_t*>(array)[i] = to_f8(static_cast<float>(value));
-  if (dtype == DType::kS8) reinterpret_cast<int8_t*>(array)[i] = to_s8(value);
+JAX_ROPE_INLINE void store_float(char* array, DType dtype, int64_t i, Real value) {
   if (dtype == DType::kBF16) reinterpret_cast<uint16_t*>(array)[i] = to_bf16(static_cast<float>(value));
   if (dtype == DType::kF16) reinterpret_cast<uint16_t*>(array)[i] = to_f16(static_cast<float>(value));
   if (dtype == DType::kF32) reinterpret_cast<float*>(array)[i] = static_cast<float>(value);
   if (dtype == DType::kF64) reinterpret_cast<double*>(array)[i] = value;
+}
+
+template <class Real>
+JAX_ROPE_INLINE void store(char* array, DType dtype, int64_t i, Real value) {
+  if (dtype == DType::kF8) reinterpret_cast<uint8_t*>(array)[i] = to_f8(static_cast<float>(value));
+  if (dtype == DType::kS8) reinterpret_cast<int8_t*>(array)[i] = to_s8(value);
+  store_float(array, dtype, i, value);
 }
 
 }  // namespace jax_rope

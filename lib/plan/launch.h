@@ -7,6 +7,7 @@
 #pragma once
 
 #include "math/pair_math.h"
+#include "plan/features.h"
 #include "plan/job.h"
 
 namespace jax_rope::cuda {
@@ -94,7 +95,7 @@ struct TiledJob {
   TiledCache cache;
   TiledNorm norm;
 
-  uint32_t number, threads, token_rows, width, changes_only_span;
+  uint32_t number, threads, token_rows, width, multiplies;
   float constant_multiplier;
   TiledView multiplier;
   TiledBackward backward;
@@ -129,6 +130,7 @@ struct TiledAngles {
 struct Launch {
   uint32_t extent, tile_tokens;     // Along token dimension 0.
   uint32_t job_threads;             // Any further threads only work out angles.
+  uint32_t thread_heads;  // In the forward pass, up to `heads_per_thread`.
   uint32_t row_vectors;             // How much shared memory a row of coefficients takes.
   uint32_t job_starts[kTiledJobs];  // Each job's first thread.
 
@@ -153,38 +155,13 @@ JAX_ROPE_INLINE constexpr uint32_t coefficient_bytes(uint32_t channels) {
   return channels * sizeof(Coefficients<float>) + (channels > 2 ? 16 : 0);
 }
 
-// Where warps exchange up to four sums each. Two rounds are kept, so that one barrier a round is enough.
-constexpr uint32_t kExchangeBytes = 2 * kWarp * 4 * sizeof(float);
+// Where warps exchange up to eight sums each. Two rounds are kept, so that one barrier a round is enough.
+constexpr uint32_t kExchangeBytes = 2 * kWarp * 8 * sizeof(float);
 
 // In the forward pass. Less than 64 bytes a thread leaves too few loads in flight, and more spreads them too widely.
 JAX_ROPE_INLINE constexpr int heads_per_thread(int vector_bytes) { return vector_bytes == 16 ? 2 : 4; }
 
-// Code that is never run still costs time, in registers and instruction fetches. So the commonest jobs, which are plain
-// rotations and RMS norms whose heads share one weight, have lean kernels. The full ones take every option.
-enum class Kernel : int32_t {
-  kGeneral,  // Not tiled.
-  kLeanForward,
-  kFullForward,
-  kLeanBackward,
-  kFullBackward,
-  kWideBackward,  // The full one with fewer registers and a shorter queue, for a norm that needs over 512 threads.
-};
-
-JAX_ROPE_INLINE constexpr bool is_backward(Kernel kernel) { return kernel >= Kernel::kLeanBackward; }
-
-JAX_ROPE_INLINE constexpr int registers_of(Kernel kernel) {
-  return kernel == Kernel::kLeanForward || kernel == Kernel::kWideBackward ? 64
-         : kernel == Kernel::kFullForward                                  ? 80
-                                                                           : 128;
-}
-
-// In bytes. The rarer kernels are built for fewer widths.
-constexpr int narrowest_vector(Kernel kernel) {
-  return kernel == Kernel::kLeanForward ? 4 : kernel == Kernel::kWideBackward ? 16 : 8;
-}
-
-// In the backward pass, a thread has this many tokens in flight, each with two vectors of cotangent and two of input.
-JAX_ROPE_INLINE constexpr int queue_stages(Kernel kernel) { return kernel == Kernel::kWideBackward ? 2 : 4; }
+// In the backward pass, each token in flight has two vectors of cotangent and two of input.
 constexpr int kStageVectors = 4;
 
 struct Gpu {
@@ -192,9 +169,12 @@ struct Gpu {
   int block_shared_bytes;                        // The most that a block can ask for.
 };
 
+enum class Kernel : int32_t { kGeneral, kForward, kBackward };
+
 // Which kernel runs a `Launch`, and on how many threads.
 struct KernelShape {
   Kernel kernel = Kernel::kGeneral;
+  Features features;
   DType dtype;
   int vector_bytes;
   uint32_t threads, grid[3], shared_bytes, shared_limit;

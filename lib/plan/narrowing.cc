@@ -140,11 +140,17 @@ void narrow_job(const Job& job, int vector, TiledJob& tiled) {
   tiled.other_vectors = other_channels(job) / vector, tiled.other_start = job.outside_span(0) / vector;
   tiled.other_lanes = ceil_div(tiled.other_vectors, 2u);
   tiled.source = in_vectors(job.source, vector), tiled.target = in_vectors(job.target, vector);
-  tiled.changes_only_span = job.changes_only_span();
+  tiled.multiplies = static_cast<bool>(job.multiplier);
   tiled.constant_multiplier = job.multiplier.constant, tiled.multiplier = in_bytes(job.multiplier.per_token);
   tiled.norm = narrowed_norm(job);
   if (job.cache) tiled.cache = narrowed_cache(job.cache);
   if (job.backward) tiled.backward = narrowed_backward(job.backward, vector);
+}
+
+AngleSource source_of(const Angles& angles) {
+  const auto is_int32 = [](const View& view) { return !view || view.dtype == DType::kS32; };
+  const bool usual = angles.frequencies.dtype == DType::kF32 && is_int32(angles.positions) && is_int32(angles.offset) && !angles.vary_by_head();
+  return angles.cos ? AngleSource::kTables : usual ? AngleSource::kUsual : AngleSource::kAnyDTypes;
 }
 
 TiledAngles narrowed_angles(const Job& job) {
@@ -162,17 +168,29 @@ TiledAngles narrowed_angles(const Job& job) {
   tiled.table_axis_stride = angles.table_axis_stride, tiled.table_rows = angles.table_rows;
   tiled.table_columns = angles.columns;
   if (angles.vary_by_head()) tiled.heads = Divisor(job.heads), tiled.heads_in_group = Divisor(job.heads_in_group);
-  const bool usual = angles.frequencies.dtype == DType::kF32 && tiled.positions.dtype == DType::kS32 &&
-                     (!angles.offset || angles.offset.dtype == DType::kS32) && !angles.vary_by_head();
-  tiled.source = angles.cos ? AngleSource::kTables : usual ? AngleSource::kUsual : AngleSource::kAnyDTypes;
+  tiled.source = source_of(angles);
   return tiled;
 }
 
-bool is_lean(const Job& job, int vector) {
+Features features_of(const Job& job, int vector) {
   const Norm& norm = job.norm;
-  if (job.multiplier || job.target.dtype != job.source.dtype || job.angles.vary_by_head()) return false;
-  return !norm || !(norm.centered || norm.all_heads || norm.after_rope || norm.bias || norm.moments ||
-                    norm.width != job.width || norm.weight.varies_by_head() || count_lanes(job, vector) > kWarp);
+  const bool converts = job.target.dtype != job.source.dtype;
+  const bool rare = job.angles.vary_by_head() || norm.moments || (norm && norm.width != job.width) ||
+                    (converts && size_of(job.target.dtype) > 1) ||
+                    ((norm || job.cache.writes_scale) && count_lanes(job, vector) > kWarp);
+  return (job.span.dim && source_of(job.angles) != AngleSource::kUsual) * kOtherAngles | static_cast<bool>(norm) * kOwnWeights |
+         (job.heads_per_norm() > 1) * kAcrossWarps | (norm.centered || norm.bias) * kCentered | norm.after_rope * kAfterRope |
+         static_cast<bool>(job.multiplier) * kMultiplies | static_cast<bool>(job.cache) * kCaches | converts * kConverts | rare * kRareOptions;
+}
+
+// Folding gives coefficients to the first jobs alone, for one span.
+bool can_fold(const std::vector<Job>& jobs) {
+  for (size_t i = 0; i < jobs.size(); ++i) {
+    const Job& job = jobs[i];
+    if (job.norm.weight.varies_by_head()) return false;
+    if ((job.norm || job.span.dim) && (i >= kFoldedJobs || job.span.dim != leader(jobs).span.dim)) return false;
+  }
+  return true;
 }
 
 }  // namespace
@@ -202,21 +220,13 @@ bool fits(const Job& job, int vector) {
          heads_fit(job, job.backward.input, vector);
 }
 
-Kernel kernel_for(const std::vector<Job>& jobs, int vector) {
-  const auto any = [&](const auto& holds) { return std::any_of(jobs.begin(), jobs.end(), holds); };
-  bool lean = !any([&](const Job& job) { return !is_lean(job, vector); });
-  if (any([](const Job& job) { return static_cast<bool>(job.backward); }))
-    return lean ? Kernel::kLeanBackward : Kernel::kFullBackward;
-  // Folding gives coefficients to the first jobs alone, for one span.
-  const bool folded = any([](const Job& job) { return static_cast<bool>(job.norm); });
-  for (size_t i = 0; folded && i < jobs.size(); ++i) {
-    const Job& job = jobs[i];
-    if (job.norm || job.span.dim) lean &= i < kFoldedJobs && job.span.dim == leader(jobs).span.dim;
-  }
-  return lean ? Kernel::kLeanForward : Kernel::kFullForward;
+Features features_needed(const std::vector<Job>& jobs, int vector, bool may_fold) {
+  Features features = 0;
+  for (const Job& job : jobs) features |= features_of(job, vector);
+  return features & kOwnWeights && may_fold && can_fold(jobs) ? features ^ kOwnWeights ^ kFoldedNorm : features;
 }
 
-void narrow(const std::vector<Job>& jobs, int vector, Kernel kernel, Launch& launch) {
+void narrow(const std::vector<Job>& jobs, int vector, Features features, Launch& launch) {
   const Job& first = leader(jobs);
   launch = {};
   launch.extent = first.extent[0];
@@ -225,7 +235,7 @@ void narrow(const std::vector<Job>& jobs, int vector, Kernel kernel, Launch& lau
   for (size_t i = 0; i < jobs.size(); ++i) {
     narrow_job(jobs[i], vector, launch.jobs[i]);
     launch.jobs[i].number = i;
-    launch.angles.folded |= kernel == Kernel::kLeanForward && jobs[i].norm;
+    launch.angles.folded |= features & kFoldedNorm && jobs[i].norm;
   }
 
   const uint32_t span_vectors = first.span.dim / vector;

@@ -22,6 +22,7 @@ constexpr int64_t kBytesAhead = 2 << 20;
 constexpr int64_t kMaxGridYZ = 65535;
 constexpr size_t kGroupsSearched = 32;
 
+int64_t knob(const char* n, int64_t d) { const char* v = getenv(n); return v ? atoi(v) : d; }
 struct TileShape {
   int64_t head_tiles, token_rows;
 };
@@ -45,7 +46,7 @@ class Planner {
         launch_(launch),
         shape_(shape),
         vector_(shape.vector_bytes / size_of(shape.dtype)),
-        backward_(is_backward(shape.kernel)) {
+        backward_(shape.kernel == Kernel::kBackward) {
     for (size_t i = 0; i < jobs.size(); ++i) {
       const Job& job = jobs[i];
       lanes_per_token_ += int64_t{job.heads} * launch.jobs[i].lanes.value;
@@ -62,6 +63,7 @@ class Planner {
     const TileShape tile = choose_tile();
     if (threads(tile) > thread_limit()) return false;
     launch_.head_tiles = Divisor(tile.head_tiles);
+    launch_.thread_heads = thread_heads();
     token_rows_ = tile.token_rows;
     assign_threads(tile);
     shape_.shared_limit = gpu_.block_shared_bytes;
@@ -74,20 +76,22 @@ class Planner {
   }
 
   int64_t exchange_bytes() const {
-    return shape_.kernel == Kernel::kLeanForward || shape_.kernel == Kernel::kLeanBackward ? 0 : kExchangeBytes;
+    return shape_.features & kAcrossWarps ? kExchangeBytes : 0;
   }
 
   int64_t queue_bytes(int64_t threads) const {
-    return threads * queue_stages(shape_.kernel) * kStageVectors * shape_.vector_bytes;
+    return threads * queue_stages(shape_.features) * kStageVectors * shape_.vector_bytes;
   }
 
+  int64_t registers() const { return (backward_ ? backward_registers : forward_registers)(shape_.features); }
+
   int64_t thread_limit() const {
-    const int64_t limit = std::min<int64_t>(kMostThreads, gpu_.registers / registers_of(shape_.kernel) / 128 * 128);
+    const int64_t limit = std::min<int64_t>(kMostThreads, gpu_.registers / registers() / 128 * 128);
     // Leaves a third of shared memory for the coefficients.
     return backward_ ? std::min(limit, gpu_.block_shared_bytes * 2 / 3 / queue_bytes(1)) : limit;
   }
 
-  int64_t thread_heads() const { return backward_ ? 1 : heads_per_thread(shape_.vector_bytes); }
+  int64_t thread_heads() const { return backward_ || (!whole_tokens_ && jobs_[0].tokens() * lanes_per_token_ <= knob("ONE",0) * gpu_.multiprocessors) ? 1 : heads_per_thread(shape_.vector_bytes); }
 
   int64_t head_rows(size_t i, TileShape tile) const {
     const int64_t rows = ceil_div<int64_t>(jobs_[i].heads, tile.head_tiles * thread_heads()),
@@ -112,9 +116,10 @@ class Planner {
     const int64_t together = threads({1, 1});
     launch_.jobs_apart = jobs_.size();
     const int64_t largest = threads({1, 1});
-    const bool gains = !backward_ && together > kUsualThreads && together > kGoodShare * largest * jobs_.size();
+    const bool gains = !backward_ && together > knob("AP",kUsualThreads) && together > kGoodShare * largest * jobs_.size();
     if (together <= thread_limit() && !gains) launch_.jobs_apart = 0;
-    if (backward_ && largest > thread_limit()) shape_.kernel = Kernel::kWideBackward;
+    const Build& roomy = kBackwardBuilds[std::size(kBackwardBuilds) - 1];
+    if (backward_ && largest > thread_limit() && shape_.vector_bytes >= roomy.narrowest_vector) shape_.features = roomy.features;
   }
 
   // Over the first `dims` token dimensions.
@@ -168,12 +173,12 @@ class Planner {
   }
 
   TileShape choose_tile() const {
-    if (backward_) return cheapest_tile(thread_limit());
+    if (backward_) return cheapest_tile(std::min(thread_limit(),knob("BT",1024)));
     // More blocks reach more of the GPU.
     const int64_t enough = jobs_[0].tokens() <= gpu_.multiprocessors ? 0 : kSmallThreads;
-    if (load_ != Load::kFull) return cheapest_tile(load_ == Load::kMostlyIdle ? kSmallThreads : kUsualThreads, enough);
+    if (load_ != Load::kFull) return cheapest_tile(load_ == Load::kMostlyIdle ? kSmallThreads : knob("ST",kUsualThreads), enough);
     // Small blocks get a little more out of the memory, but with a norm, repeating the coefficients costs more.
-    if (launch_.angles.folded || shape_.kernel == Kernel::kFullForward) return cheapest_tile(kUsualThreads);
+    if (launch_.angles.folded || shape_.features & kOwnWeights) return cheapest_tile(knob("FT",kUsualThreads));
     const TileShape small = cheapest_tile(kSmallThreads);
     return share_at_work(small) > kGoodShare ? small : cheapest_tile(kUsualThreads);
   }
@@ -235,7 +240,7 @@ class Planner {
 
   bool plan_forward() {
     if (prefetch_pays()) {
-      const int64_t step = ceil_div(kBytesAhead, lanes_per_token_ * 2 * shape_.vector_bytes);
+      const int64_t step = ceil_div(knob("PF",2)<<20, lanes_per_token_ * 2 * shape_.vector_bytes);
       for (size_t i = 0; i < jobs_.size(); ++i) {
         launch_.jobs[i].prefetch = prefetch_of(launch_.jobs[i].source, step, jobs_[i].head(jobs_[i].heads - 1));
       }
@@ -259,7 +264,7 @@ class Planner {
   }
 
   int64_t blocks_per_multiprocessor() const {
-    int64_t blocks = std::max<int64_t>(1, gpu_.registers / (registers_of(shape_.kernel) * shape_.threads));
+    int64_t blocks = std::max<int64_t>(1, gpu_.registers / (registers() * shape_.threads));
     while (blocks > 1 && steps_that_fit(blocks) < kFewestGoodSteps) --blocks;
     return blocks;
   }
@@ -268,7 +273,7 @@ class Planner {
   int64_t count_steps(int64_t most_steps, int64_t blocks) const {
     const auto time = [&](int64_t steps) {
       return ceil_div(count_tiles(tile_of(steps), jobs_[0].backward.summed_dims), blocks) *
-             (steps + kStepsBetweenTiles);
+             (steps + knob("SB",kStepsBetweenTiles));
     };
     int64_t best = 1;
     for (int64_t steps = 2; steps <= most_steps; ++steps) {
@@ -296,7 +301,7 @@ class Planner {
     const int64_t blocks = count_blocks(resident * gpu_.multiprocessors / job.sum_count());
     if (blocks == 0 || steps_that_fit(1) < 1) return false;
     const int64_t steps =
-        count_steps(std::min({steps_that_fit(resident), max_tokens_ / token_rows_, kMostSteps}), blocks);
+        count_steps(std::min({steps_that_fit(resident), max_tokens_ / token_rows_, knob("MS",kMostSteps)}), blocks);
     launch_.tile_tokens = steps * token_rows_;
     launch_.tiles[0] = ceil_div(launch_.extent, launch_.tile_tokens), launch_.tiles[1] = job.extent[1];
     launch_.tiles_per_sum = count_tiles(tile_of(steps), job.backward.summed_dims);
@@ -322,6 +327,21 @@ class Planner {
   bool whole_tokens_ = false;
 };
 
+template <size_t kCount>
+const Build* first_build(const Build (&builds)[kCount], Features needed, int vector_bytes) {
+  const Build* found = std::find_if(builds, builds + kCount, [&](const Build& build) {
+    return !(needed & ~build.features) && vector_bytes >= build.narrowest_vector;
+  });
+  return found == builds + kCount ? nullptr : found;
+}
+
+const Build* choose_build(const std::vector<Job>& jobs, const KernelShape& shape) {
+  const int bytes = shape.vector_bytes, vector = bytes / size_of(shape.dtype);
+  if (shape.kernel == Kernel::kBackward) return first_build(kBackwardBuilds, features_needed(jobs, vector, false), bytes);
+  const Build* folded = first_build(kForwardBuilds, features_needed(jobs, vector, knob("FOLD",1)), bytes);
+  return folded ? folded : first_build(kForwardBuilds, features_needed(jobs, vector, false), bytes);
+}
+
 }  // namespace
 
 std::vector<std::vector<Job>> group_into_launches(const std::vector<Job>& jobs) {
@@ -343,13 +363,17 @@ std::vector<std::vector<Job>> group_into_launches(const std::vector<Job>& jobs) 
 KernelShape plan_launch(const std::vector<Job>& jobs, const Gpu& gpu, Launch& launch) {
   KernelShape shape{};
   shape.dtype = jobs[0].source.dtype;
+  const bool backward = std::any_of(jobs.begin(), jobs.end(), [](const Job& job) { return static_cast<bool>(job.backward); });
+  shape.kernel = backward ? Kernel::kBackward : Kernel::kForward;
   const int size = size_of(shape.dtype);
   for (shape.vector_bytes = kWidestVector; shape.vector_bytes >= 2 * size; shape.vector_bytes /= 2) {
     const int vector = shape.vector_bytes / size;
     if (!std::all_of(jobs.begin(), jobs.end(), [&](const Job& job) { return fits(job, vector); })) continue;
-    shape.kernel = kernel_for(jobs, vector);
-    narrow(jobs, vector, shape.kernel, launch);
-    if (Planner(jobs, gpu, launch, shape).plan() && shape.vector_bytes >= narrowest_vector(shape.kernel)) return shape;
+    const Build* build = choose_build(jobs, shape);
+    if (!build) break;
+    shape.features = build->features;
+    narrow(jobs, vector, shape.features, launch);
+    if (Planner(jobs, gpu, launch, shape).plan()) return shape;
     break;
   }
   return {};

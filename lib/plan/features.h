@@ -1,0 +1,67 @@
+// What a tiled kernel is compiled to handle.
+//
+// There is one forward kernel and one backward kernel, but code that is never run still costs time, in registers and
+// instruction fetches. So each is built several times, and a launch gets the first build that has all it needs.
+#pragma once
+
+#include "math/numbers.h"
+
+namespace jax_rope::cuda {
+
+using Features = uint32_t;
+
+constexpr Features kOtherAngles = 1 << 0;  // Anything but int32 positions and float32 frequencies.
+constexpr Features kFoldedNorm = 1 << 1;   // An RMS norm whose weights are folded into the coefficients.
+constexpr Features kOwnWeights = 1 << 2;   // A norm whose weights each thread reads for itself.
+constexpr Features kAcrossWarps = 1 << 3;  // A norm over all heads.
+constexpr Features kCentered = 1 << 4;     // A layer norm, or a bias.
+constexpr Features kAfterRope = 1 << 5;
+constexpr Features kMultiplies = 1 << 6;
+constexpr Features kCaches = 1 << 7;
+constexpr Features kConverts = 1 << 8;  // A cache of another dtype.
+// Angles for each head, given moments, a head wider than a warp, a norm over part of one, a cache of wider floats.
+constexpr Features kRareOptions = 1 << 9;
+// For a backward pass whose norm needs more threads than fit otherwise: fewer registers, and a shorter queue.
+constexpr Features kManyThreads = 1 << 10;
+constexpr Features kEveryOption = (kManyThreads - 1) & ~kFoldedNorm;
+
+struct Build {
+  Features features;
+  int narrowest_vector;  // In bytes.
+};
+
+inline constexpr Build kForwardBuilds[] = {
+    {0, 8},
+    {kOtherAngles, 16},
+    {kFoldedNorm | kCaches, 16},
+    {kFoldedNorm | kCaches | kOtherAngles | kMultiplies, 4},
+    {kFoldedNorm | kCaches | kConverts, 16},
+    {kOwnWeights | kCaches | kOtherAngles | kMultiplies | kAcrossWarps, 16},
+    {kOwnWeights | kCaches | kOtherAngles | kMultiplies | kAfterRope, 16},
+    {kOwnWeights | kCaches | kOtherAngles | kMultiplies | kCentered, 16},
+    {kEveryOption, 8},
+};
+
+inline constexpr Build kBackwardBuilds[] = {
+    {kOwnWeights | kOtherAngles, 8},
+    {kOwnWeights | kOtherAngles | kAcrossWarps, 16},
+    {kEveryOption, 8},
+    {kEveryOption | kManyThreads, 16},
+};
+
+#ifndef TUNE_F
+#define TUNE_F 64
+#endif
+#ifndef TUNE_U
+#define TUNE_U 1
+#endif
+#ifndef TUNE_R
+#define TUNE_R 128
+#endif
+JAX_ROPE_INLINE constexpr int forward_registers(Features features) { return features & kRareOptions ? 80 : features & (kOwnWeights | kConverts) ? TUNE_F : 64; }
+JAX_ROPE_INLINE constexpr int backward_registers(Features features) { return features & kManyThreads ? 64 : features & kRareOptions ? 128 : TUNE_R; }
+
+// In the backward pass, a thread has this many tokens in flight.
+JAX_ROPE_INLINE constexpr int queue_stages(Features features) { return features & kManyThreads ? 2 : 4; }
+
+}  // namespace jax_rope::cuda
