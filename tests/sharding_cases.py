@@ -201,7 +201,7 @@ def in_cache_layout(layout, letters, quantized=False):
 
     def function(qkv, cache, weight, positions, index, layer):
         if quantized:
-            cache = Quantized((cache * 30).astype(jnp.int8), cache[..., 0])
+            cache = Quantized((cache * 30).astype(jnp.int8), cache.max(-1))
         options = {"slots" if "p" in layout else "cache_index": index, "layer": layer if "l" in layout else None}
         options |= {"cache_layout": layout, "k_norm": RMSNorm(weight), **packed_options(qkv, "grouped")}
         results = apply_rope_and_cache(qkv, cache, None if "2" in layout else cache, positions, **options)

@@ -94,7 +94,7 @@ def test_latent(layout, dtype, widths, loop):
         options = dict(norm=RMSNorm(weight), **places(layout, positions, layer))
         return jax_rope.apply_rope_and_cache_latent(q, latent, cache, positions, Rope(64, span="back"), **options)
 
-    caches, q = tuple(cache_of(layout, dtype, d) for d in widths), spec(4, 1, 16, 192)
+    caches, q = tuple(cache_of(layout, dtype, d) for d in widths), spec(4, 1, 20, 192)
     assert_in_place(write, loop, caches if len(caches) > 1 else caches[0], q, q, spec(4, 1, 576), spec(512))
 
 

@@ -28,7 +28,7 @@ def test_jacfwd_in_a_weight(implementation):
 
 
 def test_hessian_in_a_weight(implementation):
-    hessian = run(implementation, jax.hessian(lambda w: (normed(implementation, X, w) ** 2).sum()), W)
+    hessian = run(implementation, jax.hessian(lambda w: (normed(implementation, X, w) ** 2).sum()), W, kernels=0)
     assert_close(hessian, np.diag(2 * (oracle.rms_norm(X) ** 2).sum((0, 1, 2))), tolerance=SUM_TOLERANCE)
 
 

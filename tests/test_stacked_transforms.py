@@ -118,7 +118,7 @@ def joint(text, image, text_weight, shared_weight, table, **options):
     return jax_rope.apply_rope_joint([text, image], None, tables, **norms, **HEADS, **options)
 
 
-@op(QKV, x(2, 2, 3, 2, 1, 8), WEIGHT, POSITIONS, index(1), differentiable=False)
+@op(QKV, x(2, 2, 3, 2, 1, 8), WEIGHT, POSITIONS, index(2), differentiable=False)
 def stacked_cache(qkv, cache, weight, slots, layer, **options):
     options |= dict(cache_layout="l2pshd", slots=slots, layer=layer[0] + 1, k_norm=RMSNorm(weight))
     return jax_rope.apply_rope_and_cache(qkv, cache, None, slots, **HEADS, **options)
@@ -166,8 +166,10 @@ class Stack:
         self.story.append(f"{name}{chosen}")
         return chosen
 
-    def _stack(self, i, count, axis):
-        self.args[i] = np.stack([self._random(self.args[i].shape, self.args[i].dtype) for _ in range(count)], axis)
+    def _stack(self, i, axis):
+        old = self.args[i]
+        other = (old + 1) % (old.max() + 1) if old.dtype == np.int32 else self._random(old.shape, old.dtype)
+        self.args[i] = np.stack([old, other], axis)
 
     def _add_arguments(self, likes):
         self.args += [self._random(like.shape, like.dtype) for like in likes]
@@ -190,7 +192,7 @@ class Stack:
         chosen = self._subset("vmap", [True] * len(self.args))
         partial, axes = self._of(chosen), [self._draw.one(0, self.args[i].ndim) for i in chosen]
         for i, axis in zip(chosen, axes, strict=True):
-            self._stack(i, 2, axis)
+            self._stack(i, axis)
 
         def mapped(implementation, *args):
             function, values, _ = partial(implementation, args)
@@ -202,7 +204,7 @@ class Stack:
         chosen = self._subset("scan", [True] * len(self.args))
         partial = self._of(chosen)
         for i in chosen:
-            self._stack(i, 2, 0)
+            self._stack(i, 0)
 
         def scanned(implementation, *args):
             function, values, _ = partial(implementation, args)
