@@ -10,6 +10,7 @@ from helpers import assert_all_close, assert_close, integers, normal, run, with_
 
 import jax_rope
 from jax_rope import LayerNorm, RMSNorm, apply_rope, apply_rope_tables
+from jax_rope.compat import apex
 
 X, W = normal((1, 2, 3, 8)), normal((8,))
 
@@ -125,6 +126,18 @@ def test_a_16_bit_tables_gradient_is_summed_and_then_rounded(implementation, op,
         return results, pullback(jax.tree.map(jnp.ones_like, results))[0]
 
     assert_close(run(implementation, gradient, x, np.ones((1, 8), x.dtype))[1], np.ones((1, 8)), dtype)
+
+
+def test_so_is_that_of_a_table_that_a_row_of_patches_shares(implementation):
+    """The first patch's two heads contribute 257, and the second's -256."""
+    x = np.broadcast_to(np.float32([[256, 1], [-256, 0]])[..., None], (1, 2, 2, 8)).astype(jnp.bfloat16)
+    table = np.ones((1, 2, 1, 4), x.dtype)
+
+    def op(cos_h):
+        return apex.fused_apply_rotary_pos_emb_2d(x, 1, 2, cos_h, table, table, table, implementation=implementation)
+
+    _, (gradient,) = run(implementation, with_vjp(op), np.ones_like(x), table[:, :1])
+    assert_close(gradient, np.ones((1, 1, 1, 4)), "bfloat16")
 
 
 def test_the_gradient_of_tables_read_twice_is_the_same_on_every_run(implementation):

@@ -161,7 +161,8 @@ def fused_apply_rotary_pos_emb_2d(
     def side_table(name: str, table: ArrayLike, side: int) -> jax.Array:
         array = float_array(name, table, 1, "rows", 1, half).squeeze((0, 2))
         require_rows(name, array, side)
-        return jnp.tile(array[:side], (1, 2))
+        # Many tokens share an entry, and its gradient must be summed over them before it is rounded.
+        return jnp.tile(array[:side].astype(np.float64 if array.dtype == np.float64 else np.float32), (1, 2))
 
     def for_tokens(name: str, by_row: ArrayLike, by_column: ArrayLike) -> jax.Array:
         # With a spare image row, the table is not taken for one that is sharded along with the sequence.
