@@ -157,6 +157,12 @@ class Draw(random.Random):
         return self.one(dtype, dtype, "bfloat16", "int8", FLOAT8, scaled, scaled, scaled)
 
 
+def seeds(*, native, xla):
+    """Arguments for `pytest.mark.parametrize`. An XLA program takes several times longer to compile."""
+    counts = {"native": native, "xla": xla}
+    return {"argnames": ("implementation", "seed"), "argvalues": [(k, i) for k in counts for i in range(counts[k])]}
+
+
 def rope_case(seed, sizes=SMALL):
     draw = Draw(seed)
     case = draw.sizes(sizes)

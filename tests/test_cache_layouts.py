@@ -7,7 +7,7 @@ import oracle
 import pytest
 from checks import Norm, Scaled, Table, check_cache, named
 from helpers import DTYPES, assert_all_close, assert_close, assert_same_bits, normal, run
-from sampling import cache_case
+from sampling import cache_case, seeds
 
 import jax_rope
 from jax_rope import RMSNorm, apply_rope_and_cache
@@ -74,7 +74,7 @@ def test_dtypes(implementation, dtype):
     check_cache(implementation, dtype=dtype, cache_layout="lps(h2)d", layer=1, norm=Norm(dtype))
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize(**seeds(native=40, xla=12))
 def test_random_combinations(implementation, seed):
     check_cache(implementation, **cache_case(seed))
 

@@ -3,27 +3,13 @@
 The programs have a real model's shapes. They are compiled, never run.
 """
 
-import math
-import re
 
 import jax
 import jax.numpy as jnp
 import pytest
-from helpers import compile_for, kernel_calls, shape_in, with_vjp
+from helpers import compile_for, instructions_of_size, kernel_calls, nbytes, shape_in, spec, temporary_bytes, with_vjp
 
 from jax_rope import RMSNorm, Rope, apply_rope, apply_rope_and_cache, apply_rope_qkv, apply_rope_tables
-
-
-def spec(*shape, dtype="bfloat16"):
-    return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
-
-
-def nbytes(tree):
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
-
-
-def temporary_bytes(compiled):
-    return compiled.memory_analysis().temp_size_in_bytes
 
 
 def qk(layout="bshd"):
@@ -111,15 +97,14 @@ def test_vmap_is_one_kernel_with_no_loop_and_no_broadcast(name):
     assert temporary_bytes(compiled) < nbytes(x) / 1000
 
 
-def copies_of(array, compiled):
-    """The shapes of the program's copies that are as large as `array`, however it was reshaped."""
-    shapes = re.findall(r"\[([\d,]+)\]\S* copy\(", compiled.as_text())
-    return [shape for shape in shapes if math.prod(map(int, shape.split(","))) == array.size]
+def copies(array, compiled):
+    """Whether the program copies an array of this size, however it was reshaped."""
+    return "copy" in instructions_of_size(array.size, compiled)
 
 
 def test_the_search_for_copies_finds_one():
     x = qk()[0]
-    assert copies_of(x, compile_for(lambda x: x, x))
+    assert copies(x, compile_for(lambda x: x, x))
 
 
 @pytest.mark.parametrize("name", ["rope", "tables"])
@@ -132,7 +117,7 @@ def test_in_place_reuses_donated_buffers(name):
     compiled = compile_for(function, qk(), TABLES, donate_argnums=0)
     assert compiled.memory_analysis().alias_size_in_bytes >= nbytes(qk())
     assert temporary_bytes(compiled) < nbytes(qk()) / 1000
-    assert not any(copies_of(x, compiled) for x in qk())
+    assert not any(copies(x, compiled) for x in qk())
 
 
 def once(step, state):
@@ -165,6 +150,6 @@ def test_donated_caches_are_not_copied(cache, where, loop):
     args = ((cache, cache), spec(4, 1, 48 * 128), spec(4, 1, dtype="int32"), WEIGHTS[0])
     compiled = compile_for(decode, *args, donate_argnums=0)
     assert len(kernel_calls(compiled)) == 1
-    assert copies_of(cache, compiled) == []
+    assert not copies(cache, compiled)
     assert compiled.memory_analysis().alias_size_in_bytes >= 2 * nbytes(cache)
     assert temporary_bytes(compiled) < nbytes(cache) / 20

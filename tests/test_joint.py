@@ -6,7 +6,7 @@ import oracle
 import pytest
 from checks import Norm, Table, check_qkv, named
 from helpers import DTYPES, assert_all_close, assert_same_bits, normal, run
-from sampling import joint_case
+from sampling import joint_case, seeds
 
 import jax_rope
 from jax_rope import RMSNorm
@@ -37,7 +37,7 @@ def test_dtypes(implementation, dtype):
     check_qkv(implementation, s=(2, 3), dtype=dtype, norm=[Norm(dtype)] * 2)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize(**seeds(native=12, xla=4))
 def test_random_combinations(implementation, seed):
     check_qkv(implementation, **joint_case(seed))
 

@@ -6,7 +6,7 @@ import oracle
 import pytest
 from checks import Norm, Scaled, Table, check_latent, named
 from helpers import DTYPES, assert_all_close, normal, run
-from sampling import FLOAT8, latent_case
+from sampling import FLOAT8, latent_case, seeds
 
 import jax_rope
 from jax_rope import RMSNorm, Rope
@@ -45,7 +45,7 @@ def test_deepseeks_widths_in_each_dtype(implementation, dtype):
     check_latent(implementation, d=192, c=512, dim=64, pairing="interleaved", dtype=dtype, norm=Norm(dtype))
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize(**seeds(native=16, xla=4))
 def test_random_combinations(implementation, seed):
     check_latent(implementation, **latent_case(seed))
 

@@ -7,7 +7,7 @@ from helpers import compile_for, instructions_of_size, kernel_calls, nbytes, spe
 import jax_rope
 from jax_rope import LayerNorm, RMSNorm, Rope
 
-B, S = 2, 4096
+B, S = 4, 4096
 PAIRS = Rope(128, pairing="interleaved")
 
 

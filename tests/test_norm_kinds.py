@@ -8,7 +8,7 @@ import oracle
 import pytest
 from checks import Norm, check_qkv, check_rope, named
 from helpers import DTYPES, assert_close, assert_same_bits, normal, run, with_vjp
-from sampling import rope_case
+from sampling import rope_case, seeds
 
 from jax_rope import LayerNorm, RMSNorm, Rope, apply_rope, apply_rope_qkv
 
@@ -52,7 +52,7 @@ def test_everything_at_once_in_each_dtype(implementation, dtype):
     check_rope(implementation, dtype=dtype, norm=norm)
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize(**seeds(native=24, xla=6))
 def test_random_combinations(implementation, seed):
     check_rope(implementation, **rope_case(seed))
 

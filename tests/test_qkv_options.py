@@ -6,7 +6,7 @@ import oracle
 import pytest
 from checks import Norm, check_qkv, named
 from helpers import DTYPES, assert_all_close, assert_same_bits, normal, run
-from sampling import qkv_case
+from sampling import qkv_case, seeds
 
 from jax_rope import RMSNorm, Rope, apply_rope_qkv, pack_qkv, unpack_qkv
 
@@ -44,7 +44,7 @@ def test_everything_at_once_in_each_dtype(implementation, dtype):
     check_qkv(implementation, dtype=dtype, gate=True, q_multiplier=0.3, norm=Norm(dtype), v_norm=Norm(dtype))
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize(**seeds(native=36, xla=10))
 def test_random_combinations(implementation, seed):
     check_qkv(implementation, **qkv_case(seed))
 

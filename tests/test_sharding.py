@@ -28,15 +28,8 @@ from sharding_cases import (
 from jax_rope import RMSNorm, Rope, apply_rope, apply_rope_qkv, apply_rope_tables
 
 
-def check_values(sharded):
-    compiled = sharded.compile()
-    arguments = jax.device_put(sharded.case.arguments(), sharded.argument_shardings)
-    assert_all_close(compiled(*arguments), expected_of(sharded.case))
-    return compiled
-
-
 def check(sharded):
-    sharded.assert_costs_nothing(check_values(sharded))
+    sharded.assert_costs_nothing(sharded.check_values())
 
 
 def put(mesh, x, *spec):
@@ -86,7 +79,7 @@ def with_table_gradients(name):
     ],
 )
 def test_table_gradients_take_only_all_reduces(name, mode):
-    compiled = check_values(dataclasses.replace(Sharded.named(name, mode), case=with_table_gradients(name)))
+    compiled = dataclasses.replace(Sharded.named(name, mode), case=with_table_gradients(name)).check_values()
     assert {kind for kind, _ in collectives(compiled)} == {"all-reduce"}
 
 
@@ -101,7 +94,7 @@ def test_table_gradients_take_only_all_reduces(name, mode):
     ],
 )
 def test_table_gradients_that_xla_assembles_from_the_shards(name, mode):
-    check_values(dataclasses.replace(Sharded.named(name, mode), case=with_table_gradients(name)))
+    dataclasses.replace(Sharded.named(name, mode), case=with_table_gradients(name)).check_values()
 
 
 @pytest.mark.parametrize("mode", ["auto", "explicit"])
@@ -167,7 +160,7 @@ def test_q_and_k_share_a_launch_where_the_shards_are_known(name, mode):
 )
 def test_a_cut_that_needs_communication_is_still_right(name, plan, mode):
     sharded = Sharded(CASES[name], mode, make_mesh(mode), plan)
-    assert kernel_calls(check_values(sharded))
+    assert kernel_calls(sharded.check_values())
 
 
 @pytest.mark.parametrize(
@@ -242,7 +235,7 @@ def test_the_xla_implementation_shards_too(op, mode):
 
     arrays = ("bshd", None) if op is apply_rope else ("bsg", "bshd bskd bskd")
     case = Case(function, arrays[0], "d", CASES["rope"].data, outputs=arrays[1])
-    compiled = check_values(Sharded(case, mode, make_mesh(mode), EVERYTHING))
+    compiled = Sharded(case, mode, make_mesh(mode), EVERYTHING).check_values()
     assert not kernel_calls(compiled)
     assert {kind for kind, _ in collectives(compiled)} == {"all-reduce"}
 
@@ -254,7 +247,7 @@ def test_forward_mode_and_second_derivatives(mode):
 
     case = Case(tangent, "bshd", "d", CASES["rope"].data, outputs="bshd bshd")
     sharded = Sharded(case, mode, make_mesh(mode), EVERYTHING)
-    compiled = check_values(sharded)
+    compiled = sharded.check_values()
     assert kernel_calls(compiled)
     assert sharded.always_gathers or {kind for kind, _ in collectives(compiled)} == {"all-reduce"}
 

@@ -13,6 +13,12 @@ JOBS = [
         for name in ["rope", "default_positions", "inv_freq", "norm", "tables", "cache", "packed_positions"]
         for mode in ["auto", "explicit"]
     ),
+    *(
+        f"{name}:{mode}"
+        for name in ["all_heads", "norms_by_head", "gate", "joint", "cache_bl2shd", "cache_quantized", "latent_cache"]
+        for mode in ["auto", "explicit"]
+    ),
+    "paged_alternating_quantized:explicit",
     "grid_positions:auto",
     "vmap:auto",
     "wall_x:auto",

@@ -261,10 +261,14 @@ def assert_agree(actual, expected, dtype):
         np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * np.abs(wanted).max())
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+def mapped_transform(name, dtype):
+    """Each op meets each derivative in one 16-bit dtype and one wider dtype. The ops take turns at which."""
+    turn = list(OPS).index(name) + DTYPES.index(dtype) // 2
+    return ["jvp", "vjp"][turn % 2] if OPS[name].differentiable else "scan"
+
+
 @pytest.mark.parametrize(
-    ("name", "mapped"),
-    [(name, mapped) for name in OPS for mapped in (["jvp", "vjp"] if OPS[name].differentiable else ["scan"])],
+    ("name", "mapped", "dtype"), [(name, mapped_transform(name, dtype), dtype) for name in OPS for dtype in DTYPES]
 )
 def test_native_equals_xla(name, mapped, dtype, seed=0):
     with allowing(dtype):
