@@ -79,10 +79,11 @@ class Draw(random.Random):
             bias_shape=self.one(None, None, None, "d", "hd"),
         )
 
-    def norms(self, dtype):
+    def norms(self, case):
         """For q and k. Models give both the same kind, so that is the usual case."""
-        first = self.norm(dtype)
-        return self.one(*[(first, first)] * 4, (first, self.norm(dtype)), (first, None), (None, first), (None, None))
+        first, second = self.norm(case["dtype"]), self.norm(case["dtype"])
+        none = (first, first) if case.get("identity") else (None, None)  # With nothing to do, no kernel would run.
+        return self.one(*[(first, first)] * 4, (first, second), (first, None), (None, first), none)
 
     def angles(self, dim, case, *, by_head, learned):
         """How a span of `dim` channels turns: by a rope, by given frequencies or by tables."""
@@ -120,7 +121,7 @@ class Draw(random.Random):
     def projection(self, sizes, learned=True):
         case = self.sizes(sizes)
         case |= self.rotation(case, learned)
-        case |= dict(norm=self.norms(case["dtype"]), gate=self.chance(0.25))
+        case |= dict(norm=self.norms(case), gate=self.chance(0.25))
         if self.chance(0.3):
             case["v_norm"] = self.norm(case["dtype"])
         if self.chance(0.35):
@@ -166,7 +167,8 @@ def seeds(*, native, xla):
 def rope_case(seed, sizes=SMALL):
     draw = Draw(seed)
     case = draw.sizes(sizes)
-    return case | draw.rotation(case) | dict(norm=draw.norms(case["dtype"]), inplace=draw.chance(0.2))
+    case |= draw.rotation(case)
+    return case | dict(norm=draw.norms(case), inplace=draw.chance(0.2))
 
 
 def qkv_case(seed, sizes=SMALL):
