@@ -10,8 +10,8 @@ import numpy as np
 
 import jax_rope
 from jax_rope import _native as native
+from jax_rope._api.describe import describe
 from jax_rope._base.checks import Implementation
-from jax_rope._config import describe
 
 _TOLERANCE = 1e-5
 

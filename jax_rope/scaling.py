@@ -20,7 +20,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_rope._base.fields import Record, each, flag, real, whole
+from jax_rope._base import limits
+from jax_rope._base.checks import (
+    static_bit,
+    static_integer,
+    static_number,
+    static_positive,
+    static_tuple,
+)
+from jax_rope._base.fields import Record
 
 __all__ = ["NTK", "Dynamic", "Linear", "Llama3", "LongRope", "Proportional", "Schedule", "YaRN"]
 
@@ -62,7 +70,7 @@ class Linear(Schedule):
     factor: float
 
     def __post_init__(self) -> None:
-        self._normalise("factor", real, above=0)
+        self._normalise("factor", static_positive)
 
     def _rescale(self, frequencies: np.ndarray, theta: float, seq_len: Any) -> np.ndarray:
         return frequencies / self.factor
@@ -81,7 +89,7 @@ class NTK(Schedule):
     _needs_theta = True
 
     def __post_init__(self) -> None:
-        self._normalise("alpha", real, above=0)
+        self._normalise("alpha", static_positive)
 
     def _rescale(self, frequencies: np.ndarray, theta: float, seq_len: Any) -> np.ndarray:
         return frequencies * self.alpha ** _ntk_exponents(len(frequencies))
@@ -105,8 +113,8 @@ class Dynamic(Schedule):
     _needs_theta = True
 
     def __post_init__(self) -> None:
-        self._normalise("factor", real, above=0)
-        self._normalise("original_length", whole, at_least=1)
+        self._normalise("factor", static_positive)
+        self._normalise("original_length", static_integer, minimum=1)
 
     def _rescale(self, frequencies: np.ndarray, theta: float, seq_len: Any) -> Any:
         xp, dtype = (jnp, np.float32) if isinstance(seq_len, jax.Array) else (np, np.float64)
@@ -132,10 +140,12 @@ class Llama3(Schedule):
     original_length: int = 8192
 
     def __post_init__(self) -> None:
-        self._normalise("factor", real, above=0)
-        self._normalise("low_freq_factor", real, above=0)
-        self._normalise("high_freq_factor", real, at_least=self.low_freq_factor)
-        self._normalise("original_length", whole, at_least=1)
+        self._normalise("factor", static_positive)
+        self._normalise("low_freq_factor", static_positive)
+        self._normalise(
+            "high_freq_factor", static_number, minimum=self.low_freq_factor, maximum=limits.LARGEST_POSITIVE
+        )
+        self._normalise("original_length", static_integer, minimum=1)
 
     def _rescale(self, frequencies: np.ndarray, theta: float, seq_len: Any) -> np.ndarray:
         turns = np.abs(frequencies) * self.original_length / (2 * math.pi)
@@ -176,16 +186,16 @@ class YaRN(Schedule):
     _needs_theta = True
 
     def __post_init__(self) -> None:
-        self._normalise("factor", real, above=0)
-        self._normalise("original_length", whole, at_least=1)
-        self._normalise("beta_slow", real, above=0)
-        self._normalise("beta_fast", real, at_least=self.beta_slow)
-        self._normalise("truncate", flag)
+        self._normalise("factor", static_positive)
+        self._normalise("original_length", static_integer, minimum=1)
+        self._normalise("beta_slow", static_positive)
+        self._normalise("beta_fast", static_number, minimum=self.beta_slow, maximum=limits.LARGEST_POSITIVE)
+        self._normalise("truncate", static_bit)
         if self.attention_factor is not None:
-            self._normalise("attention_factor", real, above=0)
+            self._normalise("attention_factor", static_positive)
         for name in ("mscale", "mscale_all_dim"):
             if getattr(self, name) is not None:
-                self._normalise(name, real, at_least=0)
+                self._normalise(name, static_number, minimum=0, maximum=limits.LARGEST_POSITIVE)
 
     def _check(self, pairs: int, theta: float) -> None:
         if theta <= 1:
@@ -243,12 +253,12 @@ class LongRope(Schedule):
     _needs_seq_len = True
 
     def __post_init__(self) -> None:
-        self._normalise("short_factor", each, item=real, above=0)
-        self._normalise("long_factor", each, item=real, above=0)
-        self._normalise("original_length", whole, at_least=2)
-        self._normalise("factor", real, above=0)
+        self._normalise("short_factor", static_tuple, item=static_positive)
+        self._normalise("long_factor", static_tuple, item=static_positive)
+        self._normalise("original_length", static_integer, minimum=2)
+        self._normalise("factor", static_positive)
         if self.attention_factor is not None:
-            self._normalise("attention_factor", real, above=0)
+            self._normalise("attention_factor", static_positive)
         if len(self.short_factor) != len(self.long_factor) or not self.short_factor:
             raise ValueError(
                 "LongRope: short_factor and long_factor must both have one entry for each pair, got "
@@ -289,10 +299,8 @@ class Proportional(Schedule):
     factor: float = 1.0
 
     def __post_init__(self) -> None:
-        self._normalise("fraction", real, at_least=0)
-        self._normalise("factor", real, above=0)
-        if self.fraction > 1:
-            raise ValueError(f"Proportional: fraction must be at most 1, got {self.fraction}")
+        self._normalise("fraction", static_number, minimum=0, maximum=1)
+        self._normalise("factor", static_positive)
 
     def _rescale(self, frequencies: np.ndarray, theta: float, seq_len: Any) -> np.ndarray:
         turning = np.arange(len(frequencies)) < int(self.fraction * len(frequencies))

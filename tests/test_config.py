@@ -7,7 +7,7 @@ from types import MappingProxyType, SimpleNamespace
 import pytest
 
 from jax_rope import Rope
-from jax_rope._config import describe
+from jax_rope._api.describe import describe
 from jax_rope.scaling import Linear, Llama3, LongRope, YaRN
 
 SIZES = {"hidden_size": 256, "num_attention_heads": 4}

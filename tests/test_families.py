@@ -11,7 +11,7 @@ import pytest
 from helpers import run
 
 from jax_rope import Rope, apply_rope, grid_positions
-from jax_rope._config import describe
+from jax_rope._api.describe import describe
 from jax_rope._config._families import FAMILIES, REFUSED
 from jax_rope._config._parents import DEFAULT_TEXT, FIXED_TEXT
 

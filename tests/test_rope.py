@@ -146,7 +146,7 @@ def test_tables_of_a_multimodal_rope_turn_as_the_rope_does(implementation):
         (lambda: Rope("8"), TypeError, "dim must be a number"),
         (lambda: Rope(8, 0), ValueError, "theta"),
         (lambda: Rope(8, float("nan")), ValueError, "finite"),
-        (lambda: Rope(8, 1e-300), ValueError, "overflow"),
+        (lambda: Rope(8, 1e-99), ValueError, "overflow"),
         (lambda: jax.jit(lambda theta: Rope(8, theta))(1e4), TypeError, "traced"),
         (lambda: Rope(8, pairing="neox"), ValueError, "'half', 'interleaved'"),
         (lambda: Rope(8, span="tail"), ValueError, "'front', 'back'"),

@@ -1,15 +1,22 @@
 """Positions for prompts that mix text, images and video."""
 
 import itertools
+import math
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_rope._base.fields import each, real, whole
+from jax_rope._base.checks import (
+    as_array,
+    as_integers,
+    concrete,
+    static_integer,
+    static_number,
+    static_tuple,
+)
 
 TEXT, IMAGE, VIDEO = range(3)
 _GRID_ARGUMENTS = {IMAGE: "image_grids", VIDEO: "video_grids"}
@@ -52,10 +59,10 @@ def mrope_positions(
         positions[:, 0]  # [[0, 1, 1, 1, 1, 3], [0, 1, 1, 2, 2, 3], [0, 1, 2, 1, 2, 3]]
         ```
     """
-    types = _integers(token_types, "token_types")
+    types = _on_host(token_types, "token_types")
     if types.ndim != 2:
         raise ValueError(f"token_types must be [batch, sequence], got shape {types.shape}")
-    kept = np.ones(types.shape, int) if mask is None else _integers(mask, "mask")
+    kept = np.ones(types.shape, int) if mask is None else _on_host(mask, "mask")
     if kept.shape != types.shape or not np.isin(kept, (0, 1)).all():
         raise ValueError(
             f"mask must hold 0 or 1 in the shape of token_types, {types.shape}; got shape {kept.shape} with "
@@ -65,11 +72,13 @@ def mrope_positions(
     if not np.isin(types[kept], (TEXT, IMAGE, VIDEO)).all():
         raise ValueError(f"token_types must be 0 (text), 1 (image) or 2 (video), got {np.unique(types[kept])[:8]}")
 
-    merge_size = whole(merge_size, "merge_size", at_least=1)
+    merge_size = static_integer(merge_size, "merge_size", minimum=1)
     images = _token_grids(image_grids, "image_grids", merge_size)
     videos = _token_grids(video_grids, "video_grids", merge_size)
     steps = _time_steps(time_steps, len(videos), split_frames)
     if split_frames:
+        if (count := sum(frames for frames, _, _ in videos)) > types.size:
+            raise ValueError(f"video_grids has {count} frames, but token_types has only {types.size} tokens")
         videos = [(1, height, width) for frames, height, width in videos for _ in range(frames)]
     pending = {
         IMAGE: deque(zip(images, itertools.repeat(1.0))),
@@ -110,7 +119,7 @@ def _sequence_positions(types: np.ndarray, pending: dict[int, deque], row: int) 
                         f"entry left; check {name} and merge_size"
                     )
                 grid, step = pending[kind].popleft()
-                if np.prod(grid) > end - token:
+                if math.prod(grid) > end - token:
                     raise ValueError(
                         f"the next entry of {name} makes {' x '.join(map(str, grid))} tokens, but sequence "
                         f"{row} has a run of {end - token}; check {name}, merge_size and split_frames"
@@ -124,21 +133,19 @@ def _sequence_positions(types: np.ndarray, pending: dict[int, deque], row: int) 
     return positions
 
 
-def _integers(value: Any, name: str) -> np.ndarray:
-    try:
-        array = np.asarray(value)
-    except jax.errors.TracerArrayConversionError:
-        raise TypeError(f"{name} is traced, but mrope_positions runs on the host; call it outside jit") from None
-    except ValueError:
-        raise ValueError(f"{name} has rows of different lengths; pad them") from None
-    if array.dtype.kind not in "biuf" or (array.dtype.kind == "f" and np.any(array != np.floor(array))):
-        raise TypeError(f"{name} must hold integers, got {array.dtype}")
-    return array.astype(np.int64)
+def _on_host(value: object, name: str) -> np.ndarray:
+    """Integers, which data pipelines also hand over as booleans or whole floats."""
+    array = concrete(as_array(value, name))
+    if array is None:
+        raise TypeError(f"{name} is traced, but mrope_positions runs on the host; call it outside jit")
+    if array.dtype == bool or (array.dtype.kind == "f" and np.array_equal(array, np.floor(array))):
+        array = np.clip(array.astype(np.float64), -(2**53), 2**53).astype(np.int64)
+    return as_integers(array, name).astype(np.int64)
 
 
 def _token_grids(grids: Any, name: str, merge_size: int) -> list[tuple[int, int, int]]:
     """Frames, rows and columns of tokens, after merging."""
-    array = _integers(() if grids is None else grids, name)
+    array = _on_host(() if grids is None else grids, name)
     if array.size == 0:
         return []
     if array.ndim != 2 or array.shape[1] != 3:
@@ -158,7 +165,7 @@ def _time_steps(time_steps: Any, videos: int, split_frames: bool) -> tuple[float
         raise ValueError(
             "time_steps has no meaning with split_frames=True, where each frame stands alone; pass one of them"
         )
-    steps = each(np.asarray(time_steps), "time_steps", item=real, at_least=0)
+    steps = static_tuple(np.asarray(time_steps), "time_steps", item=static_number, minimum=0)
     if len(steps) != videos:
         raise ValueError(f"time_steps needs one entry for each of the {videos} videos, got {len(steps)}")
     return steps

@@ -2,16 +2,37 @@
 
 import math
 import operator
-from collections.abc import Collection
-from typing import Any, Literal
+import reprlib
+import sys
+from collections.abc import Callable, Collection
+from typing import Any, Literal, SupportsFloat, SupportsIndex, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_rope._base import limits
+
+T = TypeVar("T")
+
 INT32 = np.iinfo(np.int32)
 FLOAT_DTYPES = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)))
 Implementation = Literal["native", "xla"] | None
+
+
+class _ShortRepr(reprlib.Repr):
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxlevel, self.maxstring, self.maxother = 2, 60, 80
+
+    def repr_int(self, x: int, level: int) -> str:
+        # Python refuses to print an int of thousands of digits.
+        return repr(x) if x.bit_length() <= 80 else f"about {'-' * (x < 0)}1e{round(math.log10(abs(x)))}"
+
+
+def shown(value: object) -> str:
+    """Return a repr for an error message: short, however large or deep the value is."""
+    return _ShortRepr().repr(value)[:120]
 
 
 def concrete(value: Any) -> np.ndarray | None:
@@ -31,10 +52,10 @@ def as_array(value: Any, name: str) -> Any:
         return jnp.asarray(value)
     try:
         array = np.asarray(value)
-    except ValueError as error:
-        raise ValueError(f"{name} must be a rectangular array: {error}") from None
+    except ValueError:
+        raise ValueError(f"{name} must be a rectangular array; pad rows of different lengths.") from None
     if not (jnp.issubdtype(array.dtype, np.number) or array.dtype == bool):
-        raise TypeError(f"{name} must be an array of numbers of at most 64 bits, got {value!r:.80}.")
+        raise TypeError(f"{name} must be an array of numbers of at most 64 bits, got {shown(value)}.")
     return array
 
 
@@ -97,41 +118,97 @@ def as_positions(value: Any, name: str) -> Any:
 def require_int32(lowest: int, highest: int, name: str) -> None:
     if lowest < INT32.min or highest > INT32.max:
         worst = lowest if lowest < INT32.min else highest
-        raise ValueError(f"{name} reaches {worst}, beyond int32. Keep it within [{INT32.min}, {INT32.max}].")
+        raise ValueError(f"{name} reaches {shown(worst)}, beyond int32. Keep it within [{INT32.min}, {INT32.max}].")
+
+
+def _plain(value: object, name: str) -> object:
+    """A value that is known at trace time, with NumPy and JAX scalars as Python ones."""
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{name} is compiled into the program, so it cannot be traced. Pass a Python value.")
+    return value.item() if isinstance(value, np.ndarray | np.generic | jax.Array) and value.ndim == 0 else value
+
+
+def _require_range(number: float, name: str, minimum: float, maximum: float) -> None:
+    if number < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {shown(number)}.")
+    if number > maximum:
+        raise ValueError(f"{name} must be at most {maximum}, got {shown(number)}.")
+
+
+def static_number(
+    value: object, name: str, minimum: float = -sys.float_info.max, maximum: float = sys.float_info.max
+) -> float:
+    value = _plain(value, name)
+    if isinstance(value, bool) or not isinstance(value, SupportsFloat) or getattr(value, "ndim", 0) != 0:
+        raise TypeError(f"{name} must be a number, got {shown(value)}.")
+    number = value if isinstance(value, int) else float(value)  # An int may be too large for a float.
+    if isinstance(number, float) and not math.isfinite(number):
+        raise ValueError(f"{name} must be finite, got {number}.")
+    _require_range(number, name, minimum, maximum)
+    return float(number)
+
+
+def static_positive(value: object, name: str) -> float:
+    """Return a theta, a factor or the like."""
+    if static_number(value, name) <= 0:
+        raise ValueError(f"{name} must be greater than 0, got {shown(value)}.")
+    return static_number(value, name, limits.SMALLEST_POSITIVE, limits.LARGEST_POSITIVE)
+
+
+def static_integer(value: object, name: str, minimum: int = 0, maximum: int = limits.MAX_INTEGER) -> int:
+    """Return a Python int. 128.0 counts as one, since some JSON writers save every number so."""
+    value = _plain(value, name)
+    if isinstance(value, SupportsIndex) and not isinstance(value, bool | np.ndarray | jax.Array):
+        number = operator.index(value)
+    elif (real := static_number(value, name)).is_integer():
+        number = int(real)
+    else:
+        raise ValueError(f"{name} must be a whole number, got {real}.")
+    _require_range(number, name, minimum, maximum)
+    return number
 
 
 def static_count(value: Any, name: str, minimum: int = 1) -> Any:
-    """Return a Python int, or a symbolic dimension of `jax.export`."""
+    """Return a size of an array: a Python int, or a symbolic dimension of `jax.export`. As in JAX, never a float."""
     if jax.export.is_symbolic_dim(value):
         return value
-    if isinstance(value, jax.core.Tracer):
-        raise TypeError(f"{name} decides a shape, so it cannot be traced. Pass a Python int.")
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an int, got {value!r}.")
-    if operator.index(value) < minimum:
-        raise ValueError(f"{name} must be at least {minimum}, got {value}.")
-    return operator.index(value)
-
-
-def static_number(value: Any, name: str) -> float:
-    if isinstance(value, jax.core.Tracer):
-        raise TypeError(f"{name} is compiled into the kernel, so it cannot be traced. Pass a Python number.")
-    if isinstance(value, str | bool) or value is None or np.ndim(value) != 0:
-        raise TypeError(f"{name} must be a single number, got {value!r:.80}.")
-    if not math.isfinite(float(value)):
-        raise ValueError(f"{name} must be finite, got {value}.")
-    return float(value)
+    value = _plain(value, name)
+    if isinstance(value, bool) or not isinstance(value, SupportsIndex):
+        raise TypeError(f"{name} must be an int, got {shown(value)}.")
+    return static_integer(value, name, minimum)
 
 
 def static_flag(value: object, name: str) -> bool:
     if not isinstance(value, bool | np.bool_):
-        raise TypeError(f"{name} must be True or False, got {value!r:.80}.")
+        raise TypeError(f"{name} must be True or False, got {shown(value)}.")
     return bool(value)
+
+
+def static_bit(value: object, name: str) -> bool:
+    """Return a flag that may be written 0 or 1, as configs do."""
+    value = _plain(value, name)
+    return static_flag(bool(value) if isinstance(value, int | float) and value in (0, 1) else value, name)
+
+
+def static_tuple(values: object, name: str, *, item: Callable[..., T], **bounds: float) -> tuple[T, ...]:
+    """Return a list, tuple, range or 1-D array as a tuple, each entry checked by `item`."""
+    values = _plain(values, name)
+    if not isinstance(values, list | tuple | range | np.ndarray | jax.Array):
+        raise TypeError(f"{name} must be a sequence, got {shown(values)}.")
+    if len(values[: limits.MAX_ENTRIES + 1]) > limits.MAX_ENTRIES:  # len() of a whole range can overflow.
+        raise ValueError(f"{name} must have at most {limits.MAX_ENTRIES} entries.")
+    entries = np.asarray(values) if isinstance(values, jax.Array) else values
+    return tuple(item(value, f"{name}[{index}]", **bounds) for index, value in enumerate(entries))
+
+
+def static_axes(values: object, name: str) -> tuple[int, ...]:
+    """Return the position axis of each pair."""
+    return static_tuple(values, name, item=static_integer, maximum=limits.MAX_AXES - 1)
 
 
 def one_of(value: Any, name: str, choices: Collection[str | None]) -> Any:
     if not (isinstance(value, str | None) and value in choices):
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r:.80}.")
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {shown(value)}.")
     # The choice itself, since a NumPy string or an enum would show in reprs and pickles.
     return next(choice for choice in choices if choice == value)
 

@@ -4,7 +4,7 @@
 the layers, and `_build` and `_schedules` turn one layer's settings into a `Rope`.
 """
 
-from jax_rope._config._describe import describe
-from jax_rope._config._layers import rope_from_config
+from jax_rope._config._layers import Stack
+from jax_rope._config._source import ConfigSource
 
-__all__ = ["describe", "rope_from_config"]
+__all__ = ["ConfigSource", "Stack"]

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from jax_rope._specs.rope import Rope, axial_frequencies, interleaved_axes
+from jax_rope._base.pairs import DEFAULT_THETA, axial_frequencies, chunked_axes, interleaved_axes
 
 Fields = dict[str, Any]
 
@@ -18,7 +18,7 @@ def reversed_turn(dim: int, theta: float, sections: Sequence[int]) -> Fields:
 
 def chunked(dim: int, theta: float, sections: Sequence[int]) -> Fields:
     _check_sections(dim, sections)
-    return {"axes": Rope.multimodal(dim, sections).axes}
+    return {"axes": chunked_axes(sections)}
 
 
 def interleaved(dim: int, theta: float, sections: Sequence[int]) -> Fields:
@@ -54,18 +54,18 @@ def column_block_then_row_block(dim: int, theta: float, sections: Sequence[int])
 
 def column_and_row_in_turn(dim: int, theta: float, sections: Sequence[int]) -> Fields:
     frequencies = [frequency for frequency in _frequencies(dim // 2, theta) for _ in range(2)]
-    return {"axes": (1, 0) * _pairs_per_axis(dim), "frequencies": frequencies, "theta": Rope.theta}
+    return {"axes": (1, 0) * _pairs_per_axis(dim), "frequencies": frequencies, "theta": DEFAULT_THETA}
 
 
 def even_rows_then_odd_columns(dim: int, theta: float, sections: Sequence[int]) -> Fields:
     frequencies = _frequencies(dim, theta)
     fields = rows_then_columns(dim, theta, sections)
-    return fields | {"frequencies": frequencies[0::2] + frequencies[1::2], "theta": Rope.theta}
+    return fields | {"frequencies": frequencies[0::2] + frequencies[1::2], "theta": DEFAULT_THETA}
 
 
 def rows_then_columns_in_turns(dim: int, theta: float, sections: Sequence[int]) -> Fields:
     fields = rows_then_columns(dim, theta, sections)
-    return fields | {"frequencies": [math.tau * f for f in fields["frequencies"]], "theta": Rope.theta}
+    return fields | {"frequencies": [math.tau * f for f in fields["frequencies"]], "theta": DEFAULT_THETA}
 
 
 def _frequencies(dim: int, theta: float) -> tuple[float, ...]:

@@ -2,15 +2,18 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
-from jax_rope._base.fields import each, whole
+from jax_rope._base.checks import (
+    shown,
+    static_integer,
+    static_tuple,
+)
 from jax_rope._config._build import build
 from jax_rope._config._family import Family, Layer
 from jax_rope._config._model import identify
 from jax_rope._config._rules import FULL, SLIDING, entry
-from jax_rope._config._source import Config, find, load, mapping, read, text, without_nulls
-from jax_rope._specs.rope import Rope
+from jax_rope._config._source import Config, ConfigSource, find, layer_count, load, mapping, read, text, without_nulls
 
 _ATTENTION_TYPES = (
     FULL,
@@ -28,21 +31,31 @@ _ORIGINAL_LENGTH = "original_max_position_embeddings"
 _TOP_LEVEL_PARAMETERS = ("rope_theta", "partial_rotary_factor")
 
 
-def rope_from_config(source: Any, layer_type: str | None, layer: int | None, overrides: Config) -> Rope:
-    names = [field.name for field in dataclasses.fields(Rope)]
-    if unknown := [name for name in overrides if name not in names]:
-        raise TypeError(f"Rope.from_config: {unknown[0]!r} is not one of Rope's fields: {', '.join(names)}")
-    return Stack(load(source), overrides).select(layer_type, None if layer is None else whole(layer, "layer"))
+class RopeLike(Protocol):
+    """What is needed of `Rope`, which lies above this package."""
+
+    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
+
+    @classmethod
+    def identity(cls) -> Self: ...
 
 
-class Stack:
+Rope = TypeVar("Rope", bound=RopeLike)
+
+
+class Stack(Generic[Rope]):
     """A model's layers, and the rope of each."""
 
-    def __init__(self, config: Config, overrides: Config) -> None:
-        self.config, self.family = identify(config, pairing_given="pairing" in overrides)
+    def __init__(self, source: ConfigSource, overrides: Config, rope_class: type[Rope]) -> None:
+        names = [field.name for field in dataclasses.fields(rope_class)]
+        if unknown := [name for name in overrides if name not in names]:
+            raise TypeError(f"{shown(unknown[0])} is not one of Rope's fields: {', '.join(names)}")
+        self.rope_class, self.identity = rope_class, rope_class.identity()
+        self.config, self.family = identify(load(source), pairing_given="pairing" in overrides)
         self.overrides = overrides
         self.shared, self.by_type = _split_parameters(self.config, self.family)
-        listed = read(self.config, "layer_types", each, (), item=text)
+        listed = read(self.config, "layer_types", static_tuple, (), item=text)
+        layer_count(len(listed), "the length of the config's layer_types")
         # Dory lists each layer's MLP as well.
         self.listed: Sequence[str] = [kind for kind in listed if kind != "mlp"]
         if not self.listed and self.family.implied_layer_types:
@@ -60,11 +73,11 @@ class Stack:
     def select(self, kind: str | None, number: int | None) -> Rope:
         layers = self.layers() if kind is None else self._of_type(kind)
         if number is not None:
-            layers = self._numbered(layers, number)
+            layers = self._numbered(layers, static_integer(number, "layer"))
         ropes = {layer: self.rope(layer) for layer in layers}
         if kind is None and number is None and not self._may_be_null():
             # Such a model has one rope, which some of its layers skip.
-            ropes = {layer: rope for layer, rope in ropes.items() if rope.dim}
+            ropes = {layer: rope for layer, rope in ropes.items() if rope != self.identity}
             if not ropes:
                 return self.rope(Layer())
         if len(set(ropes.values())) == 1:
@@ -81,20 +94,20 @@ class Stack:
     def rope(self, layer: Layer) -> Rope:
         replaced = self.family.layer_rule(self.config, layer) if self.family.layer_rule else {}
         if replaced is None or layer.type in _TYPES_WITHOUT_ROPE:
-            return Rope.identity()
+            return self.identity
         kind = self.family.layer_aliases.get(layer.type or "", layer.type or "")
         if self.named and layer.type is not None and kind not in self.named:
             raise ValueError(f"the config's layer_types has {kind!r}, but it has ropes only for {_unique(self.named)}")
         config, family = self._specialise(kind, layer)
         given = self._given_parameters(kind, family)
         if given is None:
-            return Rope.identity()
+            return self.identity
         defaults = {} if given else without_nulls(family.parameters)
         top = {name: _top_level(config, family, name, layer) for name in _TOP_LEVEL_PARAMETERS}
         parameters = without_nulls(top) | defaults if family.own_entry else defaults | without_nulls(top)
         if not self.by_type and config.get(_ORIGINAL_LENGTH) is not None:
             given[_ORIGINAL_LENGTH] = config[_ORIGINAL_LENGTH]  # Phi-3 keeps it outside, and there it wins.
-        return build(config, family, parameters | given | without_nulls(replaced), self.overrides)
+        return self.rope_class(**build(config, family, parameters | given | without_nulls(replaced), self.overrides))
 
     def _specialise(self, kind: str, layer: Layer) -> tuple[Config, Family]:
         """The config and the family as this layer sees them."""
@@ -109,7 +122,7 @@ class Stack:
                 raise ValueError("the config has a per_layer_config but no 'layer_types' to match it with; add them")
             for number, values in per_layer.items():
                 if str(number).lstrip("0") == str(layer.number).lstrip("0"):
-                    config = {**config, **mapping(values, f"the config's per_layer_config[{number!r}]")}
+                    config = {**config, **mapping(values, f"the config's per_layer_config[{shown(number)}]")}
         return config, self.family.but(**fields, keys={**self.family.keys, **keys})
 
     def _given_parameters(self, kind: str, family: Family) -> dict[str, Any] | None:
@@ -139,17 +152,19 @@ class Stack:
         longest = max((len(values) for values in lists if isinstance(values, list | tuple)), default=0)
         if not (longest or self.family.layer_rule or self.config.get("per_layer_config")):
             return 0
-        return read(self.config, "num_hidden_layers", whole, longest or _ENOUGH_LAYERS)
+        return layer_count(
+            self.config.get("num_hidden_layers") or longest or _ENOUGH_LAYERS, "the config's num_hidden_layers"
+        )
 
     def _of_type(self, kind: str) -> list[Layer]:
         valid = _unique([*self.listed, *self.family.layer_aliases, *(self.named or _ATTENTION_TYPES)])
         if kind not in (*valid, *_TYPES_WITHOUT_ROPE):
-            raise ValueError(f"layer_type must be one of {', '.join(map(repr, valid))}, got {kind!r}")
+            raise ValueError(f"layer_type must be one of {', '.join(map(repr, valid))}, got {shown(kind)}")
         layers = [Layer(kind, layer.number) for layer in self.layers() if layer.type in (kind, None)]
         return layers or [Layer(kind)]
 
     def _numbered(self, layers: Sequence[Layer], number: int) -> list[Layer]:
-        count = len(self.listed) or read(self.config, "num_hidden_layers", whole, None)
+        count = len(self.listed) or read(self.config, "num_hidden_layers", layer_count, None)
         if count is not None and number >= count:
             raise ValueError(f"layer must be less than the model's {count} layers, got {number}")
         if self.listed and Layer(self.listed[number], number) not in layers:

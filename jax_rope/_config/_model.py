@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Mapping
 
+from jax_rope._base import limits
 from jax_rope._config._families import FAMILIES, REFUSED, UNLISTED, UNLISTED_LATENT
 from jax_rope._config._family import Family
 from jax_rope._config._parents import ALIASES, DEFAULT_TEXT, FIXED_TEXT, FLAT, TEXT_DEFAULTS, TOWERS
@@ -14,7 +15,7 @@ _TOWER_KEYS = ("depth", "num_heads", "patch_size")
 
 def identify(config: Config, pairing_given: bool) -> tuple[Config, Family]:
     """The (possibly nested) config that describes the rope, and its family."""
-    name, config, nested = _descend(read(config, "model_type", text, None), config, nested=False)
+    name, config, nested = _descend(read(config, "model_type", text, None), config, depth=0)
     if name in FAMILIES:
         family = FAMILIES[name]
     elif pairing_given and name not in REFUSED:
@@ -35,20 +36,22 @@ def _with_defaults(config: Config, defaults: Config) -> Config:
     return {**config, **defaults, **without_nulls(config)}
 
 
-def _descend(name: str | None, config: Config, nested: bool) -> tuple[str | None, Config, bool]:
+def _descend(name: str | None, config: Config, depth: int) -> tuple[str | None, Config, bool]:
     name = ALIASES.get(name, name) if name else None
     if name is None or name not in (*FAMILIES, *REFUSED):
         parent = name or ""
         child = read(config, _NESTING_KEYS, mapping, None)
         if child is not None:
+            if depth == limits.MAX_NESTING:
+                raise ValueError(f"the config's text_config is nested more than {depth} deep; pass the innermost")
             child = _with_defaults(child, TEXT_DEFAULTS.get(parent, {}))
             own_name = read(child, "model_type", text, None)
-            return _descend(FIXED_TEXT.get(parent) or own_name or DEFAULT_TEXT.get(parent), child, nested=True)
+            return _descend(FIXED_TEXT.get(parent) or own_name or DEFAULT_TEXT.get(parent), child, depth + 1)
         if parent in TOWERS and "vision_config" not in config and find(config, *_TOWER_KEYS)[1] is not None:
             return TOWERS[parent], config, True
         if parent in FLAT:
-            return FIXED_TEXT.get(parent) or DEFAULT_TEXT[parent], config, nested
-    return name, config, nested
+            return FIXED_TEXT.get(parent) or DEFAULT_TEXT[parent], config, depth > 0
+    return name, config, depth > 0
 
 
 def _why_unknown(name: str | None, config: Config) -> str:

@@ -5,7 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 from jax_rope import scaling
-from jax_rope._base.fields import each, flag, real, whole
+from jax_rope._base.checks import (
+    static_bit,
+    static_integer,
+    static_number,
+    static_positive,
+    static_tuple,
+)
 from jax_rope._config._family import Family
 from jax_rope._config._source import REQUIRED, Config, find, read, text
 
@@ -16,23 +22,23 @@ class _Settings:
     family: Family
     parameters: Config
 
-    def get(self, key: str, convert: Callable[..., Any] = real, default: Any = REQUIRED, **limits: Any) -> Any:
+    def get(self, key: str, convert: Callable[..., Any] = static_number, default: Any = REQUIRED, **bounds: Any) -> Any:
         if default is REQUIRED and self.parameters.get(key) is None:
             raise ValueError(
                 f"rope_type {self.parameters['rope_type']!r} needs {key!r} in the config's rope_parameters "
                 "(or rope_scaling); add it, or pass scaling="
             )
-        return read(self.parameters, key, convert, default, **limits)
+        return read(self.parameters, key, convert, default, **bounds)
 
     def max_length(self) -> int:
-        return read(self.config, self.family.spellings("max_position_embeddings"), whole, at_least=1)
+        return read(self.config, self.family.spellings("max_position_embeddings"), static_integer, minimum=1)
 
     def original_length(self) -> int:
-        length = self.get("original_max_position_embeddings", whole, self.family.original_length, at_least=1)
+        length = self.get("original_max_position_embeddings", static_integer, self.family.original_length, minimum=1)
         return length or self.max_length()
 
     def stretch(self) -> float:
-        return self.get("factor", default=None, above=0) or self.max_length() / self.original_length()
+        return self.get("factor", static_positive, None) or self.max_length() / self.original_length()
 
 
 def _linear(settings: _Settings) -> scaling.Schedule:
@@ -59,7 +65,7 @@ def _yarn(settings: _Settings, attention_factor: float | None = None) -> scaling
         settings.original_length(),
         beta_fast=settings.get("beta_fast", default=None) or scaling.YaRN.beta_fast,
         beta_slow=settings.get("beta_slow", default=None) or scaling.YaRN.beta_slow,
-        truncate=settings.get("truncate", flag, True),
+        truncate=settings.get("truncate", static_bit, True),
         attention_factor=settings.get("attention_factor", default=attention_factor),
         mscale=settings.get("mscale", default=None),
         mscale_all_dim=settings.get("mscale_all_dim", default=None),
@@ -79,8 +85,8 @@ def _longrope(settings: _Settings, attention_factor: float | None = None) -> sca
     if attention_factor is None:
         attention_factor = settings.get("attention_factor", default=None)
     return scaling.LongRope(
-        settings.get("short_factor", each, item=real),
-        settings.get("long_factor", each, item=real),
+        settings.get("short_factor", static_tuple, item=static_number),
+        settings.get("long_factor", static_tuple, item=static_number),
         settings.original_length(),
         factor=settings.stretch() if attention_factor is None else 1.0,
         attention_factor=attention_factor,

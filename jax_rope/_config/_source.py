@@ -4,16 +4,26 @@ import json
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
+
+from jax_rope._base import limits
+from jax_rope._base.checks import shown, static_integer
 
 Config = Mapping[str, Any]
 
+
+class ConfigObject(Protocol):
+    """A transformers config."""
+
+    def to_dict(self) -> dict[str, Any]: ...
+
+
+ConfigSource = Config | str | os.PathLike[str] | ConfigObject
+
 REQUIRED: Any = object()
-# Far above any real config: reading a file of weights by mistake would exhaust the memory.
-_LARGEST_FILE = 64 << 20
 
 
-def load(source: Any) -> Config:
+def load(source: ConfigSource) -> Config:
     """A mapping, a file, a folder or a transformers config object, as a mapping."""
     if isinstance(source, str | os.PathLike):
         return _read_file(Path(source).expanduser())
@@ -35,7 +45,7 @@ def _read_file(path: Path) -> Config:
             f"{path} does not exist. Pass a model's config.json or its folder; for a model on the Hub, fetch "
             "it first with huggingface_hub.hf_hub_download(name, 'config.json')"
         )
-    if path.stat().st_size > _LARGEST_FILE:
+    if path.stat().st_size > limits.MAX_FILE_BYTES:
         raise ValueError(f"{path} is too large to be a config; pass the model's config.json")
     data = path.read_bytes()
     try:
@@ -64,7 +74,7 @@ def read(
     keys: str | tuple[str, ...],
     convert: Callable[..., Any],
     default: Any = REQUIRED,
-    **limits: Any,
+    **bounds: Any,
 ) -> Any:
     """The checked value of a key that may have several spellings. Null counts as absent."""
     key, value = find(config, *([keys] if isinstance(keys, str) else keys))
@@ -73,21 +83,27 @@ def read(
             raise ValueError(f"the config has no {key!r}; add it, or build the Rope by hand")
         return default
     try:
-        return convert(value, f"the config's {key}", **limits)
+        return convert(value, f"the config's {key}", **bounds)
     except TypeError as error:  # The argument has the right type; its content is what is wrong.
         raise ValueError(str(error)) from None
 
 
 def mapping(value: Any, name: str) -> Config:
     if not isinstance(value, Mapping) and not hasattr(value, "to_dict"):
-        raise ValueError(f"{name} must be a JSON object, got {value!r}")
+        raise ValueError(f"{name} must be a JSON object, got {shown(value)}")
     return load(value)
 
 
 def text(value: Any, name: str) -> str:
     if not isinstance(value, str):
-        raise ValueError(f"{name} must be a string, got {value!r}")
+        raise ValueError(f"{name} must be a string, got {shown(value)}")
+    if len(value) > limits.MAX_NAME:
+        raise ValueError(f"{name} must have at most {limits.MAX_NAME} characters, got {shown(value)}")
     return value
+
+
+def layer_count(value: object, name: str) -> int:
+    return static_integer(value, name, maximum=limits.MAX_LAYERS)
 
 
 def without_nulls(config: Config) -> dict[str, Any]:

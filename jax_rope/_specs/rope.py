@@ -11,12 +11,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_rope._base.checks import as_positions, one_of
-from jax_rope._base.fields import Record, each, real, whole
+from jax_rope._base import limits
+from jax_rope._base.checks import (
+    as_positions,
+    one_of,
+    shown,
+    static_axes,
+    static_integer,
+    static_number,
+    static_positive,
+    static_tuple,
+)
+from jax_rope._base.fields import Record
+from jax_rope._base.pairs import DEFAULT_THETA, axial_frequencies, chunked_axes, interleaved_axes
 from jax_rope._base.trig import exact_cos_sin
+from jax_rope._config import ConfigSource, Stack
 from jax_rope.scaling import Schedule
-
-DEFAULT_THETA = 10_000.0
 
 
 @jax.tree_util.register_static
@@ -31,14 +41,14 @@ class Rope(Record):
     Equinox module, where no optimizer or cast can touch it. Its `repr` is code that rebuilds it.
 
     Args:
-        dim: The rotary width R, an even number.
+        dim: The rotary width R, an even number up to 65,536.
         theta: The base of the frequencies, `inv_freq[j] = theta ** (-2j / R)`.
         pairing: `"half"` pairs channels `(j, j + R/2)`, and `"interleaved"` pairs `(2j, 2j + 1)`.
         span: Where the R channels sit in a wider head, `"front"` or `"back"`. With `None` the head must be
             R wide.
         blocks: Half pairing applies inside each of this many equal blocks of the span.
         scaling: A schedule from `jax_rope.scaling`.
-        axes: For each pair, the position axis that turns it. `None` means one axis.
+        axes: For each pair, the position axis that turns it, below 1,024. `None` means one axis.
         frequencies: R/2 values in place of those from `theta`. Negative ones turn the other way.
 
     Example:
@@ -62,11 +72,11 @@ class Rope(Record):
     frequencies: Sequence[float] | None = None
 
     def __post_init__(self) -> None:
-        self._normalise("dim", whole)
-        self._normalise("theta", real, above=0)
+        self._normalise("dim", static_integer, maximum=limits.MAX_WIDTH)
+        self._normalise("theta", static_positive)
         self._normalise("pairing", one_of, choices=("half", "interleaved"))
         self._normalise("span", one_of, choices=(None, "front", "back"))
-        self._normalise("blocks", whole, at_least=1)
+        self._normalise("blocks", static_integer, minimum=1)
         if self.dim % 2:
             raise ValueError(f"Rope: dim must be even, since channels turn in pairs, got {self.dim}")
         if self.dim == 0 and self.span is None:
@@ -75,9 +85,12 @@ class Rope(Record):
             raise ValueError(f"Rope: dim={self.dim} does not split into blocks={self.blocks} of even width")
         if self.pairing == "interleaved":  # Neighbours pair up the same way in any blocks.
             object.__setattr__(self, "blocks", 1)
-        for name, item in (("axes", whole), ("frequencies", real)):
+        for name, convert in (
+            ("axes", static_axes),
+            ("frequencies", functools.partial(static_tuple, item=static_number)),
+        ):
             if getattr(self, name) is not None:
-                self._normalise(name, each, item=item)
+                self._normalise(name, convert)
                 if (count := len(getattr(self, name))) != self.dim // 2:
                     raise ValueError(
                         f"Rope: {name} needs one entry for each pair, {self.dim // 2} for dim={self.dim}, got {count}"
@@ -91,7 +104,7 @@ class Rope(Record):
             if not isinstance(self.scaling, Schedule):
                 raise TypeError(
                     "Rope: scaling must be a schedule such as jax_rope.scaling.Linear(2.0), got "
-                    f"{self.scaling!r}. Rope.from_config reads a model's rope_scaling"
+                    f"{shown(self.scaling)}. Rope.from_config reads a model's rope_scaling"
                 )
             if self.scaling._needs_theta and not self._follows_theta():
                 raise ValueError(
@@ -99,7 +112,9 @@ class Rope(Record):
                     "or axial frequencies; scale them yourself and pass the result as frequencies="
                 )
             self.scaling._check(self.dim // 2, self.theta)
-        if not np.all(np.abs(self._frequencies(seq_len=0)) <= np.finfo(np.float32).max):
+        with np.errstate(over="ignore", invalid="ignore"):
+            fit = np.all(np.abs(self._frequencies(seq_len=0)) <= np.finfo(np.float32).max)
+        if not fit:
             raise ValueError("Rope: the frequencies overflow float32; check theta, frequencies and scaling")
 
     def _follows_theta(self, pairs: Sequence[int] | None = None) -> bool:
@@ -140,12 +155,13 @@ class Rope(Record):
             Rope.multimodal(16, (4, 2, 2), order="interleaved").axes  # (0, 1, 2, 0, 1, 2, 0, 0)
             ```
         """
-        dim = whole(dim, "Rope.multimodal: dim")
-        sections = each(sections, "Rope.multimodal: sections", item=whole)
+        dim = static_integer(dim, "Rope.multimodal: dim", maximum=limits.MAX_WIDTH)
+        sections = static_tuple(sections, "Rope.multimodal: sections", item=static_integer)
         order = one_of(order, "Rope.multimodal: order", choices=("chunked", "interleaved"))
         if 2 * sum(sections) != dim:
             raise ValueError(
-                f"Rope.multimodal: sections count pairs, so they must add up to dim / 2 = {dim / 2:g}, got {sections}"
+                f"Rope.multimodal: sections count pairs, so they must add up to dim / 2 = {dim / 2:g}, "
+                f"got {shown(sections)}"
             )
         axes = chunked_axes(sections) if order == "chunked" else interleaved_axes(sections, dim // 2)
         return cls(dim, axes=axes, **fields)
@@ -163,16 +179,17 @@ class Rope(Record):
             flux = Rope.axial((16, 56, 56), pairing="interleaved")
             ```
         """
-        dims = each(dims, "Rope.axial: dims", item=whole)
+        dims = static_tuple(dims, "Rope.axial: dims", item=static_integer)
         if not any(dims) or any(dim % 2 for dim in dims):
-            raise ValueError(f"Rope.axial: dims must hold one even width for each axis, got {dims}")
+            raise ValueError(f"Rope.axial: dims must hold one even width for each axis, got {shown(dims)}")
+        static_integer(sum(dims), "Rope.axial: the sum of dims", maximum=limits.MAX_WIDTH)
         pairs = [dim // 2 for dim in dims]
-        theta = real(fields.get("theta", DEFAULT_THETA), "Rope.axial: theta", above=0)
+        theta = static_positive(fields.get("theta", DEFAULT_THETA), "Rope.axial: theta")
         return cls(sum(dims), axes=chunked_axes(pairs), frequencies=axial_frequencies(pairs, theta), **fields)
 
     @classmethod
     def from_config(
-        cls, config: Any, *, layer_type: str | None = None, layer: int | None = None, **overrides: Any
+        cls, config: ConfigSource, *, layer_type: str | None = None, layer: int | None = None, **overrides: Any
     ) -> "Rope":
         """The rope of a Hugging Face model, as transformers would build it.
 
@@ -193,9 +210,7 @@ class Rope(Record):
             Rope.from_config({"model_type": "qwen3", "rope_theta": 1e6})  # Rope(128, theta=1000000.0)
             ```
         """
-        from jax_rope._config import rope_from_config  # It imports this module.
-
-        return rope_from_config(config, layer_type, layer, overrides)
+        return Stack(config, overrides, cls).select(layer_type, layer)
 
     @property
     def attention_factor(self) -> float:
@@ -229,7 +244,7 @@ class Rope(Record):
             raise ValueError(f"seq_len must be a scalar, got shape {np.shape(seq_len)}")
         if isinstance(seq_len, jax.core.Tracer) or jax.export.is_symbolic_dim(seq_len):  # type: ignore[arg-type]
             return self._frequencies(jnp.asarray(seq_len).astype(jnp.float32))
-        return self._frequencies(real(seq_len, "seq_len", at_least=0)).astype(np.float32)
+        return self._frequencies(static_number(seq_len, "seq_len", minimum=0)).astype(np.float32)
 
     def cos_sin(self, positions: ArrayLike, seq_len: ArrayLike | None = None) -> tuple[jax.Array, jax.Array]:
         """Tables with one column for each pair, as `apply_rope_tables(per="pair")` takes them.
@@ -289,16 +304,3 @@ class Rope(Record):
             if self.axes == interleaved_axes(sections, self.dim // 2):
                 return "Rope.multimodal", [f"{self.dim}, {sections}, order='interleaved'"], ("axes",)
         return "Rope", [repr(self.dim)], ()
-
-
-def axial_frequencies(pairs: Sequence[int], theta: float) -> tuple[float, ...]:
-    return tuple(theta ** (-pair / count) for count in pairs for pair in range(count))
-
-
-def chunked_axes(sections: Sequence[int]) -> tuple[int, ...]:
-    return tuple(axis for axis, count in enumerate(sections) for _ in range(count))
-
-
-def interleaved_axes(sections: Sequence[int], pairs: int) -> tuple[int, ...]:
-    deals = (divmod(pair, len(sections)) for pair in range(pairs))
-    return tuple(axis if turn < sections[axis] else 0 for turn, axis in deals)

@@ -2,17 +2,15 @@
 
 import re
 from collections import defaultdict
-from typing import Any
 
+from jax_rope._config import ConfigSource, Stack
 from jax_rope._config._family import Layer
-from jax_rope._config._layers import Stack
-from jax_rope._config._source import load
 from jax_rope._specs.rope import Rope
 
 
-def describe(source: Any) -> str:
+def describe(source: ConfigSource) -> str:
     """Python code that defines `rope`, or one variable for each group of layers where they differ."""
-    stack = Stack(load(source), {})
+    stack = Stack(source, {}, Rope)
     groups: dict[tuple[str | None, Rope], list[Layer]] = defaultdict(list)
     for layer in stack.layers():
         groups[layer.type, stack.rope(layer)].append(layer)
