@@ -5,6 +5,7 @@ from jax_rope._api.apply import apply_rope
 from jax_rope._api.attention import with_rope
 from jax_rope._api.cache import apply_rope_and_cache
 from jax_rope._api.mrope import mrope_positions
+from jax_rope._api.options import qkv_options
 from jax_rope._api.packing import pack_qkv, unpack_qkv
 from jax_rope._api.positions import grid_positions, packed_positions
 from jax_rope._api.qkv import apply_rope_qkv
@@ -31,6 +32,7 @@ __all__ = [
     "mrope_positions",
     "pack_qkv",
     "packed_positions",
+    "qkv_options",
     "scaling",
     "unpack_qkv",
     "with_rope",

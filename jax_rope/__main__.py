@@ -1,9 +1,10 @@
-"""`python -m jax_rope`: says what is loaded and checks it, or prints the `Rope` of a model's config."""
+"""`python -m jax_rope`: says what is loaded and checks it, or prints the attention step of a model's config."""
 
 import argparse
 import importlib.metadata
 import platform
 import sys
+import warnings
 
 import jax
 import numpy as np
@@ -53,17 +54,21 @@ def _report() -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(
         prog="python -m jax_rope",
-        description="Check the installed kernels or, given a config, print its Rope as code.",
+        description="Check the installed kernels or, given a config, print its Rope and attention step as code.",
     )
-    parser.add_argument("config", nargs="?", help="a model's config.json, or its folder")
+    parser.add_argument("config", nargs="?", help="a model's config.json or params.json, or its folder")
     config = parser.parse_args().config
     if config is None:
         return 0 if _report() else 1
     try:
-        print(describe(config))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            print(describe(config))
     except (OSError, TypeError, ValueError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
+    for warning in caught:
+        print(f"warning: {warning.message}", file=sys.stderr)
     return 0
 
 

@@ -24,6 +24,8 @@ LLAMA_ROPE = Rope(64, 5e5, scaling=Llama3(8))
 GEMMA = {"model_type": "gemma3_text", "rope_scaling": {"rope_type": "linear", "factor": 8}}
 FULL, SLIDING = "full_attention", "sliding_attention"
 
+pytestmark = pytest.mark.filterwarnings("error")
+
 
 def test_every_kind_of_source(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA))
@@ -45,12 +47,11 @@ def test_files_as_editors_save_them(tmp_path, encoding):
     [
         json.loads(json.dumps(LLAMA), parse_int=float),
         LLAMA | dict.fromkeys(["head_dim", "rope_parameters", "partial_rotary_factor", "text_config", "layer_types"]),
-        LLAMA | {"rope_scaling": SCALING | {"rope_theta": None, "type": None, "note": "x"}, "extra": {"a": 1}},
-        LLAMA | {"rope_scaling": SCALING | {"note": {"by": "a script"}}},
-        PLAIN | {"rope_parameters": SCALING | {"rope_theta": 5e5}, "rope_scaling": None, "rope_theta": 1.0},
+        LLAMA | {"rope_scaling": SCALING | {"rope_theta": None, "type": None}, "extra": {"a": 1}},
+        PLAIN | {"rope_parameters": SCALING | {"rope_theta": 5e5}, "rope_scaling": None, "rope_theta": 500000},
         {"model_type": "llava", "hidden_size": 7, "text_config": LLAMA},
     ],
-    ids=["floats", "nulls", "extra keys", "extra object", "current keys", "nested"],
+    ids=["floats", "nulls", "extra keys", "current keys", "nested"],
 )
 def test_spellings_give_equal_ropes_and_are_left_unchanged(config):
     before = copy.deepcopy(config)
@@ -82,6 +83,35 @@ def test_layers_by_type_and_by_index():
     for number, rope in enumerate([Rope(256), Rope(256, 1e6, scaling=Linear(8))]):
         assert Rope.from_config(GEMMA, layer_type=config["layer_types"][number]) == rope
         assert Rope.from_config(config, layer=number) == rope
+
+
+@pytest.mark.parametrize(
+    ("config", "ropes"),
+    [
+        (GEMMA | {"_sliding_window_pattern": 2}, [Rope(256), Rope(256, 1e6, scaling=Linear(8)), Rope(256)]),
+        (
+            {"model_type": "gemma3", "text_config": GEMMA | {"sliding_window_pattern": 2}},
+            [Rope(256), Rope(256, 1e6, scaling=Linear(8))],
+        ),
+        (
+            {"model_type": "mimo_v2_flash", "rope_theta": 7, "swa_rope_theta": 9, "hybrid_layer_pattern": [1, 0]},
+            [Rope(64, 9, span="front"), Rope(64, 7, span="front")],
+        ),
+        ({"model_type": "exaone4", **SIZES, "sliding_window_pattern": "LG"}, [Rope(64), Rope.identity(), Rope(64)]),
+        ({"model_type": "minimax", **SIZES, "attn_type_list": [0, 1]}, [Rope.identity(), Rope(64, 1e6)]),
+        (
+            {"model_type": "zamba2", **SIZES, "use_mem_rope": True, "layers_block_type": ["mamba", "hybrid"]},
+            [Rope.identity(), Rope(128)],
+        ),
+    ],
+)
+def test_layers_by_a_list_or_period_that_only_released_files_have(config, ropes):
+    assert [Rope.from_config(config, layer=number) for number in range(len(ropes))] == ropes
+
+
+def test_a_stated_layer_type_beats_a_pattern_but_not_a_list():
+    assert Rope.from_config(GEMMA, layer=0, layer_type=FULL) == Rope.from_config(GEMMA, layer_type=FULL)
+    assert Rope.from_config(GEMMA | {"sliding_window_pattern": 1, "layer_types": [SLIDING]}, layer=0) == Rope(256)
 
 
 def test_no_layer_type_is_needed_where_layers_agree():
@@ -208,11 +238,18 @@ def test_the_config_is_followed_where_transformers_ignores_it(config, layer_type
         ),
         ({"model_type": "gemma4_text", "rope_scaling": SCALING}, {"layer_type": FULL}, "each layer type"),
         (GEMMA, {}, "layer_type=.*'full_attention', 'sliding_attention'"),
-        (GEMMA, {"layer": 0}, "layer_type="),
+        (PLAIN | {"rope_parameters": {FULL: SCALING, SLIDING: {"rope_theta": 9}}}, {"layer": 0}, "pass layer_type="),
         (GEMMA, {"layer_type": "global"}, "'full_attention', 'sliding_attention', got 'global'"),
         (GEMMA | {"layer_types": [FULL]}, {"layer": 1}, "1 layers"),
         (GEMMA | {"layer_types": [FULL]}, {"layer": 0, "layer_type": SLIDING}, "layer 0 has type"),
         ({"model_type": "beam"}, {}, "layer_type="),
+        (GEMMA | {"sliding_window_pattern": 0}, {"layer": 1}, "sliding_window_pattern must be at least 1"),
+        (PLAIN | {"model_type": "exaone4", "sliding_window_pattern": "LXG"}, {"layer": 1}, "'LLLG'"),
+        (
+            {"model_type": "deepseek_v4", "num_hidden_layers": 4, "compress_ratios": [0]},
+            {"layer": 2},
+            "none for layer 2",
+        ),
         (PLAIN | {"model_type": "granite_swa", "layer_rope_theta": [1e4, 1e6]}, {}, "layer="),
         (PLAIN | {"model_type": "smollm3"}, {"layer_type": FULL}, "layer="),
         ({"model_type": "molmo2_text", "rope_scaling": SCALING, "rope_scaling_layers": [0]}, {}, "layer="),

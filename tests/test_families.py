@@ -1,26 +1,27 @@
 """Every accepted family against what transformers' own attention layers did (tools/record_families.py)."""
 
-import contextlib
 import json
-from collections import defaultdict
+import warnings
 from pathlib import Path
 
 import numpy as np
 import oracle
 import pytest
 from helpers import run
+from recorded import FIXTURES, by_family, digest
 
 from jax_rope import Rope, apply_rope, grid_positions
 from jax_rope._api.describe import describe
+from jax_rope._config import Stack
+from jax_rope._config._diffusers import DIFFUSERS, REFUSED_CLASSES
 from jax_rope._config._families import FAMILIES, REFUSED
 from jax_rope._config._parents import DEFAULT_TEXT, FIXED_TEXT
+from jax_rope._config._remote import REMOTE
 
-FIXTURES = Path(__file__).parent / "fixtures"
-CASES = defaultdict(list)
-for line in (FIXTURES / "families.jsonl").read_text().splitlines():
-    recorded = json.loads(line)
-    for family in recorded["families"]:
-        CASES[family].append(recorded | {"config": recorded["config"] | {"model_type": family}})
+# Some records hold keys that transformers ignores. test_unread_keys.py covers the warning for those.
+pytestmark = pytest.mark.filterwarnings("ignore:the rope ignores")
+
+CASES, PATTERNS = by_family("families.jsonl"), by_family("patterns.jsonl")
 PARENTS = json.loads((FIXTURES / "parents.json").read_text())
 
 # These repeat tools/transformers_probe.py.
@@ -55,8 +56,7 @@ def assert_turns_as_recorded(config, rope, seen, turn=by_oracle):
     x[..., part] = np.cos(channels**2 + 0.5)
     positions = positions_for(config, rope)
     y = np.array(turn(x, positions, rope))[0, :, 0]
-    weights = np.sin(np.outer(channels**2 + 1, [0.7, 1.9])) / np.sqrt(len(channels))
-    error = np.abs(y[:, part] @ weights - np.reshape(seen["digest"], (4, 2)))
+    error = np.abs(digest(y[:, part]) - np.reshape(seen["digest"], (4, 2)))
     # transformers forms its angles in float32, so its own error grows with the position.
     reach = np.abs(positions).reshape(-1, 4).max(axis=0)
     np.testing.assert_array_less(error.max(axis=1), 5e-6 + 1e-7 * reach)
@@ -73,9 +73,7 @@ def check(case):
         if (rope, index) not in ropes:
             assert_turns_as_recorded(config, rope, None if index is None else case["rotations"][index])
         ropes.append((rope, index))
-        if kind and "attention" in kind and kind != "linear_attention":
-            with contextlib.suppress(ValueError):  # The index alone may be too little, but never misleads.
-                assert Rope.from_config(config, layer=number) == rope
+        assert Rope.from_config(config, layer=number) == rope
     return [rope for rope, _ in ropes]
 
 
@@ -98,8 +96,19 @@ def test_each_layer_turns_as_in_transformers(family):
             assert {Rope.from_config(case["config"])} == turning
         if case["variant"] == "sparse_saved":
             namespace = {}
-            exec(describe(case["config"]), namespace)
+            with warnings.catch_warnings(action="error"):
+                exec(describe(case["config"]), namespace)
             assert turning <= {value for value in namespace.values() if isinstance(value, Rope)}
+
+
+@pytest.mark.parametrize("family", sorted(PATTERNS))
+def test_a_file_without_layer_types_has_those_that_transformers_works_out(family):
+    for case in PATTERNS[family]:
+        bare, types = case["config"], case["layer_types"]
+        if FAMILIES[family].pattern:
+            assert [layer.type for layer in Stack(bare, {}, Rope).layers()] == types
+        for number in range(len(types)):
+            assert Rope.from_config(bare, layer=number) == Rope.from_config(bare | {"layer_types": types}, layer=number)
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "gemma4_vision", "glm4v_text", "nanochat", "pixtral"])
@@ -118,6 +127,7 @@ def test_the_records_tell_a_wrong_rope_from_the_right_one(wrong):
         assert_turns_as_recorded(case["config"], Rope.from_config(case["config"], **wrong), case["rotations"][0])
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("case", PARENTS, ids=lambda case: case["config"]["model_type"])
 def test_a_composite_config_gives_its_text_models_rope(case):
     for kind in set(case["text"].get("layer_types") or [None]):
@@ -126,4 +136,7 @@ def test_a_composite_config_gives_its_text_models_rope(case):
 
 def test_the_docs_list_every_family():
     page = (Path(__file__).parents[1] / "docs" / "models.md").read_text()
-    assert not [name for name in (*FAMILIES, *REFUSED) if f"`{name}`" not in page]
+    assert not [
+        name for name in (*FAMILIES, *REFUSED, *REMOTE, *DIFFUSERS, *REFUSED_CLASSES) if f"`{name}`" not in page
+    ]
+    assert f"[{len(FAMILIES)} model types]" in page and f"[{len(DIFFUSERS)} classes]" in page

@@ -38,6 +38,7 @@ SIZES = {
     "hidden_size|head_dim": lambda n: config(model_type="pixtral", hidden_size=n),
     "num_hidden_layers": lambda n: config(model_type="smollm3", num_hidden_layers=n),
     "'s num_hidden_layers": lambda n: config(model_type="llama4_text", num_hidden_layers=n),
+    "s num_hidden_layers": lambda n: config(num_hidden_layers=n),
     "mrope_section": lambda n: config(model_type="qwen2_vl", rope_scaling={"mrope_section": [n, 1, 1]}),
 }
 
@@ -86,6 +87,17 @@ def test_large_values_in_a_config(key, value):
 @pytest.mark.parametrize("field", ["theta", "pairing", "scaling", "axes"])
 def test_large_values_in_a_field(field, value):
     assert_refused(field, lambda: Rope(2, **{field: value}), (TypeError, ValueError))
+
+
+def test_a_warning_about_large_keys_is_short():
+    with pytest.warns(UserWarning, match="and 993 more") as caught:
+        config(**{f"rope_{number}": DEEP_LIST for number in range(1000)}, **{"rope" + LONG_TEXT: LONG_TEXT})
+    assert len(str(caught[0].message)) < 1000
+
+
+def test_a_deep_object_in_a_block_is_no_recursion_error():
+    with pytest.warns(UserWarning, match="text_config"):
+        config(rope_scaling={"note": nested(1200)})
 
 
 def test_large_arguments_of_from_config():

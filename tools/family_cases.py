@@ -30,7 +30,7 @@ _HALF_OF_128 = {"hidden_size": 512, "partial_rotary_factor": 0.5}
 _FLOW = {"flow_head_config": {"condition_dim": 384}}
 
 SETUPS = {
-    "bamba": _model(attn_layer_indices=[1, 4], mamba_n_heads=4, mamba_d_state=4, mamba_chunk_size=4),
+    "bamba": Setup({"attn_layer_indices": [1, 4]}, {"mamba_n_heads": 4, "mamba_d_state": 4, "mamba_chunk_size": 4}),
     "blt_local_decoder": _layer("BltSelf", "Blt"),
     "blt_local_encoder": _layer("BltSelf", "Blt"),
     "blt_patcher": _layer("BltSelf", "Blt"),
@@ -108,7 +108,7 @@ SETUPS = {
     "timesfm2_5": _layer("TimesFm2_5"),
     "voxtral_realtime_text": _layer("VoxtralRealtimeText", "VoxtralRealtime"),
     "xcodec2": _layer("Xcodec2"),
-    "zamba2": Setup({"use_mem_rope": True}, {"layers_block_type": ["linear_attention", "hybrid"] * 3, "chunk_size": 4}),
+    "zamba2": Setup({"use_mem_rope": True, "layers_block_type": ["linear_attention", "hybrid"] * 3}, {"chunk_size": 4}),
     "zaya": Setup({"layer_types": ["hybrid", "hybrid_sliding"] * 3}, {"sliding_window": 8}),
 }
 
@@ -211,7 +211,7 @@ OWN_VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
         "yarn_options": _scaling("yarn", factor=4.0, beta_fast=16, beta_slow=2, truncate=False, attention_factor=0.9),
         "yarn_outer_length": {"original_max_position_embeddings": 128, **_scaling("yarn", **YARN)},
         "both_names": _scaling("dynamic", rope_type="linear", factor=2.0),
-        "both_dicts": {"rope_parameters": {"rope_theta": 777.0}, **_scaling("linear", factor=2.0)},
+        "both_dicts": {"rope_parameters": {"rope_theta": 777.0}, **_scaling("linear", factor=2.0, rope_theta=888.0)},
     },
     "llama4_text": _NO_ROPE | {"scout": _scaling("llama3", factor=16.0, low_freq_factor=1.0, high_freq_factor=1.0)},
     "minimax_m2": {"rotary_dim": {"rotary_dim": 64}},
@@ -239,6 +239,27 @@ OWN_VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
     "smollm3": _NO_ROPE,
     "step3p5": {"lists": {"rope_theta": [1e4, 5e6] * 3, "partial_rotary_factors": [1.0, 0.5] * 3}},
     "ultrabert": {"lists": {"layer_types": MIXED, "rope_theta": [2e4, 5e6] * 3}},
+}
+
+# Keys from which transformers works out layer_types.
+_PERIOD = [{"sliding_window_pattern": 3}]
+_INTERVAL = [{"full_attention_interval": 3}]
+PATTERN_VARIANTS: dict[str, list[dict[str, Any]]] = {
+    **dict.fromkeys(("cohere2", "exaone4", "exaone_moe", "embedding_gemma2_text"), _PERIOD),
+    **dict.fromkeys(("gemma3_text", "t5gemma2_decoder", "t5gemma2_text"), _PERIOD),
+    **dict.fromkeys(("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "qwen4_text", "qwen4_moe_text"), _INTERVAL),
+    **{name: [{"global_attn_every_n_layers": 5}] for name in ("afmoe", "modernbert", "modernbert-decoder")},
+    "bailing_hybrid": [{"layer_group_size": 4}],
+    "bamba": [{"attn_layer_indices": [2, 9]}],
+    "cohere2_moe": [{"first_k_dense_replace": 3, "prefix_dense_sliding_window_pattern": 2, **_PERIOD[0]}],
+    "deepseek_v4": [{"compress_ratios": [0, 0, *[4, 128] * 6, 0]}],
+    "dots3_note_text": [{"use_dsa": False}, {"use_sliding_window": False}],
+    "ergo": [{"global_attention_every_n_layers": 3}],
+    "lfm2": [{"full_attn_idxs": [2, 5, 8]}],
+    "llama4_text": [{"no_rope_layer_interval": 3}, {"attention_chunk_size": None}],
+    "olmo_hybrid": [{"num_hidden_layers": 3}],
+    "recurrent_gemma": [{"block_types": ["attention", "recurrent"]}],
+    "ultrabert": [{"attention_windows": [0, 128] * 7}],
 }
 
 # Here transformers ignores what the config says and jax_rope does not; docs/models.md lists these.

@@ -3,7 +3,7 @@
     python tools/record_families.py [MODEL_TYPE ...]
 
 It needs torch, transformers and jax_rope, and no network. It rewrites tests/fixtures/families.jsonl, for the
-named model types or for all, and then parents.json and mrope.json beside it.
+named model types or for all, and then parents.json, patterns.jsonl and mrope.json beside it.
 """
 
 import copy
@@ -12,14 +12,14 @@ import re
 import sys
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 import transformers
-from family_cases import DIFFERENT, OWN_VARIANTS, SETUPS, SIZES, Setup, common_variants
+from family_cases import DIFFERENT, OWN_VARIANTS, PATTERN_VARIANTS, SETUPS, SIZES, Setup, common_variants
 from transformers.initialization import no_init_weights
 from transformers_probe import modeling_module, rotations, run_tower, tiny_config
 
@@ -28,9 +28,10 @@ from jax_rope._config._parents import DEFAULT_TEXT, FIXED_TEXT, FLAT
 
 FIXTURES = Path(__file__).parents[1] / "tests" / "fixtures"
 RELEVANT = (
-    r".*(rope|rotary|head_dim|attention_heads|max_position|position_embedding_type).*|(mlp_)?layer_types|"
+    r".*(rope|rotary|theta|head_dim|attention_heads|max_position|position_embedding_type).*|(mlp_)?layer_types|"
     r"(hidden|embed)_(size|dim)|n_embd|d_model|n(um)?_heads?|kv_channels|n_positions|max_seq_len|model_type|"
-    r"model_max_length|num_hidden_layers|sliding_window|per_layer_config|cross_attention_layers"
+    r"model_max_length|num_hidden_layers|sliding_window|per_layer_config|cross_attention_layers|"
+    r"attn_layer_indices|(layers_)?block_types?"
 )
 
 
@@ -74,17 +75,30 @@ def record_family(name: str) -> Iterator[dict[str, Any]]:
             yield {"variant": f"{variant}_saved", "config": saved, **outcome}
 
 
-def write_families(names: list[str]) -> None:
+def record_patterns(name: str) -> Iterator[dict[str, Any]]:
+    """The layer_types that transformers works out for a file that has none. No model is run, so it can be deep."""
+    setup = SETUPS.get(name, Setup())
+    unlisted = {key: value for key, value in setup.config.items() if not isinstance(value, list)}
+    unrelated = {key: value for key, value in setup.unrelated.items() if key != "mlp_layer_types"}
+    unrelated |= {"n_input_layers": 2, "n_output_layers": 2} if name == "dory" else {}
+    for changes in [{}, *PATTERN_VARIANTS.get(name, [])]:
+        config = SIZES | {"num_hidden_layers": 54 if name == "zamba2" else 14} | unlisted | changes
+        loaded = tiny_config({"model_type": name} | config, unrelated)
+        if types := getattr(loaded, "layer_types", None):
+            yield {"config": config, "layer_types": types}
+
+
+def write_cases(file: str, record: Callable[[str], Iterator[dict[str, Any]]], names: list[str]) -> None:
     """One line for each distinct config and outcome, with the families that share it."""
-    path = FIXTURES / "families.jsonl"
+    path = FIXTURES / file
     groups = defaultdict(list)
     for line in path.read_text().splitlines() if path.exists() else []:
         case = json.loads(line)
-        kept = [name for name in case.pop("families") if name in FAMILIES and name not in names]
+        kept = [name for name in case.pop("families") if name not in names]
         groups[json.dumps(case)] += kept
     for name in names:
         print(name, flush=True)
-        for case in record_family(name):
+        for case in record(name):
             case["config"] = {key: value for key, value in case["config"].items() if key != "model_type"}
             groups[json.dumps(case)].append(name)
     lines = (
@@ -178,6 +192,7 @@ def _write_list(name: str, cases: list[dict[str, Any]]) -> None:
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
-    write_families(sys.argv[1:] or sorted(FAMILIES))
+    write_cases("families.jsonl", record_family, sys.argv[1:] or sorted(FAMILIES))
+    write_cases("patterns.jsonl", record_patterns, sorted(FAMILIES))
     write_parents()
     write_mrope()

@@ -46,6 +46,10 @@ def concrete(value: Any) -> np.ndarray | None:
 
 def as_array(value: Any, name: str) -> Any:
     """Return a JAX or NumPy array. Host values stay on the host, where checking them is free."""
+    if isinstance(value, jax.Ref):  # A traced one too.
+        raise TypeError(
+            f"{name} is a jax.Ref. Pass its value, ref[...], and for a cache write the result back: ref[...] = cache."
+        )
     if isinstance(value, jax.Array):
         return value
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):

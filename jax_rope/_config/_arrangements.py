@@ -5,15 +5,13 @@ Text models take (time, height, width) positions, and vision towers (row, column
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from jax_rope._base.pairs import DEFAULT_THETA, axial_frequencies, chunked_axes, interleaved_axes
-
-Fields = dict[str, Any]
+from jax_rope._config._family import Fields
 
 
 def reversed_turn(dim: int, theta: float, sections: Sequence[int]) -> Fields:
-    return {"frequencies": [-frequency for frequency in _frequencies(dim, theta)]}
+    return {"frequencies": tuple(-frequency for frequency in _frequencies(dim, theta))}
 
 
 def chunked(dim: int, theta: float, sections: Sequence[int]) -> Fields:
@@ -44,8 +42,8 @@ def rows_then_columns(dim: int, theta: float, sections: Sequence[int]) -> Fields
 
 
 def columns_then_rows(dim: int, theta: float, sections: Sequence[int]) -> Fields:
-    fields = rows_then_columns(dim, theta, sections)
-    return fields | {"axes": fields["axes"][::-1]}
+    pairs = _pairs_per_axis(dim)
+    return rows_then_columns(dim, theta, sections) | {"axes": (1,) * pairs + (0,) * pairs}
 
 
 def column_block_then_row_block(dim: int, theta: float, sections: Sequence[int]) -> Fields:
@@ -53,8 +51,12 @@ def column_block_then_row_block(dim: int, theta: float, sections: Sequence[int])
 
 
 def column_and_row_in_turn(dim: int, theta: float, sections: Sequence[int]) -> Fields:
-    frequencies = [frequency for frequency in _frequencies(dim // 2, theta) for _ in range(2)]
+    frequencies = tuple(frequency for frequency in _frequencies(dim // 2, theta) for _ in range(2))
     return {"axes": (1, 0) * _pairs_per_axis(dim), "frequencies": frequencies, "theta": DEFAULT_THETA}
+
+
+def row_and_column_in_turn(dim: int, theta: float, sections: Sequence[int]) -> Fields:
+    return column_and_row_in_turn(dim, theta, sections) | alternating(dim, theta, sections)
 
 
 def even_rows_then_odd_columns(dim: int, theta: float, sections: Sequence[int]) -> Fields:
@@ -64,8 +66,8 @@ def even_rows_then_odd_columns(dim: int, theta: float, sections: Sequence[int]) 
 
 
 def rows_then_columns_in_turns(dim: int, theta: float, sections: Sequence[int]) -> Fields:
-    fields = rows_then_columns(dim, theta, sections)
-    return fields | {"frequencies": [math.tau * f for f in fields["frequencies"]], "theta": DEFAULT_THETA}
+    frequencies = tuple(math.tau * frequency for frequency in _frequencies(dim // 2, theta)) * 2
+    return rows_then_columns(dim, theta, sections) | {"frequencies": frequencies, "theta": DEFAULT_THETA}
 
 
 def _frequencies(dim: int, theta: float) -> tuple[float, ...]:

@@ -1,34 +1,24 @@
 """From a config to its layers, and from the layers that were asked for to one `Rope`."""
 
+import contextlib
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
-from jax_rope._base.checks import (
-    shown,
-    static_integer,
-    static_tuple,
-)
+from jax_rope._base.checks import shown, static_integer
 from jax_rope._config._build import build
-from jax_rope._config._family import Family, Layer
-from jax_rope._config._model import identify
-from jax_rope._config._rules import FULL, SLIDING, entry
-from jax_rope._config._source import Config, ConfigSource, find, layer_count, load, mapping, read, text, without_nulls
+from jax_rope._config._family import LINEAR, Fields, Layer
+from jax_rope._config._keys import layer_count, layer_list, text
+from jax_rope._config._model import identify, why_unknown
+from jax_rope._config._patterns import LISTS
+from jax_rope._config._settings import ATTENTION_TYPES, Parameters, Settings
+from jax_rope._config._source import ConfigSource, Json, load
+from jax_rope._config._unread import listing, unread_keys
 
-_ATTENTION_TYPES = (
-    FULL,
-    SLIDING,
-    "chunked_attention",
-    "indexed_attention",
-    "reference_sliding_attention",
-    "hybrid",
-)
-_TYPES_WITHOUT_ROPE = ("conv", "linear_attention", "mamba")
-_PARAMETER_KEYS = frozenset(("rope_type", "type", "rope_theta"))
+TYPES_WITHOUT_ATTENTION = ("conv", LINEAR, "mamba")
 # Where a config does not count its layers, this many show any pattern among them.
 _ENOUGH_LAYERS = 64
-_ORIGINAL_LENGTH = "original_max_position_embeddings"
-_TOP_LEVEL_PARAMETERS = ("rope_theta", "partial_rotary_factor")
 
 
 class RopeLike(Protocol):
@@ -41,173 +31,145 @@ class RopeLike(Protocol):
 
 
 Rope = TypeVar("Rope", bound=RopeLike)
+T = TypeVar("T")
 
 
 class Stack(Generic[Rope]):
     """A model's layers, and the rope of each."""
 
-    def __init__(self, source: ConfigSource, overrides: Config, rope_class: type[Rope]) -> None:
+    def __init__(self, source: ConfigSource, overrides: Json, rope_class: type[Rope]) -> None:
         names = [field.name for field in dataclasses.fields(rope_class)]
         if unknown := [name for name in overrides if name not in names]:
             raise TypeError(f"{shown(unknown[0])} is not one of Rope's fields: {', '.join(names)}")
-        self.rope_class, self.identity = rope_class, rope_class.identity()
-        self.config, self.family = identify(load(source), pairing_given="pairing" in overrides)
-        self.overrides = overrides
-        self.shared, self.by_type = _split_parameters(self.config, self.family)
-        listed = read(self.config, "layer_types", static_tuple, (), item=text)
-        layer_count(len(listed), "the length of the config's layer_types")
-        # Dory lists each layer's MLP as well.
-        self.listed: Sequence[str] = [kind for kind in listed if kind != "mlp"]
-        if not self.listed and self.family.implied_layer_types:
-            self.listed = self.family.implied_layer_types(self.config)
-        self.named = [*self.family.layers, *self.by_type]
+        self.overrides, self.rope_class, self.identity = overrides, rope_class, rope_class.identity()
+        self._ropes: dict[Hashable, Rope] = {}
+        self.model = identify(load(source))
+        self.config, self.family = self.model.config, self.model.family
+        self.why_off = self.family.switched_off(self.config) if self.family.switched_off else None
+        self.parameters = Parameters(self.config, self.family)
+        listed = self.config.read(self.family.spellings("layer_types"), layer_list, (), item=text)
+        self.listed = [kind for kind in listed if kind != "mlp"]  # Dory lists each layer's MLP as well.
+        self.named = unique([*self.family.layers, *self.parameters.by_type])
+        stated = self.config.read(self.family.spellings("num_hidden_layers"), layer_count, None)
+        self.count = len(self.listed) or stated or self._longest_list() or self.family.num_layers
+        if self.config.block("per_layer_config") and self.named and not (self.listed or self.family.pattern):
+            raise ValueError("the config has a per_layer_config but no 'layer_types' to match it with; add them")
 
-    def layers(self) -> list[Layer]:
-        """Every layer. Where the config does not list their types, every combination that could occur."""
-        if self.listed:
-            return [Layer(kind, number) for number, kind in enumerate(self.listed)]
-        numbers: Sequence[int | None] = range(self._count()) or [None]
-        kinds: Sequence[str | None] = _unique(self.named) or [None]
-        return [Layer(kind, number) for kind in kinds for number in numbers]
+    def layers(self, kind: str | None = None, number: int | None = None) -> list[Layer]:
+        """The layers of this type and index. Where their types are not known, every combination that could occur."""
+        if kind is not None:
+            known = unique([*self.family.layer_aliases, *(self.named or ATTENTION_TYPES), *self._types()])
+            if kind not in (*known, *TYPES_WITHOUT_ATTENTION):
+                raise ValueError(f"layer_type must be one of {', '.join(map(repr, known[:16]))}, got {shown(kind)}")
+        if number is not None:
+            return self._numbered(kind, static_integer(number, "layer"))
+        if types := self._types():
+            layers = [Layer(each, number) for number, each in enumerate(types)]
+        else:
+            by_index = self.family.layer_rule or self._longest_list() or self.config.block("per_layer_config")
+            numbers: Sequence[int | None] = range(self.count or _ENOUGH_LAYERS) if by_index else [None]
+            layers = [Layer(each, number) for each in self._possible_types() for number in numbers]
+        if kind is None:
+            return layers
+        return [Layer(kind, layer.number) for layer in layers if layer.type in (kind, None)] or [Layer(kind)]
+
+    def settings(self, layer: Layer) -> Settings:
+        replaced = self.family.layer_rule(self.config, layer) if self.family.layer_rule else {}
+        kind = self.family.layer_aliases.get(layer.type or "", layer.type or "")
+        if self.why_off or layer.type in TYPES_WITHOUT_ATTENTION:
+            replaced = None
+        elif replaced is not None and self.named and layer.type is not None and kind not in self.named:
+            raise ValueError(f"the config's layer_types has {kind!r}, but it has ropes only for {shown(self.named)}")
+        return self.parameters.settings(layer, kind, replaced)
+
+    def rope(self, settings: Settings) -> Rope:
+        if settings.parameters is None:
+            return self.identity
+        fields = build(settings, self.overrides)
+        key = tuple(item for item in fields.items() if item[0] not in self.overrides)
+        if key not in self._ropes:  # Most layers repeat an earlier one.
+            self._ropes[key] = self.rope_class(**fields)
+        return self._ropes[key]
 
     def select(self, kind: str | None, number: int | None) -> Rope:
-        layers = self.layers() if kind is None else self._of_type(kind)
-        if number is not None:
-            layers = self._numbered(layers, static_integer(number, "layer"))
-        ropes = {layer: self.rope(layer) for layer in layers}
-        if kind is None and number is None and not self._may_be_null():
+        self.require_pairing()
+        if self.why_off:
+            raise ValueError(
+                f"this {self.model.name} model does not use RoPE: {self.why_off}. To run the ops without a rotation, "
+                "use Rope.identity()"
+            )
+        ropes = {layer: self.rope(self.settings(layer)) for layer in self.layers(kind, number)}
+        if kind is None and number is None and not self.parameters.may_be_null():
             # Such a model has one rope, which some of its layers skip.
             ropes = {layer: rope for layer, rope in ropes.items() if rope != self.identity}
             if not ropes:
-                return self.rope(Layer())
-        if len(set(ropes.values())) == 1:
-            return next(iter(ropes.values()))
-        kinds = _unique(layer.type for layer in ropes)
-        if len({(layer.type, rope) for layer, rope in ropes.items()}) > len(kinds):
-            which = "layers" if kind is None else f"{kind} layers"
-            raise ValueError(f"this model's {which} do not all use the same rope; pass layer=, the layer's index")
+                return self.rope(self.settings(Layer()))
+        return self.only(ropes, "rope")
+
+    def only(self, found: Mapping[Layer, T], what: str) -> T:
+        """What all these layers have in common, or an error that says how to tell them apart."""
+        if len(set(found.values())) == 1:
+            return next(iter(found.values()))
+        kinds = unique(layer.type for layer in found)
+        if len({(layer.type, value) for layer, value in found.items()}) > len(kinds):
+            which = f"{kinds[0]} layers" if len(kinds) == 1 and kinds[0] else "layers"
+            raise ValueError(f"this model's {which} do not all use the same {what}; pass layer=, the layer's index")
+        by_index = "layer=, the layer's index, or " if self._types() else ""
         raise ValueError(
-            "this model's rope depends on the type of layer; pass layer_type=, one of "
-            + ", ".join(map(repr, _unique([*self.named, *kinds])))
+            f"this model's {what} depends on the type of layer; pass {by_index}layer_type=, one of "
+            + ", ".join(map(repr, unique([*self.named, *kinds])[:16]))
         )
 
-    def rope(self, layer: Layer) -> Rope:
-        replaced = self.family.layer_rule(self.config, layer) if self.family.layer_rule else {}
-        if replaced is None or layer.type in _TYPES_WITHOUT_ROPE:
-            return self.identity
-        kind = self.family.layer_aliases.get(layer.type or "", layer.type or "")
-        if self.named and layer.type is not None and kind not in self.named:
-            raise ValueError(f"the config's layer_types has {kind!r}, but it has ropes only for {_unique(self.named)}")
-        config, family = self._specialise(kind, layer)
-        given = self._given_parameters(kind, family)
-        if given is None:
-            return self.identity
-        defaults = {} if given else without_nulls(family.parameters)
-        top = {name: _top_level(config, family, name, layer) for name in _TOP_LEVEL_PARAMETERS}
-        parameters = without_nulls(top) | defaults if family.own_entry else defaults | without_nulls(top)
-        if not self.by_type and config.get(_ORIGINAL_LENGTH) is not None:
-            given[_ORIGINAL_LENGTH] = config[_ORIGINAL_LENGTH]  # Phi-3 keeps it outside, and there it wins.
-        return self.rope_class(**build(config, family, parameters | given | without_nulls(replaced), self.overrides))
+    def require_pairing(self) -> None:
+        if not (self.model.listed or "pairing" in self.overrides):
+            raise ValueError(why_unknown(self.model, self._unread()))
 
-    def _specialise(self, kind: str, layer: Layer) -> tuple[Config, Family]:
-        """The config and the family as this layer sees them."""
-        fields = dict(self.family.layers.get(kind, {}))
-        keys = dict(fields.pop("keys", {}))
-        config = self.config
-        per_layer = read(config, "per_layer_config", mapping, None)
-        if per_layer is not None:  # It supersedes a layer type's own head width.
-            fields.pop("head_dim", None)
-            keys.pop("head_dim", None)
-            if per_layer and not self.listed and self.named:
-                raise ValueError("the config has a per_layer_config but no 'layer_types' to match it with; add them")
-            for number, values in per_layer.items():
-                if str(number).lstrip("0") == str(layer.number).lstrip("0"):
-                    config = {**config, **mapping(values, f"the config's per_layer_config[{shown(number)}]")}
-        return config, self.family.but(**fields, keys={**self.family.keys, **keys})
+    def warn_of_unread_keys(self) -> None:
+        """To be called last, by the public function itself: the warning points at its caller."""
+        if not self.why_off and (unread := self._unread()):
+            warnings.warn(
+                f"the rope ignores these keys of the config, which may bear on it: {unread}. Look up what they mean "
+                "in the model's code, then pass the override, or remove the keys",
+                stacklevel=3,
+            )
 
-    def _given_parameters(self, kind: str, family: Family) -> dict[str, Any] | None:
-        """What rope_parameters and rope_scaling say about one layer type; None if it has no RoPE."""
-        own = self.by_type.get(kind)
-        if own is None and (family.optional or (self._may_be_null() and kind in self.by_type)):
-            return None
-        if family.own_entry:
-            if own is None and (self.by_type or self.shared.keys() & {"rope_theta", "factor", "partial_rotary_factor"}):
-                raise ValueError(f"this family needs an entry for each layer type, and rope_parameters has no {kind!r}")
-            return dict(own or {})
-        shared = dict(self.shared)
-        if not family.scaled:
-            shared = {key: value for key, value in shared.items() if key in _TOP_LEVEL_PARAMETERS}
-        if family.spellings("rope_theta") != self.family.spellings("rope_theta"):
-            shared.pop("rope_theta", None)  # This layer type has a theta of its own.
-        return {**(own or {}), **shared}
+    def _unread(self) -> str:
+        return listing(unread_keys(self.model, self.overrides, self._every_rope()))
 
-    def _may_be_null(self) -> bool:
-        """Whether the config itself, by a null entry in rope_parameters, says which layers have no RoPE."""
-        optional = any(fields.get("optional") for fields in self.family.layers.values())
-        return optional or (not self.family.layers and None in self.by_type.values())
+    def _every_rope(self) -> Iterator[tuple[Settings, Fields]]:
+        """A key counts as read if any layer reads it. A fault in a layer that was not asked for is no error."""
+        layers = [Layer(kind) for kind in self._possible_types()]
+        with contextlib.suppress(ValueError):
+            layers = [*self.layers(), *layers]
+        for layer in layers:
+            with contextlib.suppress(ValueError):
+                settings = self.settings(layer)
+                if settings.parameters is not None:
+                    yield settings, build(settings, self.overrides)
 
-    def _count(self) -> int:
-        """The number of layers, if the rope can depend on a layer's index; else 0."""
-        lists = [self.config.get(key) for key in ("layer_rope_theta", "no_rope_layers", "rope_theta")]
-        longest = max((len(values) for values in lists if isinstance(values, list | tuple)), default=0)
-        if not (longest or self.family.layer_rule or self.config.get("per_layer_config")):
-            return 0
-        return layer_count(
-            self.config.get("num_hidden_layers") or longest or _ENOUGH_LAYERS, "the config's num_hidden_layers"
-        )
+    def _types(self) -> Sequence[str]:
+        if self.listed or not self.family.pattern:
+            return self.listed
+        return [self.family.pattern(self.config, number, self.count) for number in range(self.count or _ENOUGH_LAYERS)]
 
-    def _of_type(self, kind: str) -> list[Layer]:
-        valid = _unique([*self.listed, *self.family.layer_aliases, *(self.named or _ATTENTION_TYPES)])
-        if kind not in (*valid, *_TYPES_WITHOUT_ROPE):
-            raise ValueError(f"layer_type must be one of {', '.join(map(repr, valid))}, got {shown(kind)}")
-        layers = [Layer(kind, layer.number) for layer in self.layers() if layer.type in (kind, None)]
-        return layers or [Layer(kind)]
+    def _possible_types(self) -> Sequence[str | None]:
+        return self.named or [None]
 
-    def _numbered(self, layers: Sequence[Layer], number: int) -> list[Layer]:
-        count = len(self.listed) or read(self.config, "num_hidden_layers", layer_count, None)
-        if count is not None and number >= count:
-            raise ValueError(f"layer must be less than the model's {count} layers, got {number}")
-        if self.listed and Layer(self.listed[number], number) not in layers:
-            raise ValueError(f"layer {number} has type {self.listed[number]!r}; leave layer_type out")
-        kinds = [self.listed[number]] if self.listed else _unique(layer.type for layer in layers)
-        return [Layer(kind, number) for kind in kinds]
+    def _longest_list(self) -> int:
+        lengths = {key: len(values) for key in LISTS if isinstance(values := self.config.peek(key), list | tuple)}
+        return max((layer_count(n, f"the length of the config's {key}") for key, n in lengths.items()), default=0)
+
+    def _numbered(self, kind: str | None, number: int) -> list[Layer]:
+        if self.count is not None and number >= self.count:
+            raise ValueError(f"layer must be less than the model's {self.count} layers, got {number}")
+        if self.listed:
+            if kind not in (None, self.listed[number]):
+                raise ValueError(f"layer {number} has type {self.listed[number]!r}; leave layer_type out")
+            return [Layer(self.listed[number], number)]
+        if kind is None and self.family.pattern:
+            kind = self.family.pattern(self.config, number, self.count)
+        return [Layer(each, number) for each in ([kind] if kind else self._possible_types())]
 
 
-def _split_parameters(config: Config, family: Family) -> tuple[Config, Mapping[str, Config | None]]:
-    """The parameters for all layers, and those keyed by layer type. rope_scaling replaces its own kind."""
-    shared: Config = {}
-    by_type: dict[str, Config | None] = {}
-    for key in ("rope_parameters", "rope_scaling"):
-        parameters = read(config, key, mapping, {})
-        entries = {
-            kind: _tidy(value)
-            for kind, value in parameters.items()
-            if isinstance(value, Mapping) and (kind in family.layers or value.keys() & _PARAMETER_KEYS)
-        }
-        if entries:
-            kinds = (*family.layers, *_ATTENTION_TYPES)
-            by_type = {kind: None for kind in kinds if kind in parameters} | entries
-        elif without_nulls(parameters):
-            shared = _tidy(parameters)
-    return shared, by_type
-
-
-def _tidy(parameters: Config) -> Config:
-    # A null factor asks YaRN to derive it, whereas a missing one is a mistake.
-    tidied = {key: value for key, value in parameters.items() if value is not None or key == "factor"}
-    if "type" in tidied:
-        tidied.setdefault("rope_type", tidied.pop("type"))
-    return tidied
-
-
-def _top_level(config: Config, family: Family, name: str, layer: Layer) -> Any:
-    key, value = find(config, *family.spellings(name))
-    if not isinstance(value, list | tuple):
-        return value
-    if layer.number is None:
-        raise ValueError(f"the config's {key} is a list, and its layer_types has no {layer.type!r} to pick from it")
-    return entry(config, key, layer)
-
-
-def _unique(items: Iterable[Any]) -> list[Any]:
+def unique(items: Iterable[T]) -> list[T]:
     return list(dict.fromkeys(items))

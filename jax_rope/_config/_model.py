@@ -2,73 +2,92 @@
 
 import difflib
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from jax_rope._base import limits
+from jax_rope._base.checks import shown
+from jax_rope._config._diffusers import DIFFUSERS, REFUSED_CLASSES
 from jax_rope._config._families import FAMILIES, REFUSED, UNLISTED, UNLISTED_LATENT
 from jax_rope._config._family import Family
-from jax_rope._config._parents import ALIASES, DEFAULT_TEXT, FIXED_TEXT, FLAT, TEXT_DEFAULTS, TOWERS
-from jax_rope._config._source import Config, find, mapping, read, text, without_nulls
+from jax_rope._config._keys import Config, ReadLog, text
+from jax_rope._config._parents import ALIASES, DEFAULT_TEXT, FIXED_TEXT, FLAT, PARENT_INERT, TEXT_DEFAULTS, TOWERS
+from jax_rope._config._remote import LATENT_PARAMS, PARAMS, REMOTE
+from jax_rope._config._source import Json
 
 _NESTING_KEYS = ("text_config", "thinker_config", "vlm_config")
 _TOWER_KEYS = ("depth", "num_heads", "patch_size")
+_KNOWN = FAMILIES | REMOTE | DIFFUSERS
+_REFUSED = REFUSED | REFUSED_CLASSES
 
 
-def identify(config: Config, pairing_given: bool) -> tuple[Config, Family]:
-    """The (possibly nested) config that describes the rope, and its family."""
-    name, config, nested = _descend(read(config, "model_type", text, None), config, depth=0)
-    if name in FAMILIES:
-        family = FAMILIES[name]
-    elif pairing_given and name not in REFUSED:
-        family = UNLISTED if config.get("qk_rope_head_dim") is None else UNLISTED_LATENT
-    else:
-        raise ValueError(_why_unknown(name, config))
-    if family.switched_off and (reason := family.switched_off(config)):
-        raise ValueError(
-            f"this {name} model does not use RoPE: {reason}. To run the ops without a rotation, use Rope.identity()"
-        )
-    if nested:
-        config = _with_defaults(config, family.omitted_when_nested)
-    return config, family
+class Model(NamedTuple):
+    name: str | None
+    family: Family
+    listed: bool  # If not, `family` is a guess at everything but the pairing.
+    config: Config  # the part that describes the rope
+    parts: Mapping[str, Json]  # that part and those around it as they were written, by their paths
 
 
-def _with_defaults(config: Config, defaults: Config) -> Config:
-    # Other nulls stay, since a few have a meaning.
-    return {**config, **defaults, **without_nulls(config)}
+def identify(values: Json) -> Model:
+    config, parts = Config(values, ReadLog()), {"": values}
+    class_name, name = (config.read(key, text, None) for key in ("_class_name", "model_type"))
+    if class_name in _KNOWN or class_name in _REFUSED or name is None:
+        name = class_name
+    latent = "qk_rope_head_dim" in config
+    if name in (None, "transformer") and "dim" in config and "n_heads" in config:
+        return Model("params.json", LATENT_PARAMS if latent else PARAMS, True, config, parts)
+
+    name, config, nested = _descend(name, config, parts)
+    if name in _REFUSED:
+        raise ValueError(f"{name!r} has no Rope: {_REFUSED[name]}")
+    if name not in _KNOWN:
+        return Model(name, UNLISTED_LATENT if "qk_rope_head_dim" in config else UNLISTED, False, config, parts)
+    family = _KNOWN[name]
+    return Model(name, family, True, config.over(family.omitted_when_nested) if nested else config, parts)
 
 
-def _descend(name: str | None, config: Config, depth: int) -> tuple[str | None, Config, bool]:
-    name = ALIASES.get(name, name) if name else None
-    if name is None or name not in (*FAMILIES, *REFUSED):
-        parent = name or ""
-        child = read(config, _NESTING_KEYS, mapping, None)
-        if child is not None:
-            if depth == limits.MAX_NESTING:
-                raise ValueError(f"the config's text_config is nested more than {depth} deep; pass the innermost")
-            child = _with_defaults(child, TEXT_DEFAULTS.get(parent, {}))
-            own_name = read(child, "model_type", text, None)
-            return _descend(FIXED_TEXT.get(parent) or own_name or DEFAULT_TEXT.get(parent), child, depth + 1)
-        if parent in TOWERS and "vision_config" not in config and find(config, *_TOWER_KEYS)[1] is not None:
-            return TOWERS[parent], config, True
-        if parent in FLAT:
-            return FIXED_TEXT.get(parent) or DEFAULT_TEXT[parent], config, depth > 0
-    return name, config, depth > 0
+def _descend(name: str | None, config: Config, parts: dict[str, Json]) -> tuple[str | None, Config, bool]:
+    """The innermost config, its model type and whether it was nested. Adds those on the way to `parts`."""
+    path = ""
+    while True:
+        name = ALIASES.get(name, name) if name else None
+        if name in _KNOWN or name in _REFUSED:
+            return name, config, bool(path)
+        parent, key = name or "", next((key for key in _NESTING_KEYS if key in config), None)
+        if key is None:
+            break
+        if len(parts) > limits.MAX_NESTING:
+            raise ValueError(f"the config's {key} is nested more than {limits.MAX_NESTING} deep; pass the innermost")
+        parts[path] = config.sibling(parts[path]).without(PARENT_INERT.get(parent, ())).values
+        child, path = config.block(key), f"{path}{key}."
+        parts[path], config = child.values, child.over(TEXT_DEFAULTS.get(parent, {}))
+        own_name = config.read("model_type", text, None)
+        name = FIXED_TEXT.get(parent) or own_name or DEFAULT_TEXT.get(parent)
+    if parent in TOWERS and "vision_config" not in config.values and _TOWER_KEYS in config:
+        return TOWERS[parent], config, True
+    if parent in FLAT:
+        name = FIXED_TEXT.get(parent) or DEFAULT_TEXT[parent]
+    return name, config, bool(path)
 
 
-def _why_unknown(name: str | None, config: Config) -> str:
-    if name in REFUSED:
-        return f"model_type {name!r} has no Rope: {REFUSED[name]}"
+def why_unknown(model: Model, unread: str) -> str:
+    """`unread` lists the keys that a stated pairing would leave unread."""
+    name, config = model.name, model.config
     if name in FIXED_TEXT or name in DEFAULT_TEXT:
         return f"this {name} config has no 'text_config'; pass the model's whole config.json"
     parts = [
-        key for key, part in config.items() if isinstance(part, Mapping) and str(part.get("model_type")) in FAMILIES
+        f"config[{shown(key)}]"
+        for key, part in config.values.items()
+        if isinstance(part, Mapping) and isinstance(kind := part.get("model_type"), str) and kind in _KNOWN
     ]
     if parts:
-        return f"model_type {name!r} has several parts; pass the one you mean: " + ", ".join(
-            f"config[{key!r}]" for key in parts
-        )
+        return f"model_type {name!r} has several parts; pass the one you mean: {', '.join(parts[:8])}"
     way_out = 'look up how its attention pairs channels, and pass pairing="half" or pairing="interleaved"'
+    if unread:
+        way_out += f". That alone would leave unread {unread}: look up what they mean too, and state it"
     if name is None:
         return f"the config has no 'model_type', which decides the pairing. Add it, or {way_out}"
-    close = difflib.get_close_matches(name.lower(), [*FAMILIES, *FIXED_TEXT], n=1, cutoff=0.85)
+    close = difflib.get_close_matches(name.lower(), [*FAMILIES, *REMOTE, *FIXED_TEXT], n=1, cutoff=0.85)
     hint = f" (the nearest known one is {close[0]!r})" if close else ""
-    return f"model_type {name!r} is not known{hint}. If the model uses RoPE, {way_out}"
+    key = "model_type" if "model_type" in config else "_class_name"
+    return f"{key} {name!r} is not known{hint}. If the model uses RoPE, {way_out}"

@@ -67,3 +67,6 @@ TOWERS = {name: f"{name}_vision" for name in FIXED_TEXT if f"{name}_vision" in F
 
 # Other names that transformers accepts.
 ALIASES = {"EvollaModel": "evolla", "exaone4_5_text": "exaone4", "kimi_k2": "deepseek_v3"}
+
+# Keys beside the text_config that describe another part of the model.
+PARENT_INERT = {"molmo3": ("rope_parameters",), "musicflamingo": ("rope_parameters",)}

@@ -1,29 +1,29 @@
-"""Loading a config from wherever it is, and reading its keys."""
+"""Loading a config from wherever it is."""
 
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from jax_rope._base import limits
-from jax_rope._base.checks import shown, static_integer
 
-Config = Mapping[str, Any]
+Json = Mapping[str, object]
 
 
 class ConfigObject(Protocol):
     """A transformers config."""
 
-    def to_dict(self) -> dict[str, Any]: ...
+    def to_dict(self) -> Json: ...
 
 
-ConfigSource = Config | str | os.PathLike[str] | ConfigObject
+ConfigSource = Json | str | os.PathLike[str] | ConfigObject
 
-REQUIRED: Any = object()
+# A model's folder holds one of these: transformers', Meta's or Mistral's, or a diffusers pipeline's.
+_FILE_NAMES = ("config.json", "params.json", "transformer/config.json")
 
 
-def load(source: ConfigSource) -> Config:
+def load(source: ConfigSource) -> Json:
     """A mapping, a file, a folder or a transformers config object, as a mapping."""
     if isinstance(source, str | os.PathLike):
         return _read_file(Path(source).expanduser())
@@ -37,9 +37,9 @@ def load(source: ConfigSource) -> Config:
     )
 
 
-def _read_file(path: Path) -> Config:
+def _read_file(path: Path) -> Json:
     if path.is_dir():
-        path /= "config.json"
+        path = next((path / name for name in _FILE_NAMES if (path / name).is_file()), path / _FILE_NAMES[0])
     if not path.exists():
         raise FileNotFoundError(
             f"{path} does not exist. Pass a model's config.json or its folder; for a model on the Hub, fetch "
@@ -56,55 +56,3 @@ def _read_file(path: Path) -> Config:
     if not isinstance(config, dict):
         raise ValueError(f"{path} must hold one JSON object, got a {type(config).__name__}")
     return config
-
-
-def find(config: Config, *keys: str) -> tuple[str, Any]:
-    """The first of these dotted keys that is set and not null, with its value; else the first and None."""
-    for key in keys:
-        value: Any = config
-        for part in key.split("."):
-            value = value.get(part) if isinstance(value, Mapping) else None
-        if value is not None:
-            return key, value
-    return keys[0], None
-
-
-def read(
-    config: Config,
-    keys: str | tuple[str, ...],
-    convert: Callable[..., Any],
-    default: Any = REQUIRED,
-    **bounds: Any,
-) -> Any:
-    """The checked value of a key that may have several spellings. Null counts as absent."""
-    key, value = find(config, *([keys] if isinstance(keys, str) else keys))
-    if value is None:
-        if default is REQUIRED:
-            raise ValueError(f"the config has no {key!r}; add it, or build the Rope by hand")
-        return default
-    try:
-        return convert(value, f"the config's {key}", **bounds)
-    except TypeError as error:  # The argument has the right type; its content is what is wrong.
-        raise ValueError(str(error)) from None
-
-
-def mapping(value: Any, name: str) -> Config:
-    if not isinstance(value, Mapping) and not hasattr(value, "to_dict"):
-        raise ValueError(f"{name} must be a JSON object, got {shown(value)}")
-    return load(value)
-
-
-def text(value: Any, name: str) -> str:
-    if not isinstance(value, str):
-        raise ValueError(f"{name} must be a string, got {shown(value)}")
-    if len(value) > limits.MAX_NAME:
-        raise ValueError(f"{name} must have at most {limits.MAX_NAME} characters, got {shown(value)}")
-    return value
-
-
-def layer_count(value: object, name: str) -> int:
-    return static_integer(value, name, maximum=limits.MAX_LAYERS)
-
-
-def without_nulls(config: Config) -> dict[str, Any]:
-    return {key: value for key, value in config.items() if value is not None}

@@ -191,10 +191,10 @@ class Rope(Record):
     def from_config(
         cls, config: ConfigSource, *, layer_type: str | None = None, layer: int | None = None, **overrides: Any
     ) -> "Rope":
-        """The rope of a Hugging Face model, as transformers would build it.
+        """The rope of a model, from its transformers or diffusers config, or Meta's or Mistral's `params.json`.
 
         Args:
-            config: A mapping, a path to `config.json` or its folder, or a transformers config object. A
+            config: A mapping, a path to the file or its folder, or a transformers config object. A
                 multimodal model gives its text rope; pass its `vision_config` for the vision tower.
             layer_type: Which layers, such as `"sliding_attention"`. Required where their ropes differ.
             layer: Which layer, by its index. Some models (Llama 4, SmolLM3, Cohere 2) have one rope and
@@ -205,12 +205,18 @@ class Rope(Record):
         Raises:
             ValueError: The file is broken, a key is missing, or the family or schedule is not known.
 
+        Warns:
+            UserWarning: A key that may bear on the rotation was not read. It names the override that settles it.
+
         Example:
             ```python
             Rope.from_config({"model_type": "qwen3", "rope_theta": 1e6})  # Rope(128, theta=1000000.0)
             ```
         """
-        return Stack(config, overrides, cls).select(layer_type, layer)
+        stack = Stack(config, overrides, cls)
+        rope = stack.select(layer_type, layer)
+        stack.warn_of_unread_keys()
+        return rope
 
     @property
     def attention_factor(self) -> float:

@@ -1,0 +1,130 @@
+"""`qkv_options`: its arguments, its choice of layers and its refusals. test_steps.py covers each family."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import assert_close
+
+from jax_rope import RMSNorm, Rope, qkv_options
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+SIZES = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "num_hidden_layers": 8}
+W = np.ones(16, np.float32)
+NORMS = {"q_norm_weight": W, "k_norm_weight": W}
+
+
+def config(name, **keys):
+    return {"model_type": name, **SIZES, **keys}
+
+
+def test_a_model_without_norms():
+    assert qkv_options(config("llama"), positions="ignored", theta=5e5) == {
+        "rope": Rope(16, 5e5),
+        "num_heads": 4,
+        "num_kv_heads": 2,
+        "head_dim": 16,
+        "q_norm": None,
+        "k_norm": None,
+        "v_norm": None,
+        "gate": False,
+    }
+
+
+def test_a_nested_config_may_omit_its_default_heads():
+    options = qkv_options(
+        {"model_type": "gemma3", "text_config": {"hidden_size": 2560}}, layer=0, **dict.fromkeys(NORMS, np.ones(256))
+    )
+    assert (options["num_heads"], options["num_kv_heads"], options["head_dim"]) == (8, 4, 256)
+
+
+def test_no_layer_is_needed_where_those_with_attention_agree():
+    assert qkv_options(config("qwen3_next"), **NORMS)["gate"] is True
+    assert qkv_options(config("gemma3_text"), layer_type="full_attention", **NORMS)["rope"] == Rope(16, 1e6)
+
+
+def test_weights_may_be_traced_and_get_gradients():
+    def total(weight):
+        norm = qkv_options(config("qwen3"), q_norm_weight=weight, k_norm_weight=W)["q_norm"]
+        assert isinstance(norm, RMSNorm)
+        return (norm.weight**2).sum()
+
+    assert_close(jax.jit(jax.grad(total))(W), 2 * W)
+
+
+@pytest.mark.parametrize("shape", [(6,), (1, 6), (2, 3)])
+def test_the_multiplier_follows_traced_positions(shape):
+    positions = np.int32([-1, 0, 8190, 8191, 16383, 10**6]).reshape(shape)
+    found = jax.jit(lambda at: qkv_options(config("llama4_text"), layer=3, positions=at)["q_multiplier"])(positions)
+    assert_close(found.reshape(-1), 1 + 0.1 * np.log([1, 1, 1, 2, 3, 123]), jnp.float32)
+
+
+@pytest.mark.parametrize(
+    ("source", "arguments", "message"),
+    [
+        (config("qwen3"), {}, r"has a q_norm_weight, of shape \[16\]"),
+        (config("qwen3"), {"q_norm_weight": W}, "has a k_norm_weight"),
+        (config("llama"), NORMS, "has no q_norm_weight"),
+        (config("nanochat"), NORMS, "has no q_norm_weight"),
+        (config("qwen3"), NORMS | {"k_norm_bias": W}, "has no k_norm_bias"),
+        (config("gemma4_text"), NORMS | {"layer": 0, "v_norm_weight": W}, "has no v_norm_weight"),
+        (config("persimmon"), NORMS, "has a q_norm_bias"),
+        (config("olmo2"), NORMS, r"q_norm_weight must have shape \[4, 16\] or \[64\].*got \[16\]"),
+        (config("qwen3"), NORMS | {"k_norm_weight": np.ones(32)}, r"k_norm_weight must have shape \[16\]"),
+        (config("llama4_text"), {"layer": 3}, "Pass positions="),
+        (config("ministral3"), {"positions": np.zeros((3, 1, 4), np.int32)}, r"\[B or 1, S\]"),
+        (config("llama4_text"), {}, "depends on the type of layer; pass layer="),
+        (config("smollm3"), {}, "pass layer="),
+        (config("qwen3_next"), {"layer": 0}, "linear_attention layer has no attention"),
+        (config("lfm2", full_attn_idxs=[2]), {"layer": 1}, "conv layer has no attention"),
+        (config("llama"), {"layer": 8}, "8 layers"),
+        (config("llama", num_key_value_heads=3), {}, "4 heads.*3 key/value"),
+        (config("olmo", clip_qkv=8.0), {}, "clip_qkv clips.*apply_rope"),
+        (config("olmoe", clip_qkv=8.0), {}, "clip_qkv clips"),
+        (config("dbrx", attn_config={"clip_qkv": 8}), {}, "clip_qkv clips"),
+        (config("falcon_h1", key_multiplier=0.3), {}, "constant multiplier, key_multiplier=0.3"),
+        (config("mimo_v2_flash"), {"layer": 0}, "attention_value_scale=0.707"),
+        (config("ergo", global_attention_scale=2.0), {"layer": 3}, "global_attention_scale"),
+        (config("muse_glimmer_text"), {"layer": 0}, "constant multiplier"),
+        (config("gemma3n_text", num_kv_shared_layers=2), {"layer": 6}, "from 6 on borrow k and v"),
+        (config("mllama_text_model"), {"layer": 3}, "cross_attention_layers"),
+        (config("zamba2", use_shared_attention_adapter=True), {"layer": 6}, "adapter"),
+        (config("deepseek_v3"), {}, "latent attention.*apply_rope_and_cache_latent"),
+        (config("unheard_of"), {}, "'unheard_of' has not been checked.*Rope.from_config"),
+        (config("unheard_of"), {"pairing": "half"}, "has not been checked"),
+    ],
+)
+def test_refusals_name_the_cause_and_the_way_out(source, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        qkv_options(source, **arguments)
+
+
+def test_arguments_of_the_wrong_kind():
+    with pytest.raises(TypeError, match="'q_weight' is not one of"):
+        qkv_options(config("qwen3"), q_weight=W)
+    with pytest.raises(TypeError, match="q_norm_weight must be float32"):
+        qkv_options(config("qwen3"), q_norm_weight=np.ones(16, np.int8), k_norm_weight=W)
+
+
+@pytest.mark.parametrize(
+    "keys", [{"use_qk_norm": True}, {"attn_output_gate": True}, {"clip_qkv": 8}, {"rope_ratio": 5}]
+)
+def test_a_key_that_asks_for_another_step_is_named(keys):
+    with pytest.warns(UserWarning, match=f"{next(iter(keys))}=") as caught:
+        qkv_options(config("llama", **keys))
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_keys_that_repeat_the_step_are_not(recwarn):
+    qkv_options(config("qwen3_5_text", attn_output_gate=True, use_qk_norm=True, clip_qkv=None), **NORMS)
+    assert not recwarn
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_a_ref_is_refused_with_what_to_pass(traced):
+    def options(ref):
+        qkv_options(config("qwen3"), q_norm_weight=ref, k_norm_weight=W)
+
+    with pytest.raises(TypeError, match=r"q_norm_weight is a jax.Ref.*ref\[\.\.\.\]"):
+        (jax.jit(options) if traced else options)(jax.new_ref(jnp.ones(16)))

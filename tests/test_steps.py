@@ -1,0 +1,188 @@
+"""`qkv_options` for every family, against what transformers' layers handed to attention (tools/record_steps.py)."""
+
+import dataclasses
+import inspect
+from pathlib import Path
+
+import jax
+import numpy as np
+import oracle
+import pytest
+from recorded import by_family, digest
+
+from jax_rope import LayerNorm, Rope, qkv_options
+from jax_rope._api.describe import describe
+from jax_rope._config import Stack, read_steps
+from jax_rope._config._families import FAMILIES
+from jax_rope._config._steps import STEPS, UNSTATED
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+RECORDS = by_family("steps.jsonl")
+CASES = {name: {case["variant"]: case for case in cases if "steps" in case} for name, cases in RECORDS.items()}
+
+# These repeat tools/record_steps.py.
+TOKEN_SIZES = np.array([1.0, 3e-3, 2e-5, 1e-6])
+POSITIONS = np.arange(4, dtype=np.int32)[None]
+
+
+def projections(seen):
+    """q, k and v, each `[1, S, heads * D]`. A layer with no v of its own takes k's projection."""
+    flat = {
+        name: np.random.default_rng(ord(name)).normal(0.5, 1, (1, 4, size)) * TOKEN_SIZES[:, None]
+        for name, size in seen["widths"].items()
+    }
+    return flat["q"], flat["k"], flat.get("v", flat["k"])
+
+
+def parameters(seen):
+    return {
+        name: np.random.default_rng(list(name.encode())).normal(0.5, 0.5, shape).astype(np.float32)
+        for name, shape in seen["norms"].items()
+    }
+
+
+def normed(x, norm):
+    axes = (-1,) if norm.over == "head" else (-2, -1)
+    centred = isinstance(norm, LayerNorm)
+    x = x - x.mean(axes, keepdims=True) if centred else x
+    x = x / np.sqrt((x**2).mean(axes, keepdims=True) + norm.eps)
+    if norm.weight is not None:
+        x = x * (norm.weight_offset + oracle.f64(norm.weight).reshape(-1, x.shape[-1]))
+    return x + oracle.f64(norm.bias).reshape(-1, x.shape[-1]) if centred and norm.bias is not None else x
+
+
+def positions_for(rope):
+    return np.stack([POSITIONS] * (max(rope.axes) + 1)) if rope.axes else POSITIONS
+
+
+def by_numpy(qkv, options):
+    rope, results = options["rope"], []
+    fields = {name: getattr(rope, name) for name in ("dim", "pairing", "span", "axes")}
+    for name, flat in zip("qkv", qkv, strict=True):
+        x = flat.reshape(1, 4, options["num_heads" if name == "q" else "num_kv_heads"], -1)
+        norm = options[f"{name}_norm"]
+        if name == "q" and options["gate"]:
+            x = np.split(x, 2, axis=-1)[0]
+        if norm and not norm.after_rope:
+            x = normed(x, norm)
+        if name != "v" and rope.dim:
+            x = oracle.rotate(x, positions_for(rope), inv_freq=rope.inv_freq(4), scale=rope.attention_factor, **fields)
+        results.append(normed(x, norm) if norm and norm.after_rope else x)
+    results[0] = results[0] * oracle.f64(options.get("q_multiplier", 1))[..., None, None]
+    return results
+
+
+def assert_as_recorded(family, seen, options, step=by_numpy):
+    assert [options[name] for name in ("num_heads", "num_kv_heads", "head_dim")] == seen["heads"]
+    q, k, v = map(oracle.f64, step(projections(seen), options)[:3])
+    if family == "diffllama":  # Its attention takes the halves of v's heads in turn.
+        v = np.tile(np.split(v, 2, axis=2)[0], (1, 1, 2, 1))
+    for name, x in zip("qkv", (q, k, v), strict=True):
+        rows = x.reshape(4, -1) / np.array(seen[name]["sizes"])[:, None]
+        np.testing.assert_allclose(np.abs(rows).max(axis=1), 1, rtol=2e-5, err_msg=name)
+        np.testing.assert_allclose(digest(rows).ravel(), seen[name]["digest"], atol=1e-5, err_msg=name)
+
+
+def layers_of(case):
+    for number, index in case["layers"].items():
+        yield int(number), case["steps"][index]
+
+
+def options_for(case, number, seen):
+    return qkv_options(case["config"], layer=number, positions=POSITIONS, **parameters(seen))
+
+
+def test_every_family_is_recorded_or_has_a_reason_not_to_be():
+    assert set(CASES) == set(STEPS)
+    others = {name for name, family in FAMILIES.items() if not family.latent and "axial" not in family.rope_types}
+    assert others - {*STEPS, *UNSTATED} == {"moonshine", "moonshine_streaming"}
+
+
+@pytest.mark.parametrize("family", sorted(CASES))
+def test_each_layer_hands_attention_what_it_does_in_transformers(family):
+    for variant, case in CASES[family].items():
+        checked = []
+        for number, seen in layers_of(case):
+            if "k" not in seen["widths"] or (family, number) == ("kolibri1_1", 4):
+                with pytest.raises(ValueError, match="borrow"):
+                    options_for(case, number, seen)
+                continue
+            options = options_for(case, number, seen)
+            key = seen, jax.tree.structure(options), options["rope"], options["num_heads"], options["num_kv_heads"]
+            if key not in checked:
+                try:
+                    assert_as_recorded(family, seen, options)
+                except (AssertionError, ValueError) as error:
+                    error.add_note(f"{variant}, layer {number}: {case['config']}")
+                    raise
+                checked.append(key)
+
+
+@pytest.mark.parametrize("family", sorted(name for name in CASES if len(RECORDS[name]) > len(CASES[name])))
+def test_a_config_without_num_key_value_heads_has_the_default_of_transformers(family):
+    (default,) = (case["kv_heads"] for case in RECORDS[family] if "kv_heads" in case)
+    case = CASES[family]["default"]
+    config = {
+        key: value
+        for key, value in case["config"].items()
+        if key not in ("num_key_value_heads", "num_attention_groups")
+    }
+    config |= {"num_attention_heads": 160, "hidden_size": case["config"]["hidden_size"] * 40}
+    ((_, step),) = read_steps(Stack(config, {}, Rope), None, next(layers_of(case))[0]).values()
+    assert step.num_kv_heads == (default or 160)
+
+
+@pytest.mark.parametrize(
+    ("family", "variant", "wrong"),
+    [
+        ("gemma3_text", "default", {"weight_offset": 0.0}),
+        ("hunyuan_v1_dense", "default", {"after_rope": False}),
+        ("nanochat", "yarn", {"after_rope": False}),
+        ("olmo2", "default", {"over": "head"}),
+        ("qwen3", "default", {"eps": 1e-5}),
+        ("ergo", "default", {"eps": 1e-11}),
+        ("chameleon", "default_eps", {"eps": 3e-4}),
+        ("persimmon", "default", {"bias": None}),
+    ],
+)
+def test_the_records_tell_a_wrong_norm_from_the_right_one(family, variant, wrong):
+    case = CASES[family][variant]
+    number, seen = next(layers_of(case))
+    options = options_for(case, number, seen)
+    with pytest.raises(AssertionError):
+        assert_as_recorded(family, seen, options | {"k_norm": dataclasses.replace(options["k_norm"], **wrong)})
+
+
+@pytest.mark.parametrize(
+    ("family", "variant", "number", "function"),
+    [
+        ("llama", "default", 0, "options"),
+        ("qwen3_5_text", "default", 3, "full_attention_options"),
+        ("olmo2", "default_eps", 0, "options"),
+        ("chameleon", "default", 0, "options"),
+        ("stablelm", "normed", 0, "options"),
+        ("gemma4_text", "global_heads", 5, "full_attention_options"),
+        ("llama4_text", "tuned", 0, "chunked_attention_options"),
+        ("llama4_text", "tuned", 3, "full_attention_options"),
+        ("ministral3", "scaled", 0, "options"),
+        ("beam", "default", 5, "full_attention_options"),
+        ("smollm3", "default", 3, "options_3"),
+    ],
+)
+def test_the_printed_step_is_that_of_transformers(family, variant, number, function):
+    case, namespace = CASES[family][variant], {}
+    seen = dict(layers_of(case))[number]
+    exec(describe(case["config"]), namespace)
+    arguments = parameters(seen)
+    if "positions" in inspect.signature(namespace[function]).parameters:
+        arguments["positions"] = POSITIONS
+    absent = {"q_norm": None, "k_norm": None, "v_norm": None, "gate": False}
+    assert_as_recorded(family, seen, absent | namespace[function](**arguments))
+
+
+def test_the_docs_count_the_families_and_name_those_refused():
+    page = (Path(__file__).parents[1] / "docs" / "models.md").read_text()
+    section = page.partition("## The whole step")[2].partition("\n## ")[0]
+    assert f"{len(STEPS)} " in section
+    assert not [name for name in UNSTATED if f"`{name}`" not in section]

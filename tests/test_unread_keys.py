@@ -1,0 +1,198 @@
+"""A key that bears on the rotation is followed, refused or named in a warning, and released files raise none."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+from jax_rope import Rope
+from jax_rope.scaling import Linear, LongRope, YaRN
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+SIZES = {"hidden_size": 256, "num_attention_heads": 4, "max_position_embeddings": 256}
+LLAMA = {"model_type": "llama", **SIZES}
+NEW = {"model_type": "unheard_of", **SIZES}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+LONG = {"type": "longrope", "short_factor": [1] * 32, "long_factor": [2] * 32, "original_max_position_embeddings": 64}
+FULL, SLIDING = "full_attention", "sliding_attention"
+SETTLED = {"pairing": "half", "theta": 5.0, "dim": 64, "scaling": None, "axes": (0,) * 32}
+
+
+@pytest.mark.parametrize(
+    ("config", "key", "override"),
+    [
+        (LLAMA | {"rope_interleaved": True}, "rope_interleaved", "pairing"),
+        (LLAMA | {"is_neox_style_rope": False}, "is_neox_style_rope", "pairing"),
+        (LLAMA | {"model_type": "cohere", "rope_traditional": False}, "rope_traditional", "pairing"),
+        (LLAMA | {"partial_rotary_factor": 0.5}, "partial_rotary_factor", "dim"),
+        (LLAMA | {"rotary_dim": 16}, "rotary_dim", "dim"),
+        (LLAMA | {"ropeTheta": 5e5}, "ropeTheta", "theta"),
+        (LLAMA | {"attn_config": {"rope_theta": 5e5}}, "attn_config.rope_theta", "theta"),
+        (LLAMA | {"rope_theta": 7, "rope_parameters": {"rope_theta": 5e5}}, "rope_theta", "theta"),
+        (LLAMA | {"model_type": "gpt_neox", "rotary_emb_base": 7, "rope_theta": 9}, "rope_theta", "theta"),
+        (LLAMA | {"rope_scaling": YARN | {"a_new_knob": 3}}, "rope_scaling.a_new_knob", "scaling"),
+        (
+            LLAMA | {"rope_scaling": YARN | {"extrapolation_factor": 0.5}},
+            "rope_scaling.extrapolation_factor",
+            "scaling",
+        ),
+        (
+            LLAMA | {"rope_scaling": YARN | {"attention_factor": 2, "attn_factor": 3}},
+            "rope_scaling.attn_factor",
+            "scaling",
+        ),
+        (LLAMA | {"rope_scaling": YARN | {"type": "linear"}}, "rope_scaling.type", "scaling"),
+        (
+            LLAMA | {"rope_scaling": YARN | {"rope_type": "dynamic"}},
+            "rope_scaling.original_max_position_embeddings",
+            "scaling",
+        ),
+        (LLAMA | {"rope_scaling": {"rope_type": "default", "factor": 4}}, "rope_scaling.factor", "scaling"),
+        (LLAMA | {"rope_scaling": {"type": "dynamic", "factor": 2, "alpha": 9}}, "rope_scaling.alpha", "scaling"),
+        (LLAMA | {"rope_parameters": YARN, "rope_scaling": YARN | {"factor": 2}}, "rope_parameters.factor", "scaling"),
+        (LLAMA | {"yarn": {"factor": 4}}, "yarn.factor", "scaling"),
+        (LLAMA | {"use_dynamic_ntk": True}, "use_dynamic_ntk", "scaling"),
+        (LLAMA | {"mrope_section": [8, 12, 12]}, "mrope_section", "axes"),
+        ({"model_type": "llava", "text_config": LLAMA, "rope_theta": 5e5}, "rope_theta", "theta"),
+        ({"model_type": "llava", "text_config": LLAMA, "rope_scaling": YARN}, "rope_scaling.rope_type", "scaling"),
+        ({"model_type": "llava", "text_config": LLAMA | {"rope_pct": 0.5}}, "text_config.rope_pct", "dim"),
+    ],
+)
+def test_an_unread_key_is_named_with_the_override_that_settles_it(config, key, override):
+    with pytest.warns(UserWarning, match=rf" {re.escape(key)}=.*?\(settled by {override}=\)") as caught:
+        Rope.from_config(config)
+    assert [warning.filename for warning in caught] == [__file__]
+    for other in SETTLED.keys() - {override}:
+        with pytest.warns(UserWarning, match=re.escape(key)):
+            Rope.from_config(config, **{other: SETTLED[other]} if other != "axes" else {})
+    Rope.from_config(config, **{override: SETTLED[override]})
+
+
+@pytest.mark.parametrize(
+    "keys", [{"use_rope": False}, {"alibi": True}, {"position_embedding_type": "absolute"}, {"no_rope_layers": [1, 0]}]
+)
+def test_a_key_that_no_override_settles_is_named_after_all_of_them(keys):
+    with pytest.warns(UserWarning, match=f"{next(iter(keys))}=.*remove"):
+        Rope.from_config(NEW | keys, **SETTLED)
+
+
+def test_a_key_of_one_layer_type_is_read_whichever_is_asked_for():
+    gemma = {"model_type": "gemma3_text", "rope_theta": 7, "rope_local_base_freq": 9, "rope_scaling": YARN}
+    assert Rope.from_config(gemma, layer=0) == Rope(256, 9)
+    with pytest.warns(UserWarning, match="rope_theta=7"):
+        Rope.from_config({"model_type": "gemma4_text", "rope_theta": 7}, layer=0)
+
+
+def test_the_error_for_an_unknown_family_lists_what_its_advice_would_leave_unread():
+    config = NEW | {"rope_theta": 7, "rope_scaling": YARN, "rope_ratio": 500, "use_scaled_rope": True}
+    with pytest.raises(ValueError, match=r"pairing=.*unread rope_ratio=500 .*, use_scaled_rope=True") as raised:
+        Rope.from_config(config)
+    assert "rope_theta" not in str(raised.value) and "rope_scaling" not in str(raised.value)
+    with pytest.warns(UserWarning, match=r"rope_ratio.*use_scaled_rope"):
+        Rope.from_config(config, pairing="half", dim=32)
+    with pytest.raises(ValueError, match=r'"interleaved"$'):
+        Rope.from_config(NEW | {"rope_theta": 7})
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({"rope_traditional": True}, Rope(64, pairing="interleaved")),
+        ({"rope_scaling": YARN | {"apply_yarn_scaling": False}}, Rope(64, scaling=YaRN(4, 64, attention_factor=1))),
+        (
+            {"rope_scaling": LONG | {"short_mscale": 1.25, "long_mscale": 1.25}},
+            Rope(64, scaling=LongRope([1] * 32, [2] * 32, 64, attention_factor=1.25)),
+        ),
+        (
+            {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}, "rope_scaling": YARN},
+            Rope(64, 1e6, scaling=YaRN(4, 64)),
+        ),
+        (
+            {
+                "model_type": "qwen2_vl_text",
+                "rope_parameters": {"rope_theta": 7, "partial_rotary_factor": 1.0, "mrope_section": [8, 12, 12]},
+                "rope_scaling": {"type": "linear", "factor": 2},
+            },
+            Rope.multimodal(64, (8, 12, 12), theta=7, scaling=Linear(2)),
+        ),
+    ],
+)
+def test_keys_whose_meaning_is_known_are_followed(keys, expected):
+    assert Rope.from_config(LLAMA | keys) == expected
+
+
+def test_attn_factor_multiplies_yarns_own_scale():
+    rope = Rope.from_config(LLAMA | {"rope_scaling": YARN | {"attn_factor": 0.5}})
+    assert rope.attention_factor == pytest.approx(0.5 * Rope(64, scaling=YaRN(4, 64)).attention_factor)
+
+
+def test_a_pasted_rope_scaling_keeps_each_layer_types_theta():
+    thetas = {FULL: {"rope_type": "default", "rope_theta": 7}, SLIDING: {"rope_type": "default", "rope_theta": 9}}
+    config = LLAMA | {"model_type": "olmo3", "rope_parameters": thetas, "rope_scaling": YARN}
+    assert [Rope.from_config(config, layer=number) for number in (2, 3)] == [
+        Rope(64, 9),
+        Rope(64, 7, scaling=YaRN(4, 64)),
+    ]
+
+
+@pytest.mark.parametrize("family", ["phi3", "llama"])
+def test_scales_that_a_rope_cannot_state_are_refused(family):
+    with pytest.raises(ValueError, match=r"long_mscale.*differ"):
+        Rope.from_config(LLAMA | {"model_type": family, "rope_scaling": LONG | {"short_mscale": 1, "long_mscale": 2}})
+
+
+_MROPE = {"mrope_section": [8, 12, 12]}
+_HUNYUAN = {"alpha": 1000.0, "beta_fast": 32, "beta_slow": 1, "factor": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+
+
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("llama", {"rope_interleaved": False, "rope_traditional": False, "partial_rotary_factor": 1.0}),
+        ("llama", {"rope_scaling": YARN | {"type": "yarn", "finetuned": True, "extrapolation_factor": 1.0}}),
+        ("llama", {"auto_map": {"AutoModel": "rope.Model"}, "quantization_config": {"rotary_emb": 8}, "properties": 1}),
+        ("qwen2", {"use_mrope": False}),
+        ("gptj", {"rotary": True, "rotary_dim": 64}),
+        ("gpt_neox", {"rotary_emb_base": 7, "rope_theta": 7, "rotary_pct": 0.25, "partial_rotary_factor": 0.25}),
+        ("stablelm", {"rope_pct": 0.25, "rotary_scaling_factor": 1.0}),
+        ("bamba", {"attn_rotary_emb": 32}),
+        ("cohere2", {"position_embedding_type": "rope_gptj", "rotary_pct": 1.0}),
+        ("modernbert", {"position_embedding_type": "absolute"}),
+        ("llama4_text", {"no_rope_layers": [], "no_rope_layer_interval": 4}),
+        ("minimax_m2", {"rotary_dim": 64, "partial_rotary_factor": 0.5}),
+        (
+            "phi3",
+            {"original_max_position_embeddings": 64, "rope_scaling": LONG | {"type": "su", "rope_type": "longrope"}},
+        ),
+        ("glm_moe_dsa", {"rope_interleave": True, "indexer_rope_interleave": True, "qk_nope_head_dim": 192}),
+        ("hunyuan_v1_dense", {"use_rotary_pos_emb": True, "rope_scaling": _HUNYUAN | {"type": "dynamic"}}),
+        ("ministral3", {"rope_parameters": YARN | {"type": "yarn", "llama_4_scaling_beta": 0.1}}),
+        ("step3p5", {"yarn_only_types": [FULL], "use_rope_layers": []}),
+        ("qwen3_omni_moe_text", {"rope_scaling": _MROPE | {"interleaved": True, "mrope_interleaved": True}}),
+        ("paddleocr_vl", {"head_dim": 64, "use_3d_rope": True, "rope_is_neox_style": True, "rope_scaling": _MROPE}),
+        (
+            "qwen2_5_vl",
+            {
+                "rope_theta": 1e6,
+                "rope_scaling": _MROPE | {"type": "mrope"},
+                "text_config": SIZES
+                | {"rope_theta": 1e6, "rope_scaling": _MROPE | {"type": "default", "rope_type": "default"}},
+                "vision_config": {"rope_theta": 100},
+            },
+        ),
+    ],
+)
+def test_the_spare_keys_of_released_files_raise_no_warning(family, keys, recwarn):
+    Rope.from_config(SIZES | {"model_type": family} | keys, layer=0)
+    assert not recwarn
+
+
+def test_the_command_prints_the_step_and_then_the_warning(tmp_path):
+    config = LLAMA | {"model_type": "qwen3", "num_key_value_heads": 2, "rope_ratio": 5}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    done = subprocess.run([sys.executable, "-m", "jax_rope", tmp_path], capture_output=True, text=True, check=True)
+    assert "num_kv_heads=2" in done.stdout and "q_norm=RMSNorm(q_norm_weight, eps=1e-06)" in done.stdout
+    assert "warning: the rope ignores" in done.stderr and "rope_ratio=5" in done.stderr
