@@ -11,7 +11,7 @@ from jax_rope._config._family import Layer
 from jax_rope._config._layers import Stack
 from jax_rope._config._read_steps import read_steps, warn_of_contradictions
 from jax_rope._config._source import ConfigSource
-from jax_rope._config._step import Norm, QueryScale, Step, Unstated
+from jax_rope._config._step import Norm, QueryScale, Step
 
 __all__ = [
     "ConfigSource",
@@ -20,7 +20,6 @@ __all__ = [
     "QueryScale",
     "Stack",
     "Step",
-    "Unstated",
     "read_steps",
     "warn_of_contradictions",
 ]

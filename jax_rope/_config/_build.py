@@ -4,6 +4,7 @@ from jax_rope._base import limits
 from jax_rope._base.checks import shown, static_bit, static_integer, static_positive, static_tuple
 from jax_rope._base.pairs import DEFAULT_THETA
 from jax_rope._config._family import Fields
+from jax_rope._config._keys import same
 from jax_rope._config._schedules import read_schedule, reader_name
 from jax_rope._config._settings import Settings
 from jax_rope._config._source import Json
@@ -49,7 +50,7 @@ def build(settings: Settings, overrides: Json) -> Fields:
 def _pairing(settings: Settings) -> str:
     config, family = settings.config, settings.family
     # MLX's key. It cannot ask for half pairing, since MLX does not read it in most interleaved families.
-    if config.peek("rope_traditional") and config.require("rope_traditional", static_bit):
+    if same(config.peek("rope_traditional"), True) and config.require("rope_traditional", static_bit):
         return "interleaved"
     if family.interleave_key and family.interleave_key in config:
         return "interleaved" if config.require(family.interleave_key, static_bit) else "half"

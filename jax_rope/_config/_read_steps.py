@@ -9,7 +9,7 @@ from jax_rope._config._keys import count
 from jax_rope._config._layers import TYPES_WITHOUT_ATTENTION, Rope, Stack
 from jax_rope._config._model import Model
 from jax_rope._config._settings import Settings
-from jax_rope._config._step import Norm, Step, Unstated
+from jax_rope._config._step import Norm, Step, unstated
 from jax_rope._config._steps import DEFAULT_KV_HEADS, STEPS, UNSTATED
 
 
@@ -44,13 +44,13 @@ def _row(model: Model) -> Step:
     if model.name in STEPS:
         return STEPS[model.name]
     if model.family.latent:
-        raise Unstated(
+        raise unstated(
             "this model has latent attention, whose q and k come from low-rank projections",
             "Use apply_rope_and_cache_latent, or project them yourself",
         )
     if model.name in UNSTATED:
-        raise Unstated(f"{model.name} {UNSTATED[model.name]}, which no option states")
-    raise Unstated(
+        raise unstated(f"{model.name} {UNSTATED[model.name]}, which no option states")
+    raise unstated(
         f"the attention step of {shown(model.name)} has not been checked", "Look up its norms in the model's code"
     )
 

@@ -51,12 +51,9 @@ class Step:
         return replace(self, rules=self.rules + rules)
 
 
-# What depends on the config or the layer. It raises `Unstated` where no option of the ops will do.
+# What depends on the config or the layer. It raises `unstated(...)` where no option of the ops will do.
 Rule = Callable[[Settings, Step], Step]
 
 
-class Unstated(ValueError):
-    """A step that the ops' options do not state."""
-
-    def __init__(self, what: str, instead: str = "Do that yourself") -> None:
-        super().__init__(f"{what}. {instead}, and call apply_rope with Rope.from_config(config, layer=...)")
+def unstated(what: str, instead: str = "Do that yourself") -> ValueError:
+    return ValueError(f"{what}. {instead}, and call apply_rope with Rope.from_config(config, layer=...)")

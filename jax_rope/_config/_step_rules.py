@@ -4,7 +4,7 @@ from jax_rope._base.checks import one_of, static_bit, static_integer, static_num
 from jax_rope._config._family import FULL, INDEXED, SLIDING
 from jax_rope._config._keys import count, layer_list, text
 from jax_rope._config._settings import Settings
-from jax_rope._config._step import QueryScale, Rule, Step, Unstated
+from jax_rope._config._step import QueryScale, Rule, Step, unstated
 
 
 def norm_if(key: str, default: bool) -> Rule:
@@ -83,7 +83,7 @@ def beam(settings: Settings, step: Step) -> Step:
 def unclipped(key: str) -> Rule:
     def rule(settings: Settings, step: Step) -> Step:
         if key in settings.config:
-            raise Unstated(f"the config's {key} clips q, k and v")
+            raise unstated(f"the config's {key} clips q, k and v")
         return step
 
     return rule
@@ -95,7 +95,7 @@ def unmultiplied(key: str, default: float = 1.0, kind: str | None = None) -> Rul
     def rule(settings: Settings, step: Step) -> Step:
         factor = 1 if settings.config.is_null(key) else settings.config.read(key, static_number, default)
         if factor != 1 and kind in (None, settings.layer.type):
-            raise Unstated(f"this layer has a constant multiplier, {key}={factor}", "Fold it into the weights")
+            raise unstated(f"this layer has a constant multiplier, {key}={factor}", "Fold it into the weights")
         return step
 
     return rule
@@ -108,7 +108,7 @@ def own_kv(default_shared: int, default_layers: int) -> Rule:
         listed = config.read("layer_types", layer_list, (), item=text)
         layers = len(listed) or config.read("num_hidden_layers", count, default_layers)
         if shared and (number is None or number >= layers - shared):
-            raise Unstated(
+            raise unstated(
                 f"layers from {max(layers - shared, 0)} on borrow k and v from another layer (num_kv_shared_layers)",
                 "Pass an earlier layer=; for these, project q alone",
             )
@@ -119,13 +119,13 @@ def own_kv(default_shared: int, default_layers: int) -> Rule:
 
 def not_indexed(settings: Settings, step: Step) -> Step:
     if settings.layer.type == INDEXED:
-        raise Unstated("indexed layers quantise k and v, or borrow them from another layer")
+        raise unstated("indexed layers quantise k and v, or borrow them from another layer")
     return step
 
 
 def self_attention(settings: Settings, step: Step) -> Step:
     if settings.parameters is None:
-        raise Unstated(
+        raise unstated(
             "the cross_attention_layers take k and v from the image",
             "Pass another layer=; for these, norm them yourself",
         )
@@ -134,5 +134,5 @@ def self_attention(settings: Settings, step: Step) -> Step:
 
 def no_adapters(settings: Settings, step: Step) -> Step:
     if settings.config.read("use_shared_attention_adapter", static_bit, False):
-        raise Unstated("use_shared_attention_adapter adds a low-rank term to each projection")
+        raise unstated("use_shared_attention_adapter adds a low-rank term to each projection")
     return step
