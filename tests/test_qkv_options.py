@@ -1,130 +1,113 @@
-"""`qkv_options`: its arguments, its choice of layers and its refusals. test_steps.py covers each family."""
+"""`apply_rope_qkv`'s gate, multiplier and shapes of `qkv`, and all its options combined."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+import oracle
 import pytest
-from helpers import assert_close
+from checks import Norm, check_qkv, named
+from helpers import DTYPES, assert_all_close, assert_same_bits, normal, run
+from sampling import qkv_case
 
-from jax_rope import RMSNorm, Rope, qkv_options
+from jax_rope import RMSNorm, Rope, apply_rope_qkv, pack_qkv, unpack_qkv
 
-pytestmark = pytest.mark.filterwarnings("error")
-
-SIZES = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "num_hidden_layers": 8}
-W = np.ones(16, np.float32)
-NORMS = {"q_norm_weight": W, "k_norm_weight": W}
-
-
-def config(name, **keys):
-    return {"model_type": name, **SIZES, **keys}
-
-
-def test_a_model_without_norms():
-    assert qkv_options(config("llama"), positions="ignored", theta=5e5) == {
-        "rope": Rope(16, 5e5),
-        "num_heads": 4,
-        "num_kv_heads": 2,
-        "head_dim": 16,
-        "q_norm": None,
-        "k_norm": None,
-        "v_norm": None,
-        "gate": False,
-    }
-
-
-def test_a_nested_config_may_omit_its_default_heads():
-    options = qkv_options(
-        {"model_type": "gemma3", "text_config": {"hidden_size": 2560}}, layer=0, **dict.fromkeys(NORMS, np.ones(256))
-    )
-    assert (options["num_heads"], options["num_kv_heads"], options["head_dim"]) == (8, 4, 256)
+CASES = {
+    "gate": dict(gate=True, norm=Norm(weight_offset=1.0), dim=4, span="front", scale=1.5),
+    "gate, flat, grouped": dict(gate=True, flat=True, packing="grouped"),
+    "gate, separate": dict(gate=True, packing=None, layout="bhsd", norm=Norm(shape="hd")),
+    "gate, separate and flat": dict(gate=True, packing=None, flat=True, layout="shd"),
+    "gate is no part of all heads": dict(gate=True, norm=Norm(over="all_heads", shape="(hd)"), q_multiplier=3.0),
+    "multiplier reaches past the span": dict(q_multiplier=0.3, dim=8, span="back"),
+    "multiplier comes after a late norm": dict(
+        q_multiplier=-2.0, norm=Norm(centered=True, bias="float32", after_rope=True)
+    ),
+    "multiplier without a rope": dict(q_multiplier="batched", identity=True),
+    "multiplier by token, B equal to S": dict(q_multiplier="batched", b=3, s=3, layout="sbhd", norm=Norm()),
+    "multiplier by token, one row": dict(q_multiplier="one row", inv_freq=normal((8,)), learned=True),
+    "multiplier by token, no batch": dict(q_multiplier="batched", layout="shd"),
+    "separate": dict(packing=None, norm=Norm()),
+    "separate, v of its own width": dict(packing=None, d=(24, 24, 16), dim=8, span="back"),
+    "separate and flat, v of its own width": dict(packing=None, flat=True, d=(16, 16, 6)),
+    "stacked": dict(stacked=True, heads=(4, 4), norm=Norm()),
+    "stacked, three heads": dict(stacked=True, heads=(3, 3), s=3),
+    "stacked, no batch": dict(stacked=True, heads=(2, 2), layout="shd"),
+    "no tokens": dict(s=0, gate=True, q_multiplier="batched", v_norm=Norm()),
+}
 
 
-def test_no_layer_is_needed_where_those_with_attention_agree():
-    assert qkv_options(config("qwen3_next"), **NORMS)["gate"] is True
-    assert qkv_options(config("gemma3_text"), layer_type="full_attention", **NORMS)["rope"] == Rope(16, 1e6)
+@pytest.mark.parametrize(**named(CASES))
+def test_options(implementation, case):
+    check_qkv(implementation, **case)
 
 
-def test_weights_may_be_traced_and_get_gradients():
-    def total(weight):
-        norm = qkv_options(config("qwen3"), q_norm_weight=weight, k_norm_weight=W)["q_norm"]
-        assert isinstance(norm, RMSNorm)
-        return (norm.weight**2).sum()
-
-    assert_close(jax.jit(jax.grad(total))(W), 2 * W)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_everything_at_once_in_each_dtype(implementation, dtype):
+    check_qkv(implementation, dtype=dtype, gate=True, q_multiplier=0.3, norm=Norm(dtype), v_norm=Norm(dtype))
 
 
-@pytest.mark.parametrize("shape", [(6,), (1, 6), (2, 3)])
-def test_the_multiplier_follows_traced_positions(shape):
-    positions = np.int32([-1, 0, 8190, 8191, 16383, 10**6]).reshape(shape)
-    found = jax.jit(lambda at: qkv_options(config("llama4_text"), layer=3, positions=at)["q_multiplier"])(positions)
-    assert_close(found.reshape(-1), 1 + 0.1 * np.log([1, 1, 1, 2, 3, 123]), jnp.float32)
+@pytest.mark.parametrize("seed", range(30))
+def test_random_combinations(implementation, seed):
+    check_qkv(implementation, **qkv_case(seed))
 
 
-@pytest.mark.parametrize(
-    ("source", "arguments", "message"),
-    [
-        (config("qwen3"), {}, r"has a q_norm_weight, of shape \[16\]"),
-        (config("qwen3"), {"q_norm_weight": W}, "has a k_norm_weight"),
-        (config("llama"), NORMS, "has no q_norm_weight"),
-        (config("nanochat"), NORMS, "has no q_norm_weight"),
-        (config("qwen3"), NORMS | {"k_norm_bias": W}, "has no k_norm_bias"),
-        (config("gemma4_text"), NORMS | {"layer": 0, "v_norm_weight": W}, "has no v_norm_weight"),
-        (config("persimmon"), NORMS, "has a q_norm_bias"),
-        (config("olmo2"), NORMS, r"q_norm_weight must have shape \[4, 16\] or \[64\].*got \[16\]"),
-        (config("qwen3"), NORMS | {"k_norm_weight": np.ones(32)}, r"k_norm_weight must have shape \[16\]"),
-        (config("llama4_text"), {"layer": 3}, "Pass positions="),
-        (config("ministral3"), {"positions": np.zeros((3, 1, 4), np.int32)}, r"\[B or 1, S\]"),
-        (config("llama4_text"), {}, "depends on the type of layer; pass layer="),
-        (config("smollm3"), {}, "pass layer="),
-        (config("qwen3_next"), {"layer": 0}, "linear_attention layer has no attention"),
-        (config("lfm2", full_attn_idxs=[2]), {"layer": 1}, "conv layer has no attention"),
-        (config("llama"), {"layer": 8}, "8 layers"),
-        (config("llama", num_key_value_heads=3), {}, "4 heads.*3 key/value"),
-        (config("olmo", clip_qkv=8.0), {}, "clip_qkv clips.*apply_rope"),
-        (config("olmoe", clip_qkv=8.0), {}, "clip_qkv clips"),
-        (config("dbrx", attn_config={"clip_qkv": 8}), {}, "clip_qkv clips"),
-        (config("falcon_h1", key_multiplier=0.3), {}, "constant multiplier, key_multiplier=0.3"),
-        (config("mimo_v2_flash"), {"layer": 0}, "attention_value_scale=0.707"),
-        (config("ergo", global_attention_scale=2.0), {"layer": 3}, "global_attention_scale"),
-        (config("muse_glimmer_text"), {"layer": 0}, "constant multiplier"),
-        (config("gemma3n_text", num_kv_shared_layers=2), {"layer": 6}, "from 6 on borrow k and v"),
-        (config("mllama_text_model"), {"layer": 3}, "cross_attention_layers"),
-        (config("zamba2", use_shared_attention_adapter=True), {"layer": 6}, "adapter"),
-        (config("deepseek_v3"), {}, "latent attention.*apply_rope_and_cache_latent"),
-        (config("unheard_of"), {}, "'unheard_of' has not been checked.*Rope.from_config"),
-        (config("unheard_of"), {"pairing": "half"}, "has not been checked"),
-    ],
-)
-def test_refusals_name_the_cause_and_the_way_out(source, arguments, message):
-    with pytest.raises(ValueError, match=message):
-        qkv_options(source, **arguments)
+Q, K, V = (normal((2, 5, heads, 8), seed=seed) for seed, heads in enumerate((4, 2, 2)))
 
 
-def test_arguments_of_the_wrong_kind():
-    with pytest.raises(TypeError, match="'q_weight' is not one of"):
-        qkv_options(config("qwen3"), q_weight=W)
-    with pytest.raises(TypeError, match="q_norm_weight must be float32"):
-        qkv_options(config("qwen3"), q_norm_weight=np.ones(16, np.int8), k_norm_weight=W)
+def flat(x):
+    return x.reshape(2, 5, -1)
 
 
-@pytest.mark.parametrize(
-    "keys", [{"use_qk_norm": True}, {"attn_output_gate": True}, {"clip_qkv": 8}, {"rope_ratio": 5}]
-)
-def test_a_key_that_asks_for_another_step_is_named(keys):
-    with pytest.warns(UserWarning, match=f"{next(iter(keys))}=") as caught:
-        qkv_options(config("llama", **keys))
-    assert [warning.filename for warning in caught] == [__file__]
+SPELLINGS = {
+    "a list": ([Q, K, V], {}),
+    "counts that agree": ((Q, K, V), dict(num_heads=4, num_kv_heads=2, head_dim=8)),
+    "flat, by head_dim": (tuple(map(flat, (Q, K, V))), dict(head_dim=8)),
+    "some flat": ((flat(Q), K, flat(V)), dict(head_dim=8)),
+    "packed, with head_dim": (flat(oracle.join_qkv(Q, K, V)), dict(num_heads=4, num_kv_heads=2, head_dim=8)),
+}
 
 
-def test_keys_that_repeat_the_step_are_not(recwarn):
-    qkv_options(config("qwen3_5_text", attn_output_gate=True, use_qk_norm=True, clip_qkv=None), **NORMS)
-    assert not recwarn
+@pytest.mark.parametrize(**named(SPELLINGS))
+def test_ways_to_say_the_same(case):
+    qkv, options = case
+    found = run("native", lambda qkv: apply_rope_qkv(qkv, **options), qkv)
+    assert_all_close(found, (oracle.rotate(Q), oracle.rotate(K), V))
 
 
-@pytest.mark.parametrize("traced", [False, True])
-def test_a_ref_is_refused_with_what_to_pass(traced):
-    def options(ref):
-        qkv_options(config("qwen3"), q_norm_weight=ref, k_norm_weight=W)
+def test_head_dim_is_not_doubled_by_a_gate():
+    q, k, v, gate = apply_rope_qkv((flat(Q), flat(K), flat(V)), head_dim=8, gate=True)
+    assert_all_close((q, k), (oracle.rotate(Q[:, :, 0::2]), oracle.rotate(K)))
+    assert_same_bits((v, gate), (V, Q[:, :, 1::2]))
 
-    with pytest.raises(TypeError, match=r"q_norm_weight is a jax.Ref.*ref\[\.\.\.\]"):
-        (jax.jit(options) if traced else options)(jax.new_ref(jnp.ones(16)))
+
+def test_a_traced_scalar_may_multiply_q(implementation):
+    def op(qkv, factor):
+        return apply_rope_qkv(qkv, q_multiplier=factor, implementation=implementation)
+
+    assert_all_close(run(implementation, op, (Q, K, V), 0.5), (oracle.rotate(Q) / 2, oracle.rotate(K), V))
+
+
+@pytest.mark.parametrize("used", range(4), ids=["q", "k", "v", "gate"])
+def test_the_gradient_through_one_result_is_zero_for_the_rest(implementation, used):
+    qkv, norm = normal((1, 3, 6, 16)), RMSNorm(over="all_heads")
+    heads = [[0, 2], [4], [5], [1, 3]][used]
+    cotangent = normal((1, 3, len(heads), 16), seed=1)
+
+    def loss(qkv):
+        options = dict(num_heads=2, num_kv_heads=1, gate=True, q_norm=norm, implementation=implementation)
+        return (apply_rope_qkv(qkv, **options)[used] * cotangent).sum()
+
+    turned = oracle.rotate(cotangent, transpose=True) if used < 2 else cotangent
+    expected = np.zeros(qkv.shape)
+    expected[:, :, heads] = oracle.rms_norm_vjp(qkv[:, :, heads], turned, over="all_heads")[0] if used == 0 else turned
+    assert_all_close(run(implementation, jax.grad(loss), qkv, kernels=int(used < 2)), expected)
+
+
+@pytest.mark.parametrize("packing", ["concat", "grouped"])
+def test_gated_weights_pack_and_unpack(packing):
+    weights = (normal((5, 4 * 16)), normal((5, 2 * 8)), normal((5, 2 * 8), seed=1))
+    options = dict(num_heads=4, num_kv_heads=2, packing=packing, gate=True)
+    packed = pack_qkv(*weights, **options)
+    assert_same_bits(unpack_qkv(packed, **options), weights)
+    by_head = [w.reshape(5, heads, -1) for w, heads in zip(weights, (4, 2, 2), strict=True)]
+    assert_same_bits(pack_qkv(*by_head, head_dim=8, **options), packed)
+    found = apply_rope_qkv(packed, None, Rope.identity(), layout="shd", **options)
+    assert_same_bits(found, (by_head[0][..., :8], *by_head[1:], by_head[0][..., 8:]))
