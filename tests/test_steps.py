@@ -8,9 +8,10 @@ import jax
 import numpy as np
 import oracle
 import pytest
+from helpers import run
 from recorded import by_family, digest
 
-from jax_rope import LayerNorm, Rope, qkv_options
+from jax_rope import LayerNorm, Rope, apply_rope_qkv, qkv_options
 from jax_rope._api.describe import describe
 from jax_rope._config import Stack, read_steps
 from jax_rope._config._families import FAMILIES
@@ -131,6 +132,32 @@ def test_a_config_without_num_key_value_heads_has_the_default_of_transformers(fa
     config |= {"num_attention_heads": 160, "hidden_size": case["config"]["hidden_size"] * 40}
     ((_, step),) = read_steps(Stack(config, {}, Rope), None, next(layers_of(case))[0]).values()
     assert step.num_kv_heads == (default or 160)
+
+
+@pytest.mark.parametrize(
+    ("family", "variant", "number"),
+    [
+        ("chameleon", "default", 0),
+        ("gemma4_text", "global_heads", 5),
+        ("hunyuan_v1_dense", "yarn", 0),
+        ("llama4_text", "tuned", 3),
+        ("mimo_v2_flash", "default", 1),
+        ("ministral3", "scaled", 0),
+        ("olmo2", "default_eps", 0),
+        ("qwen3_5_text", "default", 3),
+        ("stablelm", "normed", 0),
+    ],
+)
+def test_the_ops_take_the_options(family, variant, number, implementation):
+    def by_op(qkv, options):
+        def step(qkv):
+            return apply_rope_qkv(qkv, positions_for(options["rope"]), **options, implementation=implementation)
+
+        return run(implementation, step, tuple(x.astype(np.float32) for x in qkv))
+
+    case = CASES[family][variant]
+    seen = dict(layers_of(case))[number]
+    assert_as_recorded(family, seen, options_for(case, number, seen), by_op)
 
 
 @pytest.mark.parametrize(

@@ -119,11 +119,7 @@ def write_parents() -> None:
         kind = transformers.CONFIG_MAPPING[name]
         default = kind().text_config.to_dict()
         sizes = {key: default[key] for key in ("hidden_size", "num_attention_heads")}
-        text = (
-            {}
-            if family.omitted_when_nested and sizes == {key: family.omitted_when_nested[key] for key in sizes}
-            else sizes
-        )
+        text = {key: size for key, size in sizes.items() if size != family.omitted_when_nested.get(key)}
         if name.startswith("glm") and family.sections:
             text = {**text, "head_dim": 128, "partial_rotary_factor": 0.5}
         if name == "qwen3_omni_moe_thinker":  # Its default sizes give an odd head width.
