@@ -3,84 +3,125 @@
     python examples/generate.py "Why is the sky blue?"
     python examples/generate.py --model Qwen/Qwen3-0.6B --temperature 0.7 "Write a haiku."
 
-The rope comes from the model's config.json. In each layer, one call splits the QKV projection, normalises
-and rotates q and k, and writes the KV cache in place. It needs the `examples` extra.
+Each layer's rope, norms and head counts come from the model's config.json, by `qkv_options`. The prompt goes through
+`project_qkv`. After it, one call in each layer normalises and rotates a token's q and k, and writes k and v in place
+into a cache that is stacked over the layers. It needs the `examples` extra.
 """
 
 import argparse
 import functools
 import json
+import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
+import jinja2.sandbox
 import numpy as np
 from huggingface_hub import snapshot_download
-from safetensors.numpy import load_file
+from safetensors import SafetensorError, safe_open
 from tokenizers import Tokenizer
 
-from jax_rope import RMSNorm, Rope, apply_rope_and_cache, pack_qkv
+from jax_rope import RMSNorm, Rope, apply_rope_and_cache, pack_qkv, project_qkv, qkv_options
 
-Weights = dict[str, Any]
-Caches = list[tuple[jax.Array, jax.Array]]
+Cache = jax.Array  # [layers, 1, 2, length, K, D], with k at 0 and v at 1
+CACHE_LAYOUT = "lb2shd"
 
 
 class Model(NamedTuple):
     """Everything but the weights. It is hashable, so it can be a static argument."""
 
-    rope: Rope
-    heads: int
-    kv_heads: int
+    options: tuple[tuple[str, Rope | int | None], ...]  # the items of qkv_options that hold no arrays
     eps: float
     stop_tokens: tuple[int, ...]
 
 
+class Layer(NamedTuple):
+    qkv: jax.Array
+    norms: dict[str, RMSNorm | None]
+    o_proj: jax.Array
+    gate_proj: jax.Array
+    up_proj: jax.Array
+    down_proj: jax.Array
+    input_layernorm: jax.Array
+    post_attention_layernorm: jax.Array
+
+
+class Weights(NamedTuple):
+    embedding: jax.Array
+    layers: Layer  # each array stacked over the layers
+    norm: jax.Array
+    head: jax.Array
+
+
+def read_json(path: Path, optional: bool = False) -> dict:
+    if optional and not path.exists():
+        return {}
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path.name} is not valid JSON ({error}); download it again") from None
+
+
+def read_weights(folder: Path) -> dict[str, np.ndarray]:
+    stored = {}
+    for path in sorted(folder.glob("*.safetensors")):
+        try:
+            with safe_open(path, "numpy") as file:
+                for name in file.keys():  # noqa: SIM118  It is not a mapping.
+                    if (dtype := file.get_slice(name).get_dtype()) not in ("F32", "F16", "BF16"):
+                        kind = "float8" if dtype.startswith("F8") else dtype
+                        raise ValueError(f"{name} is stored as {kind}; use a checkpoint that is not quantised")
+                    stored[name] = file.get_tensor(name)
+        except SafetensorError as error:
+            raise ValueError(f"{path.name} is truncated or damaged ({error}); download it again") from None
+    if not stored or any(name.endswith(".bias") for name in stored):
+        raise ValueError(f"{folder} must hold .safetensors weights with no biases")
+    return stored
+
+
 def load(folder: Path, dtype: str = "float32") -> tuple[Model, Weights]:
-    config = json.loads((folder / "config.json").read_bytes())
+    config = read_json(folder / "config.json")
     if config.get("model_type") not in ("llama", "qwen3"):
         raise ValueError(f"this example runs llama and qwen3 checkpoints, not {config.get('model_type')}")
     if config.get("use_sliding_window") or config.get("hidden_act", "silu") != "silu":
         raise ValueError("this example has no sliding window, and no activation but SiLU")
-    heads = config["num_attention_heads"]
-    kv_heads = config.get("num_key_value_heads") or heads
-    stop = config.get("eos_token_id")
-    stop_tokens = tuple(stop) if isinstance(stop, list) else (stop,)
-    model = Model(Rope.from_config(config), heads, kv_heads, config.get("rms_norm_eps", 1e-6), stop_tokens)
+    stored = read_weights(folder)
 
-    stored = {name: array for file in folder.glob("*.safetensors") for name, array in load_file(file).items()}
-    if not stored or any(name.endswith((".bias", "_scale", "_scale_inv", ".qweight")) for name in stored):
-        raise ValueError(f"{folder} must hold .safetensors weights with no biases and no quantisation")
+    def get(name: str) -> jax.Array:
+        if f"{name}.weight" not in stored:
+            raise ValueError(f"the checkpoint has no {name}.weight; is one of its files missing?")
+        return jnp.asarray(stored.pop(f"{name}.weight").T, dtype)
 
-    def get(name: str) -> jax.Array | None:
-        array = stored.get(f"{name}.weight")
-        if array is None and not name.endswith(("q_norm", "k_norm", "lm_head")):
-            raise ValueError(f"the checkpoint has no {name}.weight")
-        return None if array is None else jnp.asarray(array.T, dtype)
+    layers = []
+    for index in range(config["num_hidden_layers"]):
+        prefix = f"model.layers.{index}"
+        norm_names = {f"{x}_norm_weight": f"{prefix}.self_attn.{x}_norm" for x in "qk"}
+        norm_weights = {key: get(name) for key, name in norm_names.items() if f"{name}.weight" in stored}
+        options = dict(qkv_options(config, layer=index, **norm_weights))
+        q, k, v, o = (get(f"{prefix}.self_attn.{x}_proj") for x in "qkvo")
+        layers.append(
+            Layer(
+                pack_qkv(q, k, v, num_heads=options["num_heads"], num_kv_heads=options["num_kv_heads"]),
+                {name: options.pop(name) for name in ("q_norm", "k_norm")},
+                o,
+                *(get(f"{prefix}.mlp.{x}_proj") for x in ("gate", "up", "down")),
+                *(get(f"{prefix}.{x}_layernorm") for x in ("input", "post_attention")),
+            )
+        )
 
-    def layer(prefix: str) -> Weights:
-        q, k, v = (get(f"{prefix}.self_attn.{name}_proj") for name in "qkv")
-        return {
-            "qkv": pack_qkv(q, k, v, num_heads=heads, num_kv_heads=kv_heads),
-            **{name: get(f"{prefix}.self_attn.{name}") for name in ("q_norm", "k_norm", "o_proj")},
-            **{name: get(f"{prefix}.mlp.{name}") for name in ("gate_proj", "up_proj", "down_proj")},
-            **{name: get(f"{prefix}.{name}") for name in ("input_layernorm", "post_attention_layernorm")},
-        }
+    embedding, has_head = get("model.embed_tokens"), "lm_head.weight" in stored
+    if not (has_head or config.get("tie_word_embeddings")):
+        raise ValueError("the checkpoint has no lm_head.weight, and its config does not set tie_word_embeddings")
+    stacked = jax.tree.map(lambda *arrays: jnp.stack(arrays), *layers)
+    weights = Weights(embedding.T, stacked, get("model.norm"), get("lm_head") if has_head else embedding)
 
-    embedding, head = get("model.embed_tokens"), get("lm_head")
-    return model, {
-        "embedding": embedding.T,
-        "layers": [layer(f"model.layers.{index}") for index in range(config["num_hidden_layers"])],
-        "norm": get("model.norm"),
-        "head": embedding if head is None else head,
-    }
-
-
-def empty_caches(model: Model, weights: Weights, length: int) -> Caches:
-    qkv = weights["layers"][0]["qkv"]
-    shape = (1, length, model.kv_heads, qkv.shape[-1] // (model.heads + 2 * model.kv_heads))
-    return [(jnp.zeros(shape, qkv.dtype), jnp.zeros(shape, qkv.dtype)) for _ in weights["layers"]]
+    ends = (file.get("eos_token_id") for file in (config, read_json(folder / "generation_config.json", optional=True)))
+    stop_tokens = tuple(token for end in ends for token in (end if isinstance(end, list) else [end]))
+    # In these two families every layer has the same options, so the last one's serve for all.
+    return Model(tuple(options.items()), config.get("rms_norm_eps", 1e-6), stop_tokens), weights
 
 
 def rms_norm(x: jax.Array, weight: jax.Array, eps: float) -> jax.Array:
@@ -89,34 +130,56 @@ def rms_norm(x: jax.Array, weight: jax.Array, eps: float) -> jax.Array:
     return normed.astype(x.dtype) * weight
 
 
-@functools.partial(jax.jit, static_argnames="model", donate_argnames="caches")
+def rest_of_layer(model: Model, w: Layer, x: jax.Array, attended: jax.Array) -> jax.Array:
+    x += attended.reshape(*x.shape[:2], -1) @ w.o_proj
+    h = rms_norm(x, w.post_attention_layernorm, model.eps)
+    return x + (jax.nn.silu(h @ w.gate_proj) * (h @ w.up_proj)) @ w.down_proj
+
+
+@functools.partial(jax.jit, static_argnames=("model", "length"))
 @jax.default_matmul_precision("highest")  # Otherwise GPUs round float32 operands to 10 bits.
-def forward(model: Model, weights: Weights, caches: Caches, tokens: jax.Array, start: int) -> tuple[jax.Array, Caches]:
-    """Logits `[1, S, vocabulary]` for `tokens` `[1, S]`, which follow the `start` tokens in the caches."""
-    positions = start + jnp.arange(tokens.shape[1])
-    visible = jnp.arange(caches[0][0].shape[1]) <= positions[:, None]
-    x, written = weights["embedding"][tokens], []
-    for w, (keys, values) in zip(weights["layers"], caches, strict=True):
-        q_norm, k_norm = (None if w[name] is None else RMSNorm(w[name], model.eps) for name in ("q_norm", "k_norm"))
-        q, keys, values = apply_rope_and_cache(
-            rms_norm(x, w["input_layernorm"], model.eps) @ w["qkv"],
-            keys,
-            values,
-            positions,
-            model.rope,
-            cache_index=start,
-            num_heads=model.heads,
-            num_kv_heads=model.kv_heads,
-            q_norm=q_norm,
-            k_norm=k_norm,
-            seq_len=positions[-1] + 1,
+def prefill(model: Model, weights: Weights, tokens: jax.Array, length: int) -> tuple[jax.Array, Cache]:
+    """Logits `[1, S, vocabulary]` for a prompt `[1, S]`, and a cache of `length` rows that starts with it."""
+    count = tokens.shape[1]
+
+    def layer(x: jax.Array, w: Layer) -> tuple[jax.Array, jax.Array]:
+        h = rms_norm(x, w.input_layernorm, model.eps)
+        q, k, v = project_qkv(h, w.qkv, seq_len=count, **dict(model.options), **w.norms)
+        attended = jax.nn.dot_product_attention(q, k, v, is_causal=True)
+        rows = jnp.pad(jnp.stack([k, v], axis=1), [(0, 0), (0, 0), (0, length - count), (0, 0), (0, 0)])
+        return rest_of_layer(model, w, x, attended), rows
+
+    x, cache = jax.lax.scan(layer, weights.embedding[tokens], weights.layers)
+    return rms_norm(x, weights.norm, model.eps) @ weights.head, cache
+
+
+@functools.partial(jax.jit, static_argnames="model", donate_argnames="cache")
+@jax.default_matmul_precision("highest")
+def decode(model: Model, weights: Weights, cache: Cache, token: jax.Array, position: int) -> tuple[jax.Array, Cache]:
+    """Logits `[1, 1, vocabulary]` for `token` `[1, 1]`, which follows the `position` tokens in the cache."""
+    visible = jnp.arange(cache.shape[3]) <= position
+
+    def layer(carry: tuple[jax.Array, Cache], inputs: tuple[jax.Array, Layer]) -> tuple[tuple[jax.Array, Cache], None]:
+        (x, cache), (index, w) = carry, inputs
+        q, cache, _ = apply_rope_and_cache(
+            rms_norm(x, w.input_layernorm, model.eps) @ w.qkv,
+            cache,
+            None,
+            jnp.reshape(position, 1),
+            cache_layout=CACHE_LAYOUT,
+            layer=index,
+            cache_index=position,
+            seq_len=position + 1,
+            **dict(model.options),
+            **w.norms,
         )
-        written.append((keys, values))
-        attended = jax.nn.dot_product_attention(q, keys, values, mask=visible[None, None])
-        x += attended.reshape(*tokens.shape, -1) @ w["o_proj"]
-        h = rms_norm(x, w["post_attention_layernorm"], model.eps)
-        x += (jax.nn.silu(h @ w["gate_proj"]) * (h @ w["up_proj"])) @ w["down_proj"]
-    return rms_norm(x, weights["norm"], model.eps) @ weights["head"], written
+        attended = jax.nn.dot_product_attention(
+            q, cache[index, :, 0], cache[index, :, 1], mask=visible[None, None, None]
+        )
+        return (rest_of_layer(model, w, x, attended), cache), None
+
+    (x, cache), _ = jax.lax.scan(layer, (weights.embedding[token], cache), (jnp.arange(len(cache)), weights.layers))
+    return rms_norm(x, weights.norm, model.eps) @ weights.head, cache
 
 
 def generate(
@@ -125,19 +188,49 @@ def generate(
     """Yields up to `count` tokens. Temperature 0 always takes the likeliest."""
     if not prompt:
         raise ValueError("the prompt is empty")
-    caches = empty_caches(model, weights, len(prompt) + count)
-    random, tokens, start = np.random.default_rng(seed), prompt, 0
-    for _ in range(count):
-        logits, caches = forward(model, weights, caches, np.array([tokens], np.int32), start)
+    if count < 0:
+        raise ValueError(f"the number of tokens must not be negative, got {count}")
+    random, length = np.random.default_rng(seed), len(prompt) + count
+    logits, cache = prefill(model, weights, np.array([prompt], np.int32), length)
+    for position in range(len(prompt), length):
         scores = np.asarray(logits[0, -1], np.float32)
         token = int(np.argmax(scores + temperature * random.gumbel(size=scores.shape)))
         if token in model.stop_tokens:
             return
         yield token
-        tokens, start = [token], start + len(tokens)
+        logits, cache = decode(model, weights, cache, np.array([[token]], np.int32), position)
 
 
-def show(tokens: Iterator[int], tokenizer: Any) -> None:
+def chat_prompt(folder: Path, question: str) -> str | None:
+    """The question as the checkpoint's chat template sets it out, or None if it has none."""
+    settings, file = read_json(folder / "tokenizer_config.json", optional=True), folder / "chat_template.jinja"
+    template = file.read_text(encoding="utf-8-sig") if file.exists() else settings.get("chat_template")
+    if isinstance(template, list):
+        template = {entry["name"]: entry["template"] for entry in template}.get("default")
+    if template is None:
+        return None
+
+    def refuse(message: str) -> NoReturn:
+        raise jinja2.TemplateError(message)
+
+    special = {
+        name: token["content"] if isinstance(token, dict) else token
+        for name, token in settings.items()
+        if name.endswith("_token") and token
+    }
+    # A template is code from the checkpoint's author, hence the sandbox. The settings are those it was written for.
+    jinja = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    try:
+        return jinja.from_string(template, {"raise_exception": refuse, "strftime_now": time.strftime}).render(
+            messages=[{"role": "user", "content": question}], add_generation_prompt=True, tools=None, **special
+        )
+    except jinja2.TemplateError as error:
+        raise ValueError(f"its chat template failed ({error}); pass --raw to go without") from None
+
+
+def show(tokens: Iterator[int], tokenizer: Tokenizer) -> None:
     """Prints text as it arrives, holding back a character until all of its bytes have come."""
     seen, shown = [], 0
     for token in tokens:
@@ -162,17 +255,15 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         folder = Path(options.model).expanduser()
         if not folder.is_dir():
-            wanted = ["config.json", "tokenizer.json", "model*.safetensors"]
+            wanted = ["*config.json", "chat_template.jinja", "tokenizer.json", "model*.safetensors"]
             folder = Path(snapshot_download(options.model, allow_patterns=wanted))
         model, weights = load(folder, options.dtype)
-        vocabulary = (folder / "tokenizer.json").read_text(encoding="utf-8")
-        tokenizer = Tokenizer.from_str(vocabulary)
+        tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text(encoding="utf-8"))
         if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on.
             tokenizer = tokenizer.compile()
-        text = options.prompt
-        if not options.raw and "<|im_start|>" in vocabulary:  # The ChatML format.
-            text = f"<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n"
-        prompt = list(tokenizer.encode(text).ids)
+        chat = None if options.raw else chat_prompt(folder, options.prompt)
+        # A template writes the special tokens itself.
+        prompt = list(tokenizer.encode(chat or options.prompt, add_special_tokens=not chat).ids)
         show(generate(model, weights, prompt, options.max_tokens, options.temperature, options.seed), tokenizer)
     except (OSError, ValueError) as error:
         raise SystemExit(f"Cannot run {options.model}: {error}") from None

@@ -1,6 +1,7 @@
 """examples/generate.py on a tiny random Qwen3 that transformers saved (tools/compare_logits.py)."""
 
 import json
+import re
 import runpy
 import shutil
 from pathlib import Path
@@ -37,15 +38,16 @@ def folder(tmp_path):
 def test_prefill_and_cached_steps_match_transformers(recorded):
     tokens, expected = recorded
     model, weights = example.load(CHECKPOINT)
-    caches, start = example.empty_caches(model, weights, 24), 0
-    compiled = example.forward.lower(model, weights, caches, tokens[:, :12], 0).compile()
-    assert len(kernel_calls(compiled)) == len(caches)
-    for end in range(12, 25):
-        donated = caches[0][0]
-        logits, caches = example.forward(model, weights, caches, tokens[:, start:end], start)
-        np.testing.assert_allclose(logits, expected[:, start:end], rtol=0, atol=1e-4)
+    logits, cache = example.prefill(model, weights, tokens[:, :12], 24)
+    np.testing.assert_allclose(logits, expected[:, :12], rtol=0, atol=1e-4)
+    compiled = example.decode.lower(model, weights, cache, tokens[:, :1], 12).compile()
+    assert len(kernel_calls(compiled)) == 1  # One for both layers, under the scan.
+    assert not re.search(rf"f32\[{','.join(map(str, cache.shape))}\]\S* copy\(", compiled.as_text())
+    for position in range(12, 24):
+        donated = cache
+        logits, cache = example.decode(model, weights, cache, tokens[:, position, None], position)
+        np.testing.assert_allclose(logits[:, 0], expected[:, position], rtol=0, atol=1e-4)
         assert donated.is_deleted()
-        start = end
 
 
 def test_the_command_streams_the_likeliest_tokens(folder, recorded, capsys):
@@ -62,6 +64,42 @@ def test_generation_ends_at_a_stop_token(recorded):
     assert list(example.generate(model, weights, tokens[0, :12].tolist(), 12)) == []
 
 
+def test_the_generation_configs_stop_tokens_count_too(folder):
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [7, 9]}))
+    assert {7, 9} <= set(example.load(folder)[0].stop_tokens)
+
+
+TEMPLATE = """{{ bos_token }}
+{% for message in messages %}
+    {% if message.role == 'user' %}w2 {{ message.content }} {% endif %}
+{% endfor %}
+{% if add_generation_prompt %}w3{% endif %}"""
+
+
+@pytest.mark.parametrize(
+    ("settings", "file"),
+    [
+        ({"bos_token": "w1", "chat_template": TEMPLATE}, None),
+        ({"bos_token": {"content": "w1"}, "chat_template": [{"name": "default", "template": TEMPLATE}]}, None),
+        ({"bos_token": "w1", "chat_template": "outdated"}, "\ufeff" + TEMPLATE.replace("\n", "\r\n")),
+    ],
+)
+def test_the_checkpoints_own_chat_template_is_used(folder, settings, file):
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    if file:
+        (folder / "chat_template.jinja").write_bytes(file.encode())
+    assert example.chat_prompt(folder, "w9") == "w1\nw2 w9 w3"
+
+
+def test_the_command_applies_the_template_unless_told_not_to(folder, capsys):
+    def answer(*arguments):
+        example.main(["--model", str(folder), "--max-tokens", "12", *arguments])
+        return capsys.readouterr().out
+
+    (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "w1", "chat_template": TEMPLATE}))
+    assert answer("w9") == answer("--raw", "w1 w2 w9 w3") != answer("--raw", "w9")
+
+
 def test_a_sharded_bfloat16_llama_with_tied_embeddings_loads(folder):
     stored = load_file(folder / "model.safetensors")
     (folder / "model.safetensors").unlink()
@@ -74,7 +112,7 @@ def test_a_sharded_bfloat16_llama_with_tied_embeddings_loads(folder):
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"model_type": "llama", "tie_word_embeddings": True}))
     model, weights = example.load(folder, "bfloat16")
-    np.testing.assert_array_equal(weights["head"].T, stored["model.embed_tokens.weight"].astype(jnp.bfloat16))
+    np.testing.assert_array_equal(weights.head.T, stored["model.embed_tokens.weight"].astype(jnp.bfloat16))
     assert len(list(example.generate(model, weights, [1], 3, temperature=1.0))) == 3
 
 
@@ -86,4 +124,36 @@ def test_other_architectures_are_refused(folder, change, message):
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | change))
     with pytest.raises(SystemExit, match=message):
+        example.main(["--model", str(folder)])
+
+
+def without(name):
+    return lambda stored: {key: array for key, array in stored.items() if key != name}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (without("lm_head.weight"), "no lm_head.weight.*tie_word_embeddings"),
+        (without("model.layers.1.mlp.up_proj.weight"), r"no model.layers.1.mlp.up_proj.weight"),
+        (without("model.layers.0.self_attn.k_norm.weight"), "has a k_norm_weight"),
+        (lambda stored: {key: array.astype(jnp.float8_e4m3fn) for key, array in stored.items()}, "stored as float8"),
+    ],
+)
+def test_weights_that_cannot_be_run_get_a_plain_message(folder, change, message):
+    save_file(change(load_file(folder / "model.safetensors")), folder / "model.safetensors")
+    with pytest.raises(SystemExit, match=message):
+        example.main(["--model", str(folder)])
+
+
+@pytest.mark.parametrize("kept", [0, 100, -100])
+def test_a_truncated_file_is_named(folder, kept):
+    (folder / "model.safetensors").write_bytes((CHECKPOINT / "model.safetensors").read_bytes()[:kept])
+    with pytest.raises(SystemExit, match=r"model.safetensors is truncated"):
+        example.main(["--model", str(folder)])
+
+
+def test_a_template_that_fails_names_the_way_out(folder):
+    (folder / "chat_template.jinja").write_text("{{ raise_exception('needs a system message') }}")
+    with pytest.raises(SystemExit, match=r"needs a system message.*--raw"):
         example.main(["--model", str(folder)])

@@ -59,11 +59,12 @@ def compare(folder: Path) -> None:
     model, weights = example["load"](folder)
     recorded = np.load(folder / "logits.npz")
     tokens = recorded["tokens"].astype(np.int32)
-    caches, start, found = example["empty_caches"](model, weights, tokens.shape[1]), 0, []
-    for end in range(tokens.shape[1] // 2, tokens.shape[1] + 1):
-        logits, caches = example["forward"](model, weights, caches, tokens[:, start:end], start)
+    half, length = tokens.shape[1] // 2, tokens.shape[1]
+    logits, cache = example["prefill"](model, weights, tokens[:, :half], length)
+    found = [logits]
+    for position in range(half, length):
+        logits, cache = example["decode"](model, weights, cache, tokens[:, position, None], position)
         found.append(logits)
-        start = end
     error = np.abs(np.concatenate(found, axis=1) - recorded["logits"]).max()
     print(f"{tokens.shape[1]} tokens, logits up to {np.abs(recorded['logits']).max():.1f}, largest error {error:.1e}")
     if not error <= TOLERANCE:
