@@ -18,6 +18,7 @@ __device__ __forceinline__ float divided(float value, float scale, float recipro
 template <class Vec, Features kFeatures>
 class ForwardPass {
   static constexpr int kHeads = heads_per_thread(Vec::kBytes);
+  static constexpr int kUnrolled = kFeatures & (kOwnWeights | kConverts) ? 1 : TUNE_U;
   using Values = Floats<Vec::kSize>;
 
  public:
@@ -89,7 +90,7 @@ class ForwardPass {
     // Where threads combine values in here, even those with nothing to store take part.
     const bool together = (converts() && job_.cache.writes_scale) || (normed() && !measures_first());
     const int count = together ? launch_.thread_heads : stores_ ? count_ : 0;
-#pragma unroll (kFeatures & (kOwnWeights | kConverts) ? 1 : TUNE_U)
+#pragma unroll kUnrolled
     for (int i = 0; i < kHeads; ++i) {
  if (i >= count) break;
       Held& held = held_[0];
