@@ -48,8 +48,21 @@ function(add_extension name)
 endfunction()
 
 add_extension(_cpu lib/cpu/module.cc lib/cpu/handlers.cc lib/cpu/gpu_plan.cc lib/cpu/positions.cc lib/cpu/rotate.cc)
-# Neither flag changes a result. They let loops that compare floats or take square roots vectorise.
-target_compile_options(_cpu PRIVATE -fno-math-errno -fno-trapping-math)
+
+function(add_cpu_passes instruction_set)
+  add_library(${instruction_set} OBJECT lib/cpu/passes.cc)
+  target_compile_definitions(${instruction_set} PRIVATE JAX_ROPE_ISA=${instruction_set})
+  # Neither flag changes a result. They let loops that compare floats or take square roots vectorise.
+  target_compile_options(${instruction_set} PRIVATE -fno-math-errno -fno-trapping-math ${ARGN})
+  target_link_libraries(${instruction_set} PRIVATE calls)
+  target_link_libraries(_cpu PRIVATE ${instruction_set})
+endfunction()
+
+add_cpu_passes(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_cpu_passes(avx2 -mavx2 -mfma -mf16c)
+  add_cpu_passes(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+endif()
 
 string(TOLOWER "$ENV{JAX_ROPE_CPU_ONLY}" cpu_only)
 if(cpu_only MATCHES "^(1|true|on|yes|y|t)$" OR JAX_ROPE_SANITIZE OR NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")

@@ -43,6 +43,7 @@ def jobs(size: Size) -> list[Job]:
         case_job("half-inplace", "half pairing, in place", replace(half, inplace=True), *one_pass),
         case_job("partial-inplace", "64 of 128, in place", replace(partial, inplace=True), *one_pass),
         case_job("mla-inplace", "MLA, in place", replace(mla, inplace=True), *each_direction("jnp", 2), *one_pass),
+        case_job("few-heads", "1 + 1 heads", replace(half, model=replace(LLAMA, heads=1, kv_heads=1)), *each_direction("jnp", 1)),
         case_job("decode", "decode", decode, Speedup("jnp", 1.5, forward), *one_pass_forward, backward=False),
         case_job("decode-norm", "decode with QK-norm", replace(decode, norm=True), backward=False),
         case_job(

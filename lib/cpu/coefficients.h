@@ -1,12 +1,47 @@
 // A token's rotation, as two coefficients for each channel of the span.
 #pragma once
 
-#include <algorithm>
-
 #include "cpu/rows.h"
-#include "plan/job.h"
+#include "math/pair_math.h"
 
-namespace jax_rope::cpu {
+namespace jax_rope::cpu::JAX_ROPE_ISA {
+
+// Moves a head from `read` to `write`, a vector at a time, and turns its span on the way. It may work in place.
+template <class Real>
+struct Rotation {
+  Span span;
+  Row<Real> own, other;  // Indexed by the head's channels.
+
+  template <bool kTransposed = false, class Read, class Write>
+  JAX_ROPE_INLINE void turn_span(const Read read, const Write write) const {
+    const int64_t distance = span.pair_distance;
+    if (distance == 1) {
+      return for_each_vector<Real>(span.start, span.dim, [&](Channels c) JAX_ROPE_LAMBDA {
+        const Vector<Real> values = read(c), across = kTransposed ? exchanged<1>(other(c)) : other(c);
+        write(c, Coefficients<Vector<Real>>{own(c), across}(values, exchanged<1>(values)));
+      });
+    }
+    for (int64_t block = span.start; block < span.start + span.dim; block += 2 * distance) {
+      for_each_vector<Real>(block, distance, [&](Channels a) JAX_ROPE_LAMBDA {
+        const Channels b = a + distance;
+        PairCoefficients<Vector<Real>> pair{{own(a), other(a)}, {own(b), other(b)}};
+        if (kTransposed) pair = pair.transposed();
+        const Vector<Real> first = read(a), second = read(b);
+        write(a, pair.a(first, second)), write(b, pair.b(second, first));
+      });
+    }
+  }
+
+  template <class Read, class Write>
+  JAX_ROPE_INLINE void copy_rest(const Read read, const Write write, int64_t width) const {
+    copy<Real>(read, write, span.start ? 0 : span.dim, width - span.dim);
+  }
+
+  template <bool kTransposed = false, class Read, class Write>
+  JAX_ROPE_INLINE void move(const Read read, const Write write, int64_t width) const {
+    turn_span<kTransposed>(read, write), copy_rest(read, write, width);
+  }
+};
 
 // Holds the coefficients of several tokens at once, each in a place of its own.
 template <class Real>
@@ -16,17 +51,43 @@ class CoefficientRows {
       : angles_(job.angles),
         span_(job.span),
         by_head_(job.angles.vary_by_head()),
-        rows_(kScratchRows + 2 * places, span_.dim),
+        rows_(kScratchRows + 2 * places, job.width),
         wide_(2, span_.dim / 2) {}
 
-  const Real* own(int place) const { return rows_[kScratchRows + 2 * place]; }
-  const Real* other(int place) const { return rows_[kScratchRows + 2 * place + 1]; }
+  // Call it for each token, before `of`.
+  void start(const Token& token, int place) {
+    if (span_.dim && !by_head_) prepare(token, {}, place);
+  }
 
-  // Call it for each head in turn. Heads that share their angles cost nothing after the first.
-  void prepare(const Token& token, Head head, int place) {
-    if (span_.dim == 0 || (head.number && !by_head_)) return;
+  // One that turns nothing, unless `wanted`.
+  JAX_ROPE_INLINE Rotation<Real> of(const Token& token, Head head, int place, bool wanted = true) {
+    if (!wanted) return {};
+    if (by_head_ && span_.dim) prepare(token, head, place);
+    return {span_, as_row(rows_[kScratchRows + 2 * place]), as_row(rows_[kScratchRows + 2 * place + 1])};
+  }
+
+ private:
+  enum { kCos, kSin, kOtherAxis, kScratchRows };
+
+  // Calls `body(pair, a, b)` with each pair's number and its two channels. Iterations must be independent.
+  template <class Body>
+  void for_each_pair(const Body& body) const {
+    const int64_t dim = span_.dim, distance = span_.pair_distance;
+    if (distance == 1) {
+#pragma GCC ivdep
+      for (int64_t pair = 0; pair < dim / 2; ++pair) body(pair, 2 * pair, 2 * pair + 1);
+      return;
+    }
+    for (int64_t block = 0; block < dim; block += 2 * distance) {
+#pragma GCC ivdep
+      for (int64_t i = 0; i < distance; ++i) body(block / 2 + i, block + i, block + distance + i);
+    }
+  }
+
+  __attribute__((noinline)) void prepare(const Token& token, Head head, int place) {
     angles_.frequencies ? compute_angles(token, head) : read_tables(token, head);
-    Real *own_row = rows_[kScratchRows + 2 * place], *other_row = rows_[kScratchRows + 2 * place + 1];
+    Real* own_row = rows_[kScratchRows + 2 * place] + span_.start;
+    Real* other_row = rows_[kScratchRows + 2 * place + 1] + span_.start;
     const Real *cos = rows_[kCos], *sin = rows_[kSin], scale = static_cast<Real>(angles_.scale);
     const bool transposed = angles_.transposed;
     const auto set = [=](int64_t a, int64_t b, int64_t column_a, int64_t column_b) {
@@ -36,33 +97,17 @@ class CoefficientRows {
       own_row[b] = pair.b.own, other_row[b] = pair.b.other;
     };
     if (angles_.per_channel) {
-      for_each_pair(span_.dim, span_.pair_distance, [=](int64_t, int64_t a, int64_t b) { set(a, b, a, b); });
+      for_each_pair([=](int64_t, int64_t a, int64_t b) { set(a, b, a, b); });
     } else {
-      for_each_pair(span_.dim, span_.pair_distance, [=](int64_t pair, int64_t a, int64_t b) { set(a, b, pair, pair); });
+      for_each_pair([=](int64_t pair, int64_t a, int64_t b) { set(a, b, pair, pair); });
     }
   }
-
-  // Takes whole heads, and writes only the span. They may be the same.
-  template <bool kTransposed = false>
-  void rotate(const Real* from, Real* to, int place) const {
-    const Real *own_row = own(place), *other_row = other(place), *in = from + span_.start;
-    Real* out = to + span_.start;
-    for_each_pair(span_.dim, span_.pair_distance, [=](int64_t, int64_t a, int64_t b) {
-      PairCoefficients<Real> pair{{own_row[a], other_row[a]}, {own_row[b], other_row[b]}};
-      if (kTransposed) pair = pair.transposed();
-      const Real first = in[a], second = in[b];
-      out[a] = pair.a(first, second), out[b] = pair.b(second, first);
-    });
-  }
-
- private:
-  enum { kCos, kSin, kOtherAxis, kScratchRows };
 
   void compute_angles(const Token& token, Head head) {
     const int32_t pairs = span_.dim / 2;
     double *positions = wide_[0], *frequencies = wide_[1];
     widen(angles_.frequencies.at(token, head), angles_.frequencies.dtype, frequencies, pairs);
-    std::fill_n(positions, pairs, angles_.position(token, 0));
+    fill(positions, pairs, angles_.position(token, 0));
     for (int32_t axis = 1; axis < angles_.axis_count; ++axis) {
       const double position = angles_.position(token, axis);
       for (int32_t j = 0; j < pairs; ++j) positions[j] = angles_.axis_of(j) == axis ? position : positions[j];
@@ -78,12 +123,14 @@ class CoefficientRows {
   void read_tables(const Token& token, Head head) {
     const int32_t columns = angles_.columns;
     const bool inside = angles_.inside_table(token);
-    for (const auto& [table, to] : {std::pair{&angles_.cos, rows_[kCos]}, std::pair{&angles_.sin, rows_[kSin]}}) {
-      if (!inside) std::fill_n(to, columns, Real{NAN});
+    for (int number = kCos; number <= kSin; ++number) {
+      const HeadView& table = number == kCos ? angles_.cos : angles_.sin;
+      Real* to = rows_[number];
+      if (!inside) fill(to, columns, Real{NAN});
       for (int32_t axis = 0; inside && axis < angles_.axis_count; ++axis) {
         Real* values = axis ? rows_[kOtherAxis] : to;
-        const char* row = table->at(token, head) + angles_.table_offset(token, axis) * size_of(table->dtype);
-        widen(row, table->dtype, values, columns);
+        char* row = table.at(token, head) + angles_.table_offset(token, axis) * size_of(table.dtype);
+        widen(row, table.dtype, values, columns);
         for (int32_t j = 0; axis && j < columns; ++j) to[j] = angles_.axis_of(j) == axis ? values[j] : to[j];
       }
     }
@@ -96,4 +143,4 @@ class CoefficientRows {
   Rows<double> wide_;
 };
 
-}  // namespace jax_rope::cpu
+}  // namespace jax_rope::cpu::JAX_ROPE_ISA

@@ -1,47 +1,48 @@
-// Compiles the passes for each instruction set, and picks the best that the machine has.
-#include <vector>
+// Picks the build of the passes that suits this machine.
+#include <algorithm>
+#include <atomic>
+#include <string>
 
-#include "cpu/backward.h"
-#include "cpu/forward.h"
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 #include "cpu/kernels.h"
 
 namespace jax_rope::cpu {
+
+using Rotate = void(const Job&, int64_t, int64_t);
+// clang-format off
+namespace baseline { Rotate rotate; }
+namespace avx2 { Rotate rotate; }
+namespace avx512 { Rotate rotate; }
+// clang-format on
+
 namespace {
 
-template <class Real>
-void rotate_as(const Job& job, int64_t first_task, int64_t end_task) {
-  job.backward ? BackwardPass<Real>(job).run(first_task, end_task) : ForwardPass<Real>(job).run(first_task, end_task);
-}
-
-// `flatten` compiles both passes again inside each of these, for that instruction set.
-#define JAX_ROPE_VARIANT(name, ...)                                                                       \
-  __attribute__((flatten, __VA_ARGS__)) void name(const Job& job, int64_t first_task, int64_t end_task) { \
-    if (job.source.dtype == DType::kF64) return rotate_as<double>(job, first_task, end_task);             \
-    rotate_as<float>(job, first_task, end_task);                                                          \
-  }
-
-struct Variant {
-  const char* name;
-  void (*rotate)(const Job&, int64_t, int64_t);
+struct Build {
+  std::string name;
+  Rotate* rotate;
 };
 
-JAX_ROPE_VARIANT(rotate_baseline, noinline)
+// From the slowest to the fastest.
+std::vector<Build> runnable_builds() {
+  std::vector<Build> builds{{"baseline", baseline::rotate}};
 #ifdef __x86_64__
-JAX_ROPE_VARIANT(rotate_avx2, target("avx2,fma,f16c"))
-JAX_ROPE_VARIANT(rotate_avx512, target("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl"))
-#endif
-
-Variant best_variant() {
-#ifdef __x86_64__
-  if (!kHasAvx2) return {"baseline", rotate_baseline};
+  __builtin_cpu_init();
+  unsigned a, b, c, d;
+  const bool has_f16c = __get_cpuid(1, &a, &b, &c, &d) && c & bit_F16C;
+  if (!has_f16c || !__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return builds;
+  builds.push_back({"AVX2", avx2::rotate});
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    return {"AVX-512", rotate_avx512};
+    builds.push_back({"AVX-512", avx512::rotate});
   }
-  return {"AVX2", rotate_avx2};
-#else
-  return {"baseline", rotate_baseline};
 #endif
+  return builds;
 }
+
+const std::vector<Build> builds = runnable_builds();
+std::atomic<const Build*> chosen = &builds.back();
 
 template <class Real>
 void add_up_as(const Total& total) {
@@ -52,20 +53,24 @@ void add_up_as(const Total& total) {
     for (int64_t i = 0; i < total.slots; ++i, slot += total.width) {
       for (int64_t c = 0; c < total.width; ++c) sum[c] += slot[c];
     }
-    narrow(sum.data(), total.result + number * total.width * size_of(total.dtype), total.dtype, total.width);
+    for (int64_t c = 0; c < total.width; ++c) store_float(total.result, total.dtype, number * total.width + c, sum[c]);
   }
 }
 
 }  // namespace
 
+void rotate(const Job& job, int64_t first_task, int64_t end_task) { chosen.load()->rotate(job, first_task, end_task); }
+
 void add_up(const Total& total) {
   total.sums_dtype == DType::kF64 ? add_up_as<double>(total) : add_up_as<float>(total);
 }
 
-const char* instruction_set() { return best_variant().name; }
+const char* instruction_set() { return chosen.load()->name.c_str(); }
 
-int64_t count_tasks(const Job& job) { return job.backward ? backward_tasks(job) : forward_tasks(job); }
-
-void rotate(const Job& job, int64_t first_task, int64_t end_task) { best_variant().rotate(job, first_task, end_task); }
+bool use_instruction_set(const char* name) {
+  const auto found = std::find_if(builds.begin(), builds.end(), [&](const Build& build) { return build.name == name; });
+  if (found != builds.end()) chosen = &*found;
+  return found != builds.end();
+}
 
 }  // namespace jax_rope::cpu

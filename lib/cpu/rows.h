@@ -1,109 +1,118 @@
-// Loops over one row of channels, written so that the compiler vectorises them.
+// Working memory, and the ways in and out of it.
 #pragma once
 
-#include <memory>
-#include <type_traits>
+#include <new>
 
-#include "cpu/f16c.h"
-#include "math/pair_math.h"
+#include "cpu/simd.h"
+#include "plan/job.h"
 
-namespace jax_rope::cpu {
+namespace jax_rope::cpu::JAX_ROPE_ISA {
 
-template <DType kDType, class Real>
-void widen_as(const char* __restrict from, Real* __restrict to, int64_t count) {
-  int64_t i = 0;
-  if constexpr (kDType == DType::kF16 && std::is_same_v<Real, float>) i = widen_with_f16c(from, to, count);
-  for (; i < count; ++i) {
-    if constexpr (kDType == DType::kBF16) to[i] = from_bf16(reinterpret_cast<const uint16_t*>(from)[i]);
-    if constexpr (kDType == DType::kF16) to[i] = from_f16(reinterpret_cast<const uint16_t*>(from)[i]);
-    if constexpr (kDType == DType::kF32) to[i] = reinterpret_cast<const float*>(from)[i];
-    if constexpr (kDType == DType::kF64) to[i] = static_cast<Real>(reinterpret_cast<const double*>(from)[i]);
-  }
-}
+constexpr int64_t kCacheLine = 64;
 
-template <class Real>
-void widen(const char* from, DType dtype, Real* to, int64_t count) {
-  if (dtype == DType::kBF16) widen_as<DType::kBF16>(from, to, count);
-  if (dtype == DType::kF16) widen_as<DType::kF16>(from, to, count);
-  if (dtype == DType::kF32) widen_as<DType::kF32>(from, to, count);
-  if (dtype == DType::kF64) widen_as<DType::kF64>(from, to, count);
-}
-
-template <DType kDType, class Real>
-void narrow_as(const Real* __restrict from, char* __restrict to, int64_t count) {
-  int64_t i = 0;
-  if constexpr (kDType == DType::kF16 && std::is_same_v<Real, float>) i = narrow_with_f16c(from, to, count);
-  for (; i < count; ++i) store(to, kDType, i, from[i]);
-}
-
-template <class Real>
-void narrow(const Real* from, char* to, DType dtype, int64_t count) {
-  if (dtype == DType::kF8) narrow_as<DType::kF8>(from, to, count);
-  if (dtype == DType::kS8) narrow_as<DType::kS8>(from, to, count);
-  if (dtype == DType::kBF16) narrow_as<DType::kBF16>(from, to, count);
-  if (dtype == DType::kF16) narrow_as<DType::kF16>(from, to, count);
-  if (dtype == DType::kF32) narrow_as<DType::kF32>(from, to, count);
-  if (dtype == DType::kF64) narrow_as<DType::kF64>(from, to, count);
-}
-
-// Asks for what lies a little beyond a row, so that memory is busy while the row is worked on.
-inline void prefetch_beyond(const char* row, int64_t bytes) {
-  constexpr int64_t kLine = 64, kAhead = 2048;
-  for (int64_t i = 0; i < bytes; i += kLine) {
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(row) + kAhead + i));
-  }
-}
-
-// Calls `body(pair, a, b)` with each pair's number and its two channels. Iterations must be independent.
-template <class Body>
-void for_each_pair(int64_t dim, int64_t pair_distance, const Body& body) {
-  if (pair_distance == 1) {
-#pragma GCC ivdep
-    for (int64_t pair = 0; pair < dim / 2; ++pair) body(pair, 2 * pair, 2 * pair + 1);
-    return;
-  }
-  for (int64_t block = 0; block < dim; block += 2 * pair_distance) {
-#pragma GCC ivdep
-    for (int64_t i = 0; i < pair_distance; ++i) body(block / 2 + i, block + i, block + pair_distance + i);
-  }
-}
-
-// Adds up `term(i)`. It keeps separate running sums, since the compiler may not reorder one.
-template <class Real, class Term>
-Real sum_of(int64_t count, const Term& term) {
-  constexpr int kLanes = 16;
-  Real sums[kLanes] = {};
-  int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) {
-#pragma GCC unroll 1
-    for (int lane = 0; lane < kLanes; ++lane) sums[lane] += term(i + lane);
-  }
-  Real rest = 0;
-  for (; i < count; ++i) rest += term(i);
-#pragma GCC unroll 1
-  for (int lane = 0; lane < 8; ++lane) sums[lane] += sums[lane + 8];
-#pragma GCC unroll 1
-  for (int lane = 0; lane < 4; ++lane) sums[lane] += sums[lane + 4];
-  return (sums[0] + sums[2]) + (sums[1] + sums[3]) + rest;
-}
-
-// Working memory, aligned to cache lines, as a vector that straddles two costs twice as much.
+// Each row starts a cache line, as a vector that straddles two costs twice as much.
 template <class T>
 class Rows {
  public:
   Rows(int64_t count, int64_t width)
-      : pitch_(ceil_div(width, kPerLine) * kPerLine),
-        memory_(new T[count * pitch_ + kPerLine]),
-        first_(reinterpret_cast<T*>((reinterpret_cast<uintptr_t>(memory_.get()) + kLine - 1) & -kLine)) {}
+      : pitch_(ceil_div<int64_t>(width * sizeof(T), kCacheLine) * kCacheLine / sizeof(T)),
+        first_(static_cast<T*>(operator new(count * pitch_ * sizeof(T), std::align_val_t{kCacheLine}))) {}
+  Rows(const Rows&) = delete;
+  ~Rows() { operator delete(first_, std::align_val_t{kCacheLine}); }
 
-  T* operator[](int64_t row) const { return first_ + row * pitch_; }
+  JAX_ROPE_INLINE T* operator[](int64_t row) const { return first_ + row * pitch_; }
 
  private:
-  static constexpr uintptr_t kLine = 64;
-  static constexpr int64_t kPerLine = kLine / sizeof(T);
-  int64_t pitch_;
-  std::unique_ptr<T[]> memory_;
-  T* first_;
+  const int64_t pitch_;
+  T* const first_;
 };
 
-}  // namespace jax_rope::cpu
+template <class T>
+void fill(T* row, int64_t count, T value) {
+  for (int64_t i = 0; i < count; ++i) row[i] = value;
+}
+
+template <class Real, class Read, class Write>
+JAX_ROPE_INLINE void copy(const Read read, const Write write, int64_t first, int64_t count) {
+  for_each_vector<Real>(first, count, [&](Channels c) JAX_ROPE_LAMBDA { write(c, read(c)); });
+}
+
+// Calls `body` with the dtype as a constant, if it is one of these.
+template <DType... kDTypes, class Body>
+JAX_ROPE_INLINE void with_dtype(DType dtype, const Body& body) {
+  ((dtype == kDTypes ? body(std::integral_constant<DType, kDTypes>{}) : void()), ...);
+}
+
+template <class Real>
+__attribute__((noinline)) void widen(char* from, DType dtype, Real* __restrict to, int64_t count) {
+  with_dtype<DType::kBF16, DType::kF16, DType::kF32, DType::kF64>(dtype, [=](auto constant) {
+    constexpr DType kDType = decltype(constant)::value;
+    if constexpr (std::is_same_v<RealOf<kDType>, Real>) return copy<Real>(Array<kDType>{from}, as_row(to), 0, count);
+    for (int64_t i = 0; i < count; ++i) to[i] = load<Real>(from, kDType, i);
+  });
+}
+
+template <class Real>
+__attribute__((noinline)) void narrow(Real* from, char* __restrict to, DType dtype, int64_t count) {
+  with_dtype<DType::kF8, DType::kS8, DType::kBF16, DType::kF16, DType::kF32, DType::kF64>(dtype, [=](auto constant) {
+    constexpr DType kDType = decltype(constant)::value;
+    if constexpr (size_of(kDType) > 1 && std::is_same_v<RealOf<kDType>, Real>) {
+      return copy<Real>(as_row(from), Array<kDType>{to}, 0, count);
+    }
+    for (int64_t i = 0; i < count; ++i) store(to, kDType, i, from[i]);
+  });
+}
+
+// Finds a view's heads, and asks for those of a later token so that memory is busy while these are worked on.
+class HeadFinder {
+ public:
+  HeadFinder(const Job& job, const HeadView& view, int64_t token_stride, int64_t least_tokens_ahead = 1)
+      : head_stride_(view.head_stride), group_gap_(view.group_gap), bytes_(int64_t{job.width} * size_of(view.dtype)) {
+    constexpr int64_t kBytesAhead = 2048;
+    const int64_t tokens = ceil_div(kBytesAhead, job.heads * bytes_);
+    ahead_ = token_stride * (tokens < least_tokens_ahead ? least_tokens_ahead : tokens);
+  }
+
+  JAX_ROPE_INLINE char* operator()(char* token, Head head) const {
+    char* start = token + head.number * head_stride_ + head.group * group_gap_;
+    for (int64_t i = 0; i < bytes_; i += kCacheLine) {
+      __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(start) + ahead_ + i));
+    }
+    return start;
+  }
+
+ private:
+  const int64_t head_stride_, group_gap_, bytes_;
+  int64_t ahead_;
+};
+
+// A few heads go through each step together, so that one's sums are added up while the next is worked on.
+struct HeadBatch {
+  Head first;
+  int32_t count;
+  uint32_t heads_in_group;
+
+  static int32_t size(const Job& job) {
+    constexpr int32_t kChannels = 512;
+    return job.heads_per_norm() > 1 ? job.heads : smaller(job.heads, ceil_div(kChannels, job.width));
+  }
+
+  // Calls `body` with each head's place in the batch, and the head.
+  template <class Body>
+  JAX_ROPE_INLINE void for_each(const Body& body) const {
+    Head head = first;
+    for (int32_t i = 0; i < count; ++i) {
+      body(i, head);
+      if (++head.number == (head.group + 1) * heads_in_group) ++head.group;
+    }
+  }
+};
+
+template <class Body>
+JAX_ROPE_INLINE void for_each_batch(const Job& job, int32_t size, const Body& body) {
+  for (int32_t first = 0; first < job.heads; first += size) {
+    body(HeadBatch{job.head(first), smaller(size, job.heads - first), static_cast<uint32_t>(job.heads_in_group)});
+  }
+}
+
+}  // namespace jax_rope::cpu::JAX_ROPE_ISA

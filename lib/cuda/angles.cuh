@@ -36,17 +36,22 @@ class AngleReader {
     if constexpr (kSource == AngleSource::kTables) {
       return look_up(token, head);
     } else {
-      const TiledView& frequencies = angles_.frequencies;
-      const DType dtype = dtype_of(frequencies, DType::kF32);
-      Factors factors{position(token, axis_a_), {}, offset(token)};
-      factors.frequency.fetch(frequencies.data, dtype, tile_.offset(frequencies.stride, token) + frequencies.head_offset(head) + column_a_ * size_of(dtype));
-      return factors;
+      return {position(token, axis_a_), kSource == AngleSource::kUsual ? Wide{} : frequency(token, head), offset(token)};
     }
   }
 
+  // Call it after the first fetch, so that its wait for the frequency overlaps that for the position.
+  __device__ __forceinline__ void prepare() {
+    if (kSource == AngleSource::kUsual) turns_ = Turns(bit_cast<float>(frequency(0, {}).low));
+  }
+
   __device__ __forceinline__ PairAngles angles_from(const Factors& factors) const {
-    const double sum = factors.position.value(dtype_of(angles_.positions, DType::kS32)) + factors.offset.value(dtype_of(angles_.offset, DType::kS32));
-    const CosSin<float> angle = exact_cos_sin<float>(sum, factors.frequency.value(dtype_of(angles_.frequencies, DType::kF32)));
+    const auto bits = [](Wide wide) { return uint64_t{wide.high} << 32 | wide.low; };
+    const CosSin<float> angle =
+        kSource == AngleSource::kUsual
+            ? turns_.at(factors.position.integer(DType::kS32) + factors.offset.integer(DType::kS32))
+            : cos_sin_of<float>({bits(factors.position), angles_.positions.dtype}, {bits(factors.offset), angles_.offset.dtype},
+                         {bits(factors.frequency), angles_.frequencies.dtype});
     return {angle, angle};
   }
 
@@ -64,6 +69,14 @@ class AngleReader {
     Wide result{angles_.first_index + tile_.offset(angles_.positions.stride, token) +
                 axis * angles_.position_axis_stride};
     result.fetch(angles_.positions.data, dtype_of(angles_.positions, DType::kS32), result.low);
+    return result;
+  }
+
+  __device__ __forceinline__ Wide frequency(uint32_t token, Head head) const {
+    const TiledView& view = angles_.frequencies;
+    const DType dtype = dtype_of(view, DType::kF32);
+    Wide result;
+    result.fetch(view.data, dtype, tile_.offset(view.stride, token) + view.head_offset(head) + column_a_ * size_of(dtype));
     return result;
   }
 
@@ -122,6 +135,7 @@ class AngleReader {
   const TiledAngles& angles_;
   const Tile& tile_;
   uint32_t column_a_, column_b_, axis_a_ = 0, axis_b_ = 0;
+  Turns turns_;
 };
 
 }  // namespace jax_rope::cuda

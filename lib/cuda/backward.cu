@@ -125,8 +125,9 @@ class BackwardPass {
     if (!exists) return;
     if (kFeatures & kCentered && job_.backward.bias_sums.data) bias_sums_.each([](float& sum, float g) { sum += g; }, cotangent);
     const auto finish = [&](float& g, float d, float weight, float& sum) {
-      sum += g * normaliser.unit(d);
-      g = normaliser.pull_back(d, g * weight);
+      const float unit = normaliser.unit(d);
+      sum += g * unit;
+      g = normaliser.pull_back(unit, g * weight);
     };
     cotangent.each(finish, x, weights_, weight_sums_);
     if (turns && norm_is_last) rotate(launch_, coefficients, lane_, cotangent);

@@ -72,6 +72,19 @@ __device__ __forceinline__ void fill_span(const Launch& launch, const Tile& tile
   do {
     const uint32_t distance = angles.pair_distance.value, a = pair + angles.pair_distance.divide(pair) * distance,
                    b = a + distance;
+    AngleReader<kSource> reader(angles, tile, pair, a);
+    typename AngleReader<kSource>::Fetched fetched[kBatch];
+    const auto fetch = [&](uint32_t row) {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        uint32_t token = i ? min(row + i * angles.fill_rows, rows - 1) : row;
+        const uint32_t head = kHeads ? angles.heads.take(token) : 0;
+        fetched[i] = reader.fetch(token, {head, kHeads ? angles.heads_in_group.divide(head) : 0});
+      }
+    };
+    // So every load starts before the first wait. Other sources have too much code to hold it twice.
+    constexpr bool kEarly = kSource == AngleSource::kUsual;
+    if (kEarly) fetch(first_row);
     Weight weight_a[kFoldedJobs], weight_b[kFoldedJobs];
 #pragma unroll
     for (int j = 0; kFolds && j < kFoldedJobs; ++j) {
@@ -79,22 +92,15 @@ __device__ __forceinline__ void fill_span(const Launch& launch, const Tile& tile
       weight_a[j].fetch(job.norm, tile, job.span_start * Vec::kSize + a);
       weight_b[j].fetch(job.norm, tile, job.span_start * Vec::kSize + b);
     }
-    const AngleReader<kSource> reader(angles, tile, pair, a);
-    uint32_t row = first_row;
+    reader.prepare();
 #pragma unroll 1
-    do {
-      typename AngleReader<kSource>::Fetched fetched[kBatch];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        uint32_t token = i ? min(row + i * angles.fill_rows, rows - 1) : row;
-        const uint32_t head = kHeads ? angles.heads.take(token) : 0;
-        fetched[i] = reader.fetch(token, {head, kHeads ? angles.heads_in_group.divide(head) : 0});
-      }
+    for (uint32_t row = first_row;;) {
+      if (!kEarly) fetch(row);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i, row += angles.fill_rows) {
         if (i && row >= rows) continue;
         const PairAngles found = reader.angles_from(fetched[i]);
- const PairCoefficients<float> plain = pair_coefficients(found.a, found.b, angles.scale, angles.transposed);
+        const PairCoefficients<float> plain = pair_coefficients(found.a, found.b, angles.scale, angles.transposed);
 #pragma unroll
         for (int j = 0; j < (kFolds ? kFoldedJobs : 1); ++j) {
           const TiledJob& job = launch.jobs[j];
@@ -105,7 +111,9 @@ __device__ __forceinline__ void fill_span(const Launch& launch, const Tile& tile
           write_coefficients<Vec>(launch, row, first, b, {plain.b.own * for_b, plain.b.other * for_a});
         }
       }
-    } while (row < rows);
+    if (row >= rows) break;
+      if (kEarly) fetch(row);
+    }
   } while ((pair += angles.fill_pairs.value) < angles.pairs);
 }
 

@@ -18,7 +18,7 @@ __device__ __forceinline__ float divided(float value, float scale, float recipro
 template <class Vec, Features kFeatures>
 class ForwardPass {
   static constexpr int kHeads = heads_per_thread(Vec::kBytes);
-  static constexpr int kUnrolled = kFeatures & (kOwnWeights | kConverts) ? 1 : TUNE_U;
+  
   using Values = Floats<Vec::kSize>;
 
  public:
@@ -36,10 +36,24 @@ class ForwardPass {
     for (int i = 0; i < kHeads; ++i) {
       const OwnHead own = head(i);
       const uint32_t start = from + source.head_offset(own);
+      if (i < launch_.thread_heads && own.number - lane_.head_row < job_.heads) turns_ = i + 1;
+#ifdef TUNE_N
+      if (own.exists) held_[i].x.a.stream(source.data, start + lane_.a), held_[i].x.b.stream(source.data, start + lane_.b), count_ = i + 1;
+#else
       if (own.exists) held_[i].x.load(source.data, start, lane_), count_ = i + 1;
+#endif
+//
       if (own.exists && start < job_.prefetch.limit) {
         prefetch(reinterpret_cast<const typename Vec::Bits*>(source.data) + (start + job_.prefetch.distance + lane_.in_order));
       }
+      }
+  }
+
+  // Apart from `start_loads`, so that a thread which works out angles has fewer values to keep meanwhile.
+  __device__ __forceinline__ void start_locating() {
+#pragma unroll
+    for (int i = 0; i < kHeads; ++i) {
+      const OwnHead own = head(i);
       held_[i].to = offset(job_.target.stride) + job_.target.head_offset(own);
       if (converts() && job_.cache.scale.data && !job_.cache.writes_scale && own.exists) {
         held_[i].scale = __ldg(reinterpret_cast<const float*>(job_.cache.scale.data + job_.cache.scale.head_offset(own) + offset(job_.cache.scale.stride)));
@@ -68,7 +82,10 @@ class ForwardPass {
     }
     center_and_measure(0, heads, moments);
 #pragma unroll
-    for (int i = 0; i < kHeads; ++i) held_[i].moments = moments[i];
+    for (int i = 0; i < kHeads; ++i) {
+ held_[i].moments = moments[i];
+ held_[i].factor = Normaliser<float>(moments[i], job_.norm.eps).unit(1.f);
+ }
   }
 
   // As `CacheWrite::place`.
@@ -84,22 +101,47 @@ class ForwardPass {
     if (converts()) scales_ = cache.scale.data + place.offset(cache.scale_strides) + offset(cache.scale.stride);
   }
 
-  // All of the job's threads must call it. As a loop, it has its code and its registers only once.
-  __device__ __forceinline__ void transform_and_store() {
-    const bool changes = lane_.in_span || normed() || multiplies() || converts();
-    // Where threads combine values in here, even those with nothing to store take part.
-    const bool together = (converts() && job_.cache.writes_scale) || (normed() && !measures_first());
-    const int count = together ? launch_.thread_heads : stores_ ? count_ : 0;
-#pragma unroll kUnrolled
+  // Whether a head's change is a factor and the coefficients, with nothing more to read or add up.
+  __device__ __forceinline__ bool stays_packed() const {
+    return kFeatures & kPacked && !converts() && !(kFeatures & kOwnWeights && job_.norm.width);
+  }
+
+  // Goes word by word, which reads each coefficient once for all the heads and needs few registers.
+  __device__ __forceinline__ void rotate_packed() {
+    if (!count_ || !stores_) return;
+    const char* first = coefficients_of<Vec>(launch_, lane_.token, lane_.coefficients);
+    const float multiplier = multiplies() ? multiplier_of(job_, tile_, lane_.token) : 1;
+    const auto run = [&](auto interleaved) {
+#pragma unroll
+      for (int w = 0; w < Vec::kWords; ++w) {
+#pragma unroll
+        for (Held& held : held_) {
+          float2 a = held.x.a.words[w].unpack(), b = held.x.b.words[w].unpack();
+          WordCoefficients<Vec::kSize>(first, lane_, w).template apply<decltype(interleaved)::value>(a, b);
+          const float factor = kFeatures & kFoldedNorm ? held.factor * multiplier : 1;
+          held.x.a.words[w].pack({a.x * factor, a.y * factor}), held.x.b.words[w].pack({b.x * factor, b.y * factor});
+        }
+      }
+    };
+    // Channels that nothing changes are never widened, so they keep their bits.
+    if (has_coefficients()) launch_.angles.pair_distance.value == 1 ? run(std::true_type{}) : run(std::false_type{});
+#pragma unroll
     for (int i = 0; i < kHeads; ++i) {
- if (i >= count) break;
+      if (i < count_) held_[i].x.store(kFeatures & kCaches ? target_ : job_.target.data, held_[i].to, lane_);
+    }
+  }
+
+  // All of the job's threads must call it. As a loop, it has its code and its registers only once.
+  __device__ __forceinline__ void transform_widened() {
+    if (norm_is_last() && measures_first()) measure_all<true>();
+#pragma unroll 1
+    for (int i = 0; i < turns_; ++i) {
       Held& held = held_[0];
       if (converts()) {
         convert_and_store(i, transformed(i), held);
       } else {
-        // Channels that nothing changes are never widened, so they keep their bits.
-        if (changes) held.x = transformed(i).template narrowed<Vec>();
-        if (!together || (stores_ && i < count_)) held.x.store(kFeatures & kCaches ? target_ : job_.target.data, held.to, lane_);
+        if (lane_.in_span || normed() || multiplies()) held.x = transformed(i).template narrowed<Vec>();
+        if (stores_ && i < count_) held.x.store(kFeatures & kCaches ? target_ : job_.target.data, held.to, lane_);
       }
 #pragma unroll
       for (int next = 1; next < kHeads; ++next) held_[next - 1] = held_[next];
@@ -111,6 +153,7 @@ class ForwardPass {
     Share<Vec> x;
     uint32_t to;
     float scale = 1;
+    float factor = 1;
     Moments<float> moments;
   };
 
@@ -118,13 +161,13 @@ class ForwardPass {
   __device__ __forceinline__ bool cached() const { return kFeatures & kCaches && job_.cache.index.data; }
   __device__ __forceinline__ bool converts() const { return kFeatures & kConverts && job_.target.dtype != Vec::kDType; }
   __device__ __forceinline__ bool multiplies() const { return kFeatures & kMultiplies && job_.multiplies; }
-  __device__ __forceinline__ bool covered() const { return !(kFeatures & kRareOptions) || job_.norm.covers_span || !lane_.in_span; }
+  __device__ __forceinline__ bool covered() const { return !(kFeatures & kAcrossWarps) || job_.norm.covers_span || !lane_.in_span; }
+  __device__ __forceinline__ bool has_coefficients() const { return lane_.in_span || (kFeatures & kFoldedNorm && normed()); }
   __device__ __forceinline__ OwnHead head(int i) const { return OwnHead(job_, tile_, lane_, i, launch_.thread_heads); }
   __device__ __forceinline__ uint32_t offset(const Index& stride) const { return tile_.offset(stride, lane_.token); }
 
   __device__ __forceinline__ void rotate_head(int i, Values& values) const {
-    const bool has_coefficients = lane_.in_span || (kFeatures & kFoldedNorm && normed());
-    if (!has_coefficients || i >= count_) return;
+    if (!has_coefficients() || i >= count_) return;
     const uint32_t row = kFeatures & kRareOptions ? coefficient_row(launch_, lane_.token, head(i)) : lane_.token;
     rotate(launch_, coefficients_of<Vec>(launch_, row, lane_.coefficients), lane_, values);
   }
@@ -145,7 +188,7 @@ class ForwardPass {
 #pragma unroll
       for (int n = 0; n < kMeans; ++n) means[n] = totals[n / kCount];
     } else {
-      kFeatures & kRareOptions ? reducer_.reduce(means, job_.lanes.value) : reduce_in_warp(means, job_.lanes.value);
+      kFeatures & kAcrossWarps ? reducer_.reduce(means, job_.lanes.value) : reduce_in_warp(means, job_.lanes.value);
     }
 #pragma unroll
     for (float& mean : means) mean *= job_.norm.per_count;
@@ -185,7 +228,11 @@ class ForwardPass {
     Moments<float> moments[] = {measures_first() ? held_[0].moments : Moments<float>{}};
     measures_first() ? subtract(head[0], moments[0].pivot) : center_and_measure(i, head, moments);
     if (!covered()) return;
-    head[0].each([normaliser = Normaliser<float>(moments[0], norm.eps)](float& d) { d = normaliser.unit(d); });
+    if (kFeatures & (kCentered | kAfterRope)) {
+      head[0].each([normaliser = Normaliser<float>(moments[0], norm.eps)](float& d) { d = normaliser.unit(d); });
+    } else {
+      head[0].each([factor = held_[0].factor](float& x) { x *= factor; });
+    }
     if (kFeatures & kOwnWeights) apply(i, norm.weight, head[0], [&](float& x, float weight) { x *= weight + norm.weight_offset; });
     if (kFeatures & kCentered) apply(i, norm.bias, head[0], [](float& x, float bias) { x += bias; });
   }
@@ -228,7 +275,7 @@ class ForwardPass {
     float largest[] = {0};
     values.each([&](float x) { largest[0] = larger(largest[0], x); });
     if (i >= count_) largest[0] = 0;
-    kFeatures & kRareOptions ? reducer_.reduce(largest, job_.lanes.value, larger) : reduce_in_warp(largest, job_.lanes.value, larger);
+    kFeatures & kAcrossWarps ? reducer_.reduce(largest, job_.lanes.value, larger) : reduce_in_warp(largest, job_.lanes.value, larger);
     const TiledView& view = job_.cache.scale;
     const float scale = head_scale(largest[0], job_.target.dtype, view.dtype);
     if (stores && lane_.is_first) store_float(scales_ + view.head_offset(head(i)), view.dtype, 0, scale);
@@ -241,7 +288,7 @@ class ForwardPass {
   Reducer reducer_;
   Lane lane_;
   Held held_[kHeads];
-  int count_ = 0;  // How many of those exist.
+  int count_ = 0, turns_ = 0;  // How many of those exist: in this thread, and in the first of its job.
   Wide index_, layer_;
   bool stores_ = true;
   char *target_, *scales_;
@@ -259,27 +306,18 @@ __global__ void __maxnreg__(forward_registers(kFeatures)) tiled_forward(const __
   const Tile tile(launch, {{token_tile, blockIdx.y, blockIdx.z}}, apart ? 0 : head_tile);
   const TiledJob& job = launch.jobs[apart ? head_tile : job_of_thread(launch)];
   const bool in_job = threadIdx.x < (apart ? job.threads : launch.job_threads);
-#ifdef TUNE_C
-  if (kFeatures & kCaches) {
-    const uint32_t* words = reinterpret_cast<const uint32_t*>(&job);
-    uint32_t all = 0;
-#pragma unroll
-    for (int i = 0; i < offsetof(TiledJob, backward) / 4; i += 16) all ^= words[i];
-    if (all == 0x12345679) __trap();
-  }
-#endif
-  ForwardPass<Vec, kFeatures> pass(launch, job, tile);
+ForwardPass<Vec, kFeatures> pass(launch, job, tile);
   if (in_job) pass.start_loads();
   if (threadIdx.x >= launch.angles.first_thread && (!apart || job.span_lanes)) {
     const bool folded = kFeatures & kFoldedNorm && launch.angles.folded;
     folded ? fill_coefficients<Vec, kFeatures>(launch, tile) : fill_coefficients<Vec, kFeatures & ~kFoldedNorm>(launch, tile);
   }
+  if (in_job) pass.start_locating();
   if (in_job && pass.measures_first() && !pass.norm_is_last()) pass.template measure_all<false>();
   if (in_job) pass.locate();
   __syncthreads();
   if (!in_job) return;
-  if (pass.measures_first() && pass.norm_is_last()) pass.template measure_all<true>();
-  pass.transform_and_store();
+  pass.stays_packed() ? pass.rotate_packed() : pass.transform_widened();
 }
 
 TiledKernel forward_kernel(const KernelShape& shape) {

@@ -50,8 +50,7 @@ __device__ __noinline__ Pair<Real> pair_number(const Job& job, Token token, Head
   const int32_t a = number + number / span.pair_distance * span.pair_distance, b = a + span.pair_distance;
   CosSin<Real> first, second;
   if (angles.frequencies) {
-    const double frequency = load<double>(angles.frequencies.at(token, head), angles.frequencies.dtype, number);
-    first = second = exact_cos_sin<Real>(angles.position(token, angles.axis_of(number)), frequency);
+    first = second = angles.cos_sin<Real>(token, head, number);
   } else {
     first = table_entry<Real>(angles, token, head, angles.per_channel ? a : number);
     second = angles.per_channel ? table_entry<Real>(angles, token, head, b) : first;
@@ -107,7 +106,7 @@ class Heads {
         for (int c = 0; c < pair.count; ++c) {
           add(job_.backward.weight_sums, pair.channel[c], g[c] * normaliser.unit(d[c]));
           add(job_.backward.bias_sums, pair.channel[c], g[c]);
-          g[c] = normaliser.pull_back(d[c], g[c] * weight(head, pair.channel[c]));
+          g[c] = normaliser.pull_back(normaliser.unit(d[c]), g[c] * weight(head, pair.channel[c]));
         }
         if (job_.norm.after_rope) pair.rotate(g);
         for (int c = 0; c < pair.count; ++c)

@@ -31,26 +31,35 @@ struct Moments {
 
 constexpr int kMoments = sizeof(Moments<float>) / sizeof(float);
 
-// Its methods take d.
+// Its methods take numbers, or vectors of them. By default it changes nothing.
 template <class Real>
 class Normaliser {
  public:
   Normaliser() = default;
 
-  JAX_ROPE_INLINE Normaliser(const Moments<Real>& means, Real eps) : mean_(means.values), drift_(means.cotangents) {
-    const Real variance = means.squares - mean_ * mean_;
+  JAX_ROPE_INLINE Normaliser(const Moments<Real>& means, Real eps) {
+    const Real mean = means.values, variance = means.squares - mean * mean;
     inverse_ = inverse_root((variance < 0 ? 0 : variance) + eps);
-    radial_ = (means.products - mean_ * drift_) * inverse_ * inverse_ * inverse_;
+    shift_ = mean * inverse_;
+    // In this order, no factor underflows where the values are large.
+    radial_ = (means.products - mean * means.cotangents) * inverse_ * inverse_;
+    drift_ = means.cotangents * inverse_;
   }
 
   // Before the weight and the bias.
-  JAX_ROPE_INLINE Real unit(Real d) const { return (d - mean_) * inverse_; }
+  template <class Values>
+  JAX_ROPE_INLINE Values unit(Values d) const {
+    return d * inverse_ - shift_;
+  }
 
-  // The value's cotangent.
-  JAX_ROPE_INLINE Real pull_back(Real d, Real g) const { return (g - drift_) * inverse_ - (d - mean_) * radial_; }
+  // The value's cotangent, given its `unit`.
+  template <class Values>
+  JAX_ROPE_INLINE Values pull_back(Values unit, Values g) const {
+    return g * inverse_ - (unit * radial_ + drift_);
+  }
 
  private:
-  Real mean_ = 0, drift_ = 0, inverse_ = 1, radial_ = 0;
+  Real inverse_ = 1, shift_ = 0, radial_ = 0, drift_ = 0;
 };
 
 }  // namespace jax_rope

@@ -21,6 +21,19 @@ JAX_ROPE_INLINE Real alternating_series(Real square, double coefficient = 1.0) {
   }
 }
 
+// Of `quarters` quarter turns, plus an angle within an eighth of a turn.
+template <class Real>
+JAX_ROPE_INLINE CosSin<Real> reduced_cos_sin(uint32_t quarters, Real angle) {
+  constexpr int kOrder = sizeof(Real) == 4 ? 10 : 18;
+  const Real square = angle * angle, cos = alternating_series<0, kOrder>(square);
+  const Real sin = angle * alternating_series<1, kOrder - 1>(square);
+  const Real x = quarters & 1 ? -sin : cos, y = quarters & 1 ? cos : sin;
+  return {quarters & 2 ? -x : x, quarters & 2 ? -y : y};
+}
+
+// In radians. Whole turns cannot be removed from a larger angle, so it gives NaN.
+constexpr float kLargestAngle = 0x1p50;
+
 // Of the exact product: its rounding error is recovered, and whole quarter turns are removed in double precision. There
 // are no branches or library calls, so a loop over this vectorises.
 template <class Real>
@@ -30,16 +43,64 @@ JAX_ROPE_INLINE CosSin<Real> exact_cos_sin(double position, double frequency) {
   const double product = position * frequency, error = fma(position, frequency, -product);
   const double rounded = fma(product, 1 / kQuarterHigh, kRounder), quarters = rounded - kRounder;
   const double reduced = fma(-quarters, kQuarterLow, fma(-quarters, kQuarterHigh, product)) + error;
+  return reduced_cos_sin(bit_cast<uint64_t>(rounded), static_cast<Real>(fabs(product) < kLargestAngle ? reduced : NAN));
+}
 
-  // Past 2^50 radians the reduction fails, and says so.
-  const Real angle = static_cast<Real>(fabs(product) < 0x1p50 ? reduced : NAN), square = angle * angle;
-  constexpr int kOrder = sizeof(Real) == 4 ? 10 : 18;
-  const Real cos = alternating_series<0, kOrder>(square);
-  const Real sin = angle * alternating_series<1, kOrder - 1>(square);
+// A frequency in turns, as a 64-bit binary fraction. Its product with an integer wraps, which removes whole turns
+// exactly. That needs no float64, which many GPUs run at a thirtieth of their usual rate or less.
+class Turns {
+ public:
+  Turns() = default;
 
-  const uint32_t quadrant = static_cast<uint32_t>(bit_cast<uint64_t>(rounded));
-  const Real x = quadrant & 1 ? -sin : cos, y = quadrant & 1 ? cos : sin;
-  return {quadrant & 2 ? -x : x, quadrant & 2 ? -y : y};
+  JAX_ROPE_INLINE explicit Turns(float frequency) : frequency_(frequency) {
+    using Wide = unsigned __int128;
+    constexpr Wide kPerRadian = Wide{0x28BE60DB} << 64 | 0x9391054A7F09D5F4;  // 2^96 / 2 pi.
+    const uint32_t bits = bit_cast<uint32_t>(frequency), mantissa = (bits & 0x7FFFFF) | 0x800000;
+    const uint32_t shift = 96 - 64 + 127 + 23 - (bits >> 23 & 0xFF);
+    const uint64_t magnitude = kPerRadian * mantissa >> smaller(shift, 127u);
+    fraction_ = frequency < 0 ? -magnitude : magnitude;
+  }
+
+  // Beyond these positions, the fraction's own rounding would show.
+  JAX_ROPE_INLINE static bool reaches(int64_t position) { return (position >> 34) + uint64_t{1} < 2; }
+
+  JAX_ROPE_INLINE uint64_t fraction() const { return fraction_; }
+
+  // As `exact_cos_sin`.
+  JAX_ROPE_INLINE CosSin<float> at(int64_t position) const {
+    constexpr float kRadians = 0x1.921fb54442d18p-32;  // A quarter turn is 2^32 of them.
+    const uint64_t phase = position * fraction_;
+    const float angle = static_cast<int32_t>(phase >> 30) * kRadians;
+    const int32_t low = position, high = (position - low) >> 32;
+    const bool in_range = fabsf(fmaf(high, 0x1p32f, low) * frequency_) < kLargestAngle;
+    return reduced_cos_sin((static_cast<uint32_t>(phase >> 32) + (1u << 29)) >> 30, in_range ? angle : NAN);
+  }
+
+ private:
+  uint64_t fraction_ = 0;
+  float frequency_ = 0;
+};
+
+// An element of 4 or 8 bytes, as `fetch` gives it.
+struct Number {
+  uint64_t bits;
+  DType dtype;
+
+  JAX_ROPE_INLINE bool is_integer() const { return dtype != DType::kF32 && dtype != DType::kF64; }
+  JAX_ROPE_INLINE double value() const { return decode_wide(bits, dtype); }
+};
+
+// Of (position + offset) * frequency, with no float64 where the dtypes allow.
+template <class Real>
+JAX_ROPE_INLINE CosSin<Real> cos_sin_of(Number position, Number offset, Number frequency) {
+  if constexpr (std::is_same_v<Real, float>) {
+    const int64_t first = decode_integer(position.bits, position.dtype), second = decode_integer(offset.bits, offset.dtype);
+    const bool whole = position.is_integer() && (offset.is_integer() || offset.bits == 0);
+    if (whole && frequency.dtype == DType::kF32 && Turns::reaches(first) && Turns::reaches(second)) {
+      return Turns(bit_cast<float>(static_cast<uint32_t>(frequency.bits))).at(first + second);
+    }
+  }
+  return exact_cos_sin<Real>(position.value() + offset.value(), frequency.value());
 }
 
 // A channel's result is own * itself + other * its partner.

@@ -13,16 +13,18 @@ using Features = uint32_t;
 constexpr Features kOtherAngles = 1 << 0;  // Anything but int32 positions and float32 frequencies.
 constexpr Features kFoldedNorm = 1 << 1;   // An RMS norm whose weights are folded into the coefficients.
 constexpr Features kOwnWeights = 1 << 2;   // A norm whose weights each thread reads for itself.
-constexpr Features kAcrossWarps = 1 << 3;  // A norm over all heads.
+constexpr Features kAcrossWarps = 1 << 3;  // A norm over all heads, a head wider than a warp, or a latent.
 constexpr Features kCentered = 1 << 4;     // A layer norm, or a bias.
 constexpr Features kAfterRope = 1 << 5;
 constexpr Features kMultiplies = 1 << 6;
 constexpr Features kCaches = 1 << 7;
 constexpr Features kConverts = 1 << 8;  // A cache of another dtype.
-// Angles for each head, given moments, a head wider than a warp, a norm over part of one, a cache of wider floats.
+// Angles for each head, given moments, or a cache of wider floats.
 constexpr Features kRareOptions = 1 << 9;
 // For a backward pass whose norm needs more threads than fit otherwise: fewer registers, and a shorter queue.
 constexpr Features kManyThreads = 1 << 10;
+// Jobs that need only the coefficients have a shorter way through the forward pass. No launch requires it.
+constexpr Features kPacked = 1 << 11;
 constexpr Features kEveryOption = (kManyThreads - 1) & ~kFoldedNorm;
 
 struct Build {
@@ -31,11 +33,12 @@ struct Build {
 };
 
 inline constexpr Build kForwardBuilds[] = {
-    {0, 8},
-    {kOtherAngles, 16},
-    {kFoldedNorm | kCaches, 16},
-    {kFoldedNorm | kCaches | kOtherAngles | kMultiplies, 4},
-    {kFoldedNorm | kCaches | kConverts, 16},
+    {kPacked, 8},
+    {kPacked | kOtherAngles, 16},
+    {kPacked | kFoldedNorm | kCaches, 16},
+    {kPacked | kFoldedNorm | kCaches | kOtherAngles | kMultiplies, 4},
+    {kPacked | kFoldedNorm | kCaches | kConverts, 16},
+    {kPacked | kOwnWeights | kCaches | kAcrossWarps, 16},
     {kOwnWeights | kCaches | kOtherAngles | kMultiplies | kAcrossWarps, 16},
     {kOwnWeights | kCaches | kOtherAngles | kMultiplies | kAfterRope, 16},
     {kOwnWeights | kCaches | kOtherAngles | kMultiplies | kCentered, 16},
@@ -45,21 +48,13 @@ inline constexpr Build kForwardBuilds[] = {
 inline constexpr Build kBackwardBuilds[] = {
     {kOwnWeights | kOtherAngles, 8},
     {kOwnWeights | kOtherAngles | kAcrossWarps, 16},
+    {kOwnWeights | kOtherAngles | kMultiplies | kCentered | kAfterRope, 16},
     {kEveryOption, 8},
     {kEveryOption | kManyThreads, 16},
 };
 
-#ifndef TUNE_F
-#define TUNE_F 64
-#endif
-#ifndef TUNE_U
-#define TUNE_U 1
-#endif
-#ifndef TUNE_R
-#define TUNE_R 128
-#endif
-JAX_ROPE_INLINE constexpr int forward_registers(Features features) { return features & kRareOptions ? 80 : features & (kOwnWeights | kConverts) ? TUNE_F : 64; }
-JAX_ROPE_INLINE constexpr int backward_registers(Features features) { return features & kManyThreads ? 64 : features & kRareOptions ? 128 : TUNE_R; }
+JAX_ROPE_INLINE constexpr int forward_registers(Features features) { return features & kRareOptions ? 80 : 64; }
+JAX_ROPE_INLINE constexpr int backward_registers(Features features) { return features & kManyThreads ? 64 : 128; }
 
 // In the backward pass, a thread has this many tokens in flight.
 JAX_ROPE_INLINE constexpr int queue_stages(Features features) { return features & kManyThreads ? 2 : 4; }

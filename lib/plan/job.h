@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "math/pair_math.h"
 #include "plan/view.h"
 
 namespace jax_rope {
@@ -39,6 +40,14 @@ struct Angles {
   JAX_ROPE_INLINE double position(const Token& token, int32_t axis) const {
     const double value = decode_wide(position_bits(token, axis), positions.dtype);
     return offset ? value + decode_wide(fetch(offset.at(token), offset.dtype), offset.dtype) : value;
+  }
+
+  template <class Real>
+  JAX_ROPE_INLINE CosSin<Real> cos_sin(const Token& token, Head head, int32_t pair) const {
+    const DType dtype = frequencies.dtype;
+    return cos_sin_of<Real>({position_bits(token, axis_of(pair)), positions.dtype},
+                            {offset ? fetch(offset.at(token), offset.dtype) : 0, offset.dtype},
+                            {fetch(frequencies.at(token, head) + pair * size_of(dtype), dtype), dtype});
   }
 
   JAX_ROPE_INLINE bool inside_table(const Token& token) const {

@@ -103,7 +103,7 @@ struct TiledJob {
 
 enum class AngleSource : int32_t {
   kNone,
-  kUsual,  // int32 positions and offsets, and float32 frequencies that all heads share.
+  kUsual,  // int32 positions and offsets, and float32 frequencies that a tile shares.
   kAnyDTypes,
   kTables,
 };

@@ -149,7 +149,7 @@ void narrow_job(const Job& job, int vector, TiledJob& tiled) {
 
 AngleSource source_of(const Angles& angles) {
   const auto is_int32 = [](const View& view) { return !view || view.dtype == DType::kS32; };
-  const bool usual = angles.frequencies.dtype == DType::kF32 && is_int32(angles.positions) && is_int32(angles.offset) && !angles.vary_by_head();
+  const bool usual = angles.frequencies.dtype == DType::kF32 && is_int32(angles.positions) && is_int32(angles.offset) && !angles.vary_by_head() && !angles.frequencies.stride[0];
   return angles.cos ? AngleSource::kTables : usual ? AngleSource::kUsual : AngleSource::kAnyDTypes;
 }
 
@@ -172,14 +172,17 @@ TiledAngles narrowed_angles(const Job& job) {
   return tiled;
 }
 
+// Such channels have no coefficients to take the multiplier.
+bool multiplies_unturned(const Job& job) { return job.multiplier && !job.norm && job.span.dim < job.width; }
+
 Features features_of(const Job& job, int vector) {
   const Norm& norm = job.norm;
   const bool converts = job.target.dtype != job.source.dtype;
-  const bool rare = job.angles.vary_by_head() || norm.moments || (norm && norm.width != job.width) ||
-                    (converts && size_of(job.target.dtype) > 1) ||
+  const bool rare = job.angles.vary_by_head() || norm.moments || (converts && size_of(job.target.dtype) > 1);
+  const bool wide = job.heads_per_norm() > 1 || (norm && norm.width != job.width) ||
                     ((norm || job.cache.writes_scale) && count_lanes(job, vector) > kWarp);
-  return (job.span.dim && source_of(job.angles) != AngleSource::kUsual) * kOtherAngles | static_cast<bool>(norm) * kOwnWeights |
-         (job.heads_per_norm() > 1) * kAcrossWarps | (norm.centered || norm.bias) * kCentered | norm.after_rope * kAfterRope |
+  return (job.span.dim && source_of(job.angles) != AngleSource::kUsual) * kOtherAngles | (norm || multiplies_unturned(job)) * kOwnWeights |
+         wide * kAcrossWarps | (norm.centered || norm.bias) * kCentered | norm.after_rope * kAfterRope |
          static_cast<bool>(job.multiplier) * kMultiplies | static_cast<bool>(job.cache) * kCaches | converts * kConverts | rare * kRareOptions;
 }
 
@@ -187,7 +190,7 @@ Features features_of(const Job& job, int vector) {
 bool can_fold(const std::vector<Job>& jobs) {
   for (size_t i = 0; i < jobs.size(); ++i) {
     const Job& job = jobs[i];
-    if (job.norm.weight.varies_by_head()) return false;
+    if (job.norm.weight.varies_by_head() || multiplies_unturned(job)) return false;
     if ((job.norm || job.span.dim) && (i >= kFoldedJobs || job.span.dim != leader(jobs).span.dim)) return false;
   }
   return true;

@@ -91,7 +91,12 @@ class Planner {
     return backward_ ? std::min(limit, gpu_.block_shared_bytes * 2 / 3 / queue_bytes(1)) : limit;
   }
 
-  int64_t thread_heads() const { return backward_ || (!whole_tokens_ && jobs_[0].tokens() * lanes_per_token_ <= knob("ONE",0) * gpu_.multiprocessors) ? 1 : heads_per_thread(shape_.vector_bytes); }
+  // Converting takes a thread so long that a GPU with room to spare gains by giving each head threads of its own.
+  int64_t thread_heads() const {
+    const bool has_room = jobs_[0].tokens() * lanes_per_token_ <= knob("ONE",kUsualThreads) * gpu_.multiprocessors;
+    const bool spreads = shape_.features & knob("ONEF",kConverts) && has_room && !whole_tokens_;
+    return backward_ || spreads ? 1 : heads_per_thread(shape_.vector_bytes);
+  }
 
   int64_t head_rows(size_t i, TileShape tile) const {
     const int64_t rows = ceil_div<int64_t>(jobs_[i].heads, tile.head_tiles * thread_heads()),
