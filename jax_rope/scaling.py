@@ -14,7 +14,7 @@ import abc
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +32,8 @@ from jax_rope._base.fields import Record
 
 __all__ = ["NTK", "Dynamic", "Linear", "Llama3", "LongRope", "Proportional", "Schedule", "YaRN"]
 
+_Length = float | jax.Array
+
 
 class Schedule(Record, abc.ABC):
     """The base class of the schedules, for annotations and `isinstance`."""
@@ -41,7 +43,7 @@ class Schedule(Record, abc.ABC):
     _needs_theta: ClassVar[bool] = False
 
     @abc.abstractmethod
-    def _rescale(self, frequencies: np.ndarray, theta: float, seq_len: Any) -> Any:
+    def _rescale(self, frequencies: np.ndarray, theta: float, seq_len: _Length) -> np.ndarray | jax.Array:
         """New frequencies: float64 NumPy, or float32 JAX where `seq_len` is a float32 tracer."""
 
     def _check(self, pairs: int, theta: float) -> None:
@@ -72,7 +74,7 @@ class Linear(Schedule):
     def __post_init__(self) -> None:
         self._normalise("factor", static_positive)
 
-    def _rescale(self, frequencies: np.ndarray, theta: float, seq_len: Any) -> np.ndarray:
+    def _rescale(self, frequencies: np.ndarray, theta: float, seq_len: _Length) -> np.ndarray:
         return frequencies / self.factor
 
 
@@ -91,7 +93,7 @@ class NTK(Schedule):
     def __post_init__(self) -> None:
         self._normalise("alpha", static_positive)
 
-    def _rescale(self, frequencies: np.ndarray, theta: float, seq_len: Any) -> np.ndarray:
+    def _rescale(self, frequencies: np.ndarray, theta: float, seq_len: _Length) -> np.ndarray:
         return frequencies * self.alpha ** _ntk_exponents(len(frequencies))
 
 
@@ -116,7 +118,7 @@ class Dynamic(Schedule):
         self._normalise("factor", static_positive)
         self._normalise("original_length", static_integer, minimum=1)
 
-    def _rescale(self, frequencies: np.ndarray, theta: float, seq_len: Any) -> Any:
+    def _rescale(self, frequencies: np.ndarray, theta: float, seq_len: _Length) -> np.ndarray | jax.Array:
         xp, dtype = (jnp, np.float32) if isinstance(seq_len, jax.Array) else (np, np.float64)
         excess = xp.maximum(seq_len - self.original_length, 0)
         alpha = 1 + excess * (self.factor / self.original_length)
@@ -147,7 +149,7 @@ class Llama3(Schedule):
         )
         self._normalise("original_length", static_integer, minimum=1)
 
-    def _rescale(self, frequencies: np.ndarray, theta: float, seq_len: Any) -> np.ndarray:
+    def _rescale(self, frequencies: np.ndarray, theta: float, seq_len: _Length) -> np.ndarray:
         turns = np.abs(frequencies) * self.original_length / (2 * math.pi)
         low, high = self.low_freq_factor, self.high_freq_factor
         kept = np.clip((turns - low) / (high - low), 0, 1) if high > low else turns >= low
@@ -201,7 +203,7 @@ class YaRN(Schedule):
         if theta <= 1:
             raise ValueError(f"YaRN needs a theta greater than 1, got {theta}")
 
-    def _rescale(self, frequencies: np.ndarray, theta: float, seq_len: Any) -> np.ndarray:
+    def _rescale(self, frequencies: np.ndarray, theta: float, seq_len: _Length) -> np.ndarray:
         pairs = len(frequencies)
         first, last = (
             pairs * math.log(self.original_length / (2 * math.pi * turns), theta)
@@ -272,7 +274,7 @@ class LongRope(Schedule):
                 f"dim={2 * pairs} needs {pairs}, one for each pair"
             )
 
-    def _rescale(self, frequencies: np.ndarray, theta: float, seq_len: Any) -> Any:
+    def _rescale(self, frequencies: np.ndarray, theta: float, seq_len: _Length) -> np.ndarray | jax.Array:
         xp, dtype = (jnp, np.float32) if isinstance(seq_len, jax.Array) else (np, np.float64)
         short, long = (frequencies / np.array([self.short_factor, self.long_factor])).astype(dtype)
         return xp.where(seq_len > self.original_length, long, short)
@@ -302,6 +304,6 @@ class Proportional(Schedule):
         self._normalise("fraction", static_number, minimum=0, maximum=1)
         self._normalise("factor", static_positive)
 
-    def _rescale(self, frequencies: np.ndarray, theta: float, seq_len: Any) -> np.ndarray:
+    def _rescale(self, frequencies: np.ndarray, theta: float, seq_len: _Length) -> np.ndarray:
         turning = np.arange(len(frequencies)) < int(self.fraction * len(frequencies))
         return np.where(turning, frequencies / self.factor, 0.0)

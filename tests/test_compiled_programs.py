@@ -3,7 +3,6 @@
 The programs have a real model's shapes. They are compiled, never run.
 """
 
-
 import jax
 import jax.numpy as jnp
 import pytest

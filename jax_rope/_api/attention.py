@@ -84,7 +84,7 @@ def with_rope(
     return attention
 
 
-def _flatten_batch(positions: Any, batch: tuple[int, ...], rope: Rope) -> Any:
+def _flatten_batch(positions: jax.Array, batch: tuple[int, ...], rope: Rope) -> jax.Array:
     """Positions for any number of batch axes, as `apply_rope` takes them for one."""
     axes = positions.shape[:1] if rope.axes else ()
     given = positions.shape[len(axes) : -1]

@@ -117,7 +117,8 @@ def apply_rope_and_cache(
     fresh, updated = _rotate_and_cache(
         arrays, given, scales, address, arguments, options, named, known_implementation(implementation)
     )
-    return fresh[0], cast(KCache, updated[0]), cast(VCache, None if address.combined else updated[1]), *fresh[1:]
+    results = fresh[0], updated[0], None if address.combined else updated[1], *fresh[1:]
+    return cast("tuple[Array, KCache, VCache, *tuple[Array, ...]]", results)
 
 
 @partial(jax.jit, static_argnums=(5, 6, 7))

@@ -19,7 +19,7 @@ from jax_rope._canonical.norms import checked_norm, plan_norm
 from jax_rope._jax.op import Operands, Part, flatten
 from jax_rope._jax.primitive import bind
 from jax_rope._ops.cache_write import RotateAndCache
-from jax_rope._ops.plan import HeadSlice, Plan, RotatePart
+from jax_rope._ops.plan import HeadSlice, Norm, Plan, RotatePart
 from jax_rope._specs.norms import AnyNorm
 from jax_rope._specs.quantized import Quantized
 from jax_rope._specs.rope import Rope
@@ -150,7 +150,7 @@ def _rotate_and_cache(
 
 
 def _latent_part(latent: Array, unturned: int, norm: AnyNorm | None, layout: Layout, outputs: int) -> RotatePart:
-    norms = (plan_norm(norm, Heads.apart(1, unturned), layout, "norm"),) if norm else ()
+    norms: tuple[Norm, ...] = (plan_norm(norm, Heads.apart(1, unturned), layout, "norm"),) if norm else ()
     number, dims = 0 if norm else None, layout.dims(heads=())
     slices: tuple[HeadSlice, ...]
     if outputs == 1:

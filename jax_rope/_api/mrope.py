@@ -4,7 +4,6 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from jax.typing import ArrayLike
@@ -140,10 +139,10 @@ def _on_host(value: object, name: str) -> np.ndarray:
         raise TypeError(f"{name} is traced, but mrope_positions runs on the host; call it outside jit")
     if array.dtype == bool or (array.dtype.kind == "f" and np.array_equal(array, np.floor(array))):
         array = np.clip(array.astype(np.float64), -(2**53), 2**53).astype(np.int64)
-    return as_integers(array, name).astype(np.int64)
+    return np.asarray(as_integers(array, name), np.int64)
 
 
-def _token_grids(grids: Any, name: str, merge_size: int) -> list[tuple[int, int, int]]:
+def _token_grids(grids: object, name: str, merge_size: int) -> list[tuple[int, int, int]]:
     """Frames, rows and columns of tokens, after merging."""
     array = _on_host(() if grids is None else grids, name)
     if array.size == 0:
@@ -158,7 +157,7 @@ def _token_grids(grids: Any, name: str, merge_size: int) -> list[tuple[int, int,
     return [(frames, height // merge_size, width // merge_size) for frames, height, width in array.tolist()]
 
 
-def _time_steps(time_steps: Any, videos: int, split_frames: bool) -> tuple[float, ...]:
+def _time_steps(time_steps: object, videos: int, split_frames: bool) -> tuple[float, ...]:
     if time_steps is None:
         return ()
     if split_frames:

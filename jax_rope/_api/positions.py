@@ -1,7 +1,6 @@
 """Positions of packed sequences and of vision grids, computed on the device."""
 
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -63,7 +62,7 @@ def packed_positions(
     return _packed(PackedPositions(known_implementation(implementation), tokens), bounds, starts)
 
 
-def _check_bounds(bounds: np.ndarray, tokens: Any, starts: np.ndarray | None) -> None:
+def _check_bounds(bounds: np.ndarray, tokens: int, starts: np.ndarray | None) -> None:
     lengths = np.diff(bounds)
     if bounds[0] != 0 or (lengths < 0).any():
         raise ValueError(
@@ -123,7 +122,9 @@ def grid_angles(
     return _grid(*_plan_grid(grid_thw, merge_size, total_tokens, implementation), frequencies)
 
 
-def _plan_grid(grid_thw: Any, merge_size: Any, total_tokens: Any, implementation: Any) -> tuple[GridPositions, Any]:
+def _plan_grid(
+    grid_thw: ArrayLike, merge_size: int, total_tokens: int | None, implementation: Implementation
+) -> tuple[GridPositions, Array]:
     grids, merge = as_integers(grid_thw, "grid_thw"), static_count(merge_size, "merge_size")
     require_int32(0, merge * merge, "merge_size squared")
     if grids.ndim != 2 or grids.shape[1] != 3:
@@ -148,7 +149,7 @@ def _count_patches(grids: np.ndarray, merge: int) -> int:
     return sum(frames * height * width for frames, height, width in grids.tolist())
 
 
-def _token_count(total_tokens: Any) -> Any:
+def _token_count(total_tokens: object) -> int:
     tokens = static_count(total_tokens, "total_tokens", minimum=0)
     if isinstance(tokens, int):
         require_int32(0, tokens, "total_tokens")

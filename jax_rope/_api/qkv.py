@@ -49,7 +49,7 @@ def apply_rope_qkv(
 ) -> tuple[Array, ...]:
     """Go from a projection to q, k and v in one kernel: split, normalise and rotate.
 
-    The backward pass writes the gradient in the form of `qkv`. It saves `qkv` if there is a norm, and nothing otherwise.
+    The backward pass writes the gradient in the form of `qkv`. It saves `qkv` only if there is a norm.
 
     Args:
         qkv: Packed, `[B, S, (H + 2K) * D]` or `[B, S, H + 2K, D]`. Or a tuple `(q, k, v)`, each `[B, S, heads, D]` or

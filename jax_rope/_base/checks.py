@@ -5,7 +5,7 @@ import operator
 import reprlib
 import sys
 from collections.abc import Callable, Collection
-from typing import Any, Literal, SupportsFloat, SupportsIndex, TypeVar
+from typing import Literal, SupportsFloat, SupportsIndex, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ import numpy as np
 from jax_rope._base import limits
 
 T = TypeVar("T")
+Choice = TypeVar("Choice", bound=str | None)
 
 INT32 = np.iinfo(np.int32)
 FLOAT_DTYPES = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)))
@@ -35,7 +36,7 @@ def shown(value: object) -> str:
     return _ShortRepr().repr(value)[:120]
 
 
-def concrete(value: Any) -> np.ndarray | None:
+def concrete(value: object) -> np.ndarray | None:
     """Return `value` on the host, or None where it is traced or lives in other processes."""
     if isinstance(value, jax.core.Tracer):
         return None
@@ -44,8 +45,8 @@ def concrete(value: Any) -> np.ndarray | None:
     return np.asarray(value)
 
 
-def as_array(value: Any, name: str) -> Any:
-    """Return a JAX or NumPy array. Host values stay on the host, where checking them is free."""
+def as_array(value: object, name: str) -> jax.Array:
+    """Host values stay on the host, where checking them is free, as NumPy arrays that stand in for JAX's."""
     if isinstance(value, jax.Ref):  # A traced one too.
         raise TypeError(
             f"{name} is a jax.Ref. Pass its value, ref[...], and for a cache write the result back: ref[...] = cache."
@@ -60,10 +61,10 @@ def as_array(value: Any, name: str) -> Any:
         raise ValueError(f"{name} must be a rectangular array; pad rows of different lengths.") from None
     if not (jnp.issubdtype(array.dtype, np.number) or array.dtype == bool):
         raise TypeError(f"{name} must be an array of numbers of at most 64 bits, got {shown(value)}.")
-    return array
+    return cast(jax.Array, array)
 
 
-def as_floats(value: Any, name: str) -> Any:
+def as_floats(value: object, name: str) -> jax.Array:
     array = as_array(value, name)
     if array.dtype not in FLOAT_DTYPES:
         raise TypeError(
@@ -72,7 +73,7 @@ def as_floats(value: Any, name: str) -> Any:
     return array
 
 
-def as_wide_floats(value: Any, name: str) -> Any:
+def as_wide_floats(value: object, name: str) -> jax.Array:
     array = as_array(value, name)
     if array.dtype not in (np.float32, np.float64):
         raise TypeError(
@@ -82,7 +83,7 @@ def as_wide_floats(value: Any, name: str) -> Any:
     return array
 
 
-def as_integers(value: Any, name: str) -> Any:
+def as_integers(value: object, name: str) -> jax.Array:
     """Return int32, or uint32 or int64 where traced values may need them."""
     array = as_array(value, name)
     if not jnp.issubdtype(array.dtype, np.integer):
@@ -101,7 +102,7 @@ def as_integers(value: Any, name: str) -> Any:
     return array.astype(np.int32)
 
 
-def as_positions(value: Any, name: str) -> Any:
+def as_positions(value: object, name: str) -> jax.Array:
     """Return integers as `as_integers` does, or float32 or float64."""
     if isinstance(value, int) and not isinstance(value, bool):
         require_int32(value, value, name)
@@ -172,10 +173,10 @@ def static_integer(value: object, name: str, minimum: int = 0, maximum: int = li
     return number
 
 
-def static_count(value: Any, name: str, minimum: int = 1) -> Any:
+def static_count(value: object, name: str, minimum: int = 1) -> int:
     """Return a size of an array: a Python int, or a symbolic dimension of `jax.export`. As in JAX, never a float."""
-    if jax.export.is_symbolic_dim(value):
-        return value
+    if jax.export.is_symbolic_dim(cast(int, value)):
+        return cast(int, value)
     value = _plain(value, name)
     if isinstance(value, bool) or not isinstance(value, SupportsIndex):
         raise TypeError(f"{name} must be an int, got {shown(value)}.")
@@ -210,12 +211,12 @@ def static_axes(values: object, name: str) -> tuple[int, ...]:
     return static_tuple(values, name, item=static_integer, maximum=limits.MAX_AXES - 1)
 
 
-def one_of(value: Any, name: str, choices: Collection[str | None]) -> Any:
+def one_of(value: object, name: str, choices: Collection[Choice]) -> Choice:
     if not (isinstance(value, str | None) and value in choices):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {shown(value)}.")
     # The choice itself, since a NumPy string or an enum would show in reprs and pickles.
     return next(choice for choice in choices if choice == value)
 
 
-def known_implementation(value: Any) -> str | None:
+def known_implementation(value: object) -> str | None:
     return one_of(value, "implementation", (None, "native", "xla"))

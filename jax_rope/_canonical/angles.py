@@ -148,6 +148,7 @@ def _place_frequencies(inv_freq: Array, pairs: int, tokens: Tokens, heads: Seque
     if any(inv_freq.shape != (each.count, pairs) for each in heads):
         raise ValueError(
             f"inv_freq has shape {inv_freq.shape}, but must have shape ({pairs},), one entry for each pair, or "
-            f"(heads, {pairs}) if all arrays have that many heads. Their head counts are {[each.count for each in heads]}."
+            f"(heads, {pairs}) if all arrays have that many heads. Their head counts are "
+            f"{[each.count for each in heads]}."
         )
     return heads[0].place(tokens.layout, inv_freq, ["hi", "d"])

@@ -88,8 +88,8 @@ def checked_scale(scale: object, cache: Cache, name: str) -> Array | None:
     if scale is None:
         if takes_fixed_scale(cache) and cache.values.dtype == np.int8:
             raise ValueError(
-                f"{cache.name} is int8, so it needs {name} to divide by. Or pass Quantized(values, scales), which gives "
-                "each head a scale of its own."
+                f"{cache.name} is int8, so it needs {name} to divide by. Or pass Quantized(values, scales), which "
+                "gives each head a scale of its own."
             )
         return None
     if not takes_fixed_scale(cache):
@@ -117,8 +117,8 @@ def checked_address(
     dims = _parse(cache_layout, paged, batched, heads)
     if ("l" in dims) != (layer is not None):
         raise ValueError(
-            f"layer is required exactly when cache_layout has an l, but it is {'missing' if layer is None else 'given'} "
-            f"beside cache_layout={cache_layout!r}."
+            f"layer is required exactly when cache_layout has an l, but it is "
+            f"{'missing' if layer is None else 'given'} beside cache_layout={cache_layout!r}."
         )
     number = None if layer is None else checks.as_integers(layer, "layer")
     if number is not None and number.ndim:

@@ -92,7 +92,8 @@ class Layout:
         letters, order = "".join(dims), self._memory_order(dims)
         array = lax.transpose(array, list(map(self._canonical.index, order)))
         array = lax.squeeze(array, [place for place, letter in enumerate(order) if letter not in letters])
-        sizes, axes = (dict(zip(letters, values, strict=True)) for values in (array.shape, mesh.spec_of(array)))
+        sizes = dict(zip(letters, array.shape, strict=True))
+        axes = dict(zip(letters, mesh.spec_of(array), strict=True))
         shape = [math.prod(sizes[letter] for letter in dim) for dim in dims]
         return mesh.reshape(array, shape, [next(filter(None, map(axes.get, dim)), None) for dim in dims])
 

@@ -38,7 +38,7 @@ def _require_rows_inside(positions: Array | None, offset: Array | None, rows: in
     if positions is not None:
         known = checks.concrete(positions)
     else:
-        known = None if jax.export.is_symbolic_dim(count := length()) else np.int64([0, count - 1][:count])
+        known = None if jax.export.is_symbolic_dim(count := length()) else np.array([0, count - 1][:count])
     # An offset that does not fit the batch is refused later.
     if known is None or (moves.size != 1 and known.shape[-2:-1] not in ((), (1,), moves.shape)):
         return
@@ -76,7 +76,8 @@ def with_tables(rotation: Rotation, tables: Tables, tokens: Tokens, heads: Seque
     elif sizes[:2] not in ((tokens.batch, tokens.length), (1, tokens.length)):
         raise ValueError(
             f"cos and sin have shape {shape}, but for {tokens} their batch must be {tokens.batch} or 1 and their "
-            f"sequence {tokens.length}, in that order whatever the layout. Longer tables go without the batch dimension."
+            f"sequence {tokens.length}, in that order whatever the layout. Longer tables go without the batch "
+            "dimension."
         )
     else:
         dims = ["b", "s", "hi"][: len(sizes)]

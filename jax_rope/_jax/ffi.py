@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -32,12 +32,15 @@ def _result_types(first: ShapedArray, *_: ShapedArray, params: _Params) -> list[
     return [first.update(shape=result.shape, dtype=result.dtype, weak_type=False) for result in params.call.results]
 
 
-def _lower(ctx: Any, *values: Any, params: _Params) -> Any:
+def _lower(
+    ctx: mlir.LoweringRuleContext, *values: ir.Value, params: _Params
+) -> Sequence[ir.Value | Sequence[ir.Value]]:
     call, extra = params.call, {}
     if params.partitioned:  # With only one of these two, XLA gathers the operands.
-        leading = ctx.avals_in[0].ndim - TRAILING
+        args, results = cast("tuple[Sequence[ShapedArray], ...]", (ctx.avals_in, ctx.avals_out))
+        leading = args[0].ndim - TRAILING
         extra["mhlo.frontend_attributes"] = mlir.ir_attribute({"num_batch_dims": str(leading)})
-        extra["sdy.sharding_rule"] = ir.Attribute.parse(_sharding_rule(ctx.avals_in, ctx.avals_out))
+        extra["sdy.sharding_rule"] = ir.Attribute.parse(_sharding_rule(args, results))
     name = native.target_name(call.target, partitioned=params.partitioned)
     rule = jax.ffi.ffi_lowering(name, operand_output_aliases=dict(call.aliases), extra_attributes=extra)
     return rule(ctx, *values, **call.attributes)

@@ -1,12 +1,13 @@
 """Chooses, when a program is compiled, between a kernel and `jax.numpy`, and how to run it on a mesh."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import cast
 
 import jax
 from jax import Array, lax
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir, lower_with_sharding_in_types
 from jax.interpreters import mlir
@@ -29,9 +30,10 @@ def register(primitive: Primitive) -> None:
 def _lower(
     ctx: mlir.LoweringRuleContext, *values: ir.Value, op: Op[OperandsT], tree: Structure, platform: str | None
 ) -> list[ir.Value]:
-    types, devices = tree.unflatten(ctx.avals_in), _devices(ctx)
+    avals_in, avals_out = cast("tuple[Sequence[ShapedArray], ...]", (ctx.avals_in, ctx.avals_out))
+    types, devices = tree.unflatten(avals_in), _devices(ctx)
     device_mesh = mesh.mesh_of(types)
-    symbolic = any(jax.export.is_symbolic_dim(size) for aval in (*ctx.avals_in, *ctx.avals_out) for size in aval.shape)
+    symbolic = any(jax.export.is_symbolic_dim(size) for aval in (*avals_in, *avals_out) for size in aval.shape)
     function: Callable[[OperandsT], Results]
     keep_types = False
     if not op.has_kernel or not _use_kernel(op.implementation, platform):
@@ -51,14 +53,14 @@ def _lower(
         function = op.composed(types) or partial(_on_auto_mesh, op, devices)
 
     def flat_function(*leaves: Array) -> list[Array]:  # Sums over shards are taken in the compute dtype.
-        pairs = zip(flatten(function(tree.unflatten(leaves))), ctx.avals_out, strict=True)
+        pairs = zip(flatten(function(tree.unflatten(leaves))), avals_out, strict=True)
         return [result.astype(aval.dtype) for result, aval in pairs]
 
     if not keep_types:  # The compiler then infers the sharding of what lies between operands and results.
-        ctx = ctx.replace(avals_in=[jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in])
+        ctx = ctx.replace(avals_in=[ShapedArray(aval.shape, aval.dtype) for aval in avals_in])
     with jax.sharding.use_abstract_mesh(device_mesh if keep_types else _NO_MESH):
         results = mlir.lower_fun(flat_function)(ctx, *values)
-    return [lower_with_sharding_in_types(ctx, *pair) for pair in zip(results, ctx.avals_out, strict=True)]
+    return [lower_with_sharding_in_types(ctx, *pair) for pair in zip(results, avals_out, strict=True)]
 
 
 def _use_kernel(implementation: str | None, platform: str | None) -> bool:
@@ -70,7 +72,7 @@ def _use_kernel(implementation: str | None, platform: str | None) -> bool:
     return native.usable_or_warn(platform)
 
 
-def _devices(ctx: Any) -> int:
+def _devices(ctx: mlir.LoweringRuleContext) -> int:
     """Count the devices that the compiler may still split this operation over."""
     context = ctx.module_context.axis_context
     if isinstance(context, mlir.SPMDAxisContext):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ from jax_rope._jax.op import (
     regroup,
     with_parts,
 )
-from jax_rope._jax.versions import Structure, flatten_tree, register_dce_rule
+from jax_rope._jax.versions import MappedAxis, Structure, flatten_tree, register_dce_rule
 
 OpType = TypeVar("OpType", bound=type[Op])
 OpT = TypeVar("OpT", bound=Op)
@@ -71,7 +71,7 @@ class _Mapped:
 
 
 def _batch(
-    axis: Any, args: Sequence[Array], dims: Sequence[int | None], *, op: Op, tree: Structure
+    axis: MappedAxis, args: Sequence[Array], dims: Sequence[int | None], *, op: Op, tree: Structure
 ) -> tuple[list[Array], list[int | None]]:
     """Add a leading dimension. Unmapped parameters get size 1 there, and parts with nothing mapped stay unmapped."""
     moved = tree.unflatten(map(_Mapped, args, dims))
@@ -129,9 +129,11 @@ def define_jvp(cls: type[OpT], rule: Callable[[OpT, OperandsT, OperandsT], Chang
 def define_transpose(cls: type[OpT], rule: Callable[[OpT, OperandsT, Changes], OperandsT]) -> None:
     """The rule takes the operands, with types for the linear ones, and the results' cotangents. It returns theirs."""
 
-    def flat_rule(cotangents: Sequence[Array | ad.Zero], *args: Any, op: OpT, tree: Structure) -> list[Array | None]:
+    def flat_rule(
+        cotangents: Sequence[Array | ad.Zero], *args: Array | ad.UndefinedPrimal, op: OpT, tree: Structure
+    ) -> list[Array | None]:
         # An undefined operand is a pytree with no leaves, so the rule sees its type in its place.
-        leaves = [arg.aval if ad.is_undefined_primal(arg) else arg for arg in args]
+        leaves = [arg.aval if isinstance(arg, ad.UndefinedPrimal) else arg for arg in args]
         types = op.result_types(tree.unflatten(map(mesh.type_of, leaves)))
         grouped = regroup([_none_if_zero(value) for value in cotangents], types)
         pulled = tree.flatten_up_to(rule(op, tree.unflatten(leaves), grouped))

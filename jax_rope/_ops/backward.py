@@ -43,12 +43,13 @@ def gradient_shape(norm: Norm, like: Array) -> Shape:
 
 @define("jax_rope_rotate_backward")
 @dataclasses.dataclass(frozen=True)
-class Backward(RotationOp[BackwardOperands]):
+class Backward(RotationOp[Saved]):
     """A part's results are the cotangents of its inputs, and then those of its norms' leaves."""
 
     more_sums: bool = False
     """Whether gradients are to be summed further. They then stay in the compute dtype, so as to be rounded once."""
     tiled: bool = False
+    """Whether XLA's batch partitioner splits the call. The kernel then leaves partial sums for XLA to add."""
 
     def for_shards(self, operands: BackwardOperands, *, tiled: bool) -> tuple[Self, BackwardOperands]:
         op, operands = super().for_shards(operands, tiled=tiled)
@@ -83,9 +84,8 @@ class Backward(RotationOp[BackwardOperands]):
 
         def pull_back(part: BackwardPart) -> list[Array]:
             def function(inputs: Inputs, norms: tuple[Norm, ...]) -> list[Array]:
-                return forward(Operands(rotation, (Part(inputs, dataclasses.replace(part.parameters, norms=norms)),)))[
-                    0
-                ]
+                plan = dataclasses.replace(part.parameters, norms=norms)
+                return forward(Operands(rotation, (Part(inputs, plan),)))[0]
 
             def spread(parameter: Array, aval: ShapedArray) -> Array:
                 return jnp.broadcast_to(parameter.astype(compute_dtype(part.first.dtype)), aval.shape)

@@ -10,13 +10,23 @@ from jax_rope._jax import mesh
 from jax_rope._jax.op import Call, Part, Results, ResultTypes, Shape
 from jax_rope._jax.primitive import bind, define, define_jvp
 from jax_rope._ops import cache_reference
-from jax_rope._ops.plan import FIRST_ROW, INNER, RANK, CacheWrite, RotateOperands, RotatePart, Rotation, compute_dtype
+from jax_rope._ops.plan import (
+    FIRST_ROW,
+    INNER,
+    RANK,
+    CacheWrite,
+    Inputs,
+    RotateOperands,
+    RotatePart,
+    Rotation,
+    compute_dtype,
+)
 from jax_rope._ops.rotation import Rotate, RotationOp, output_types
 from jax_rope._ops.wire import RotateCall, Section, window
 
 
 @define("jax_rope_rotate_and_cache")
-class RotateAndCache(RotationOp[RotateOperands]):
+class RotateAndCache(RotationOp[Inputs]):
     """A part's results are those of its slices that have no cache, and then its buffers."""
 
     def result_types(self, operands: RotateOperands) -> ResultTypes:

@@ -50,10 +50,12 @@ class Variables(NamedTuple):
         return cls(part.arrays, part.parameters.norms)
 
     def under(self, plan: Plan) -> RotatePart:
+        """Undo `of`: return the part that has these variables, and the rest of this plan."""
         return Part(self.inputs, dataclasses.replace(plan, norms=self.norms))
 
 
 def _zero(tree: T) -> T:
+    """Return a tangent or cotangent of `tree` that is zero, which the rules spell None."""
     return jax.tree.map(lambda _: None, tree)
 
 
@@ -98,6 +100,7 @@ _rotate.defvjp(_forward, _backward)
 
 
 def _sum_to(gradient: Array, parameter: Array) -> Array:
+    """Sum over the `vmap` dimensions that share the parameter, and round to its dtype."""
     shared_over = [dim for dim, size in enumerate(parameter.shape) if size == 1 != gradient.shape[dim]]
     return (gradient.sum(shared_over, keepdims=True) if shared_over else gradient).astype(parameter.dtype)
 
@@ -117,6 +120,7 @@ def _pull_back(op: Rotate, point: RotateOperands, cotangents: Changes) -> list[V
 
 
 def _rotate_transpose(op: Rotate, operands: RotateOperands, cotangents: Changes) -> RotateOperands:
+    """With no norm, `Rotate` is linear in its inputs. It is also linear in its tables, which the reference handles."""
     if any(map(is_linear, jax.tree.leaves(operands.shared))):
         return reference_transpose(op, operands, cotangents)
     plans = (_zero(part.parameters) for part in operands.parts)
@@ -135,6 +139,7 @@ class TangentArrays(NamedTuple):
 class TangentParameters(NamedTuple):
     plan: Plan
     changes: tuple[Norm, ...]
+    """Those of the weights and biases of `plan.norms`."""
 
 
 TangentPart = Part[TangentArrays, TangentParameters]
@@ -168,6 +173,7 @@ class NormTangent(Op[TangentOperands]):
 
 
 def _point(operands: TangentOperands) -> RotateOperands:
+    """Return where the tangent is taken. A part with no norm is linear, so its changes serve as its point."""
     parts = (Part(part.arrays.point or part.arrays.changes, part.parameters.plan) for part in operands.parts)
     return Operands(operands.shared, tuple(parts))
 
@@ -181,7 +187,7 @@ def _spread(parameter: Array, other: Array) -> Array:
     )
 
 
-def _for_changes(function: Callable[[Array, Array], Array], changes: T, others: T) -> T:
+def _for_changes(function: Callable[[Array, Array], Array | None], changes: T, others: T) -> T:
     """Map over the changes that are not zero, each with the same leaf of `others`."""
 
     def apply(change: Array | None, other: Array) -> Array | None:
@@ -191,6 +197,8 @@ def _for_changes(function: Callable[[Array, Array], Array], changes: T, others: 
 
 
 def _spread_point(operands: TangentOperands) -> RotateOperands:
+    """Return `_point`, with each weight and bias mapped wherever its change is."""
+
     def spread(parameter: Array, change: Array | None) -> Array:
         return parameter if change is None else _spread(parameter, change)
 
@@ -203,6 +211,8 @@ def _spread_point(operands: TangentOperands) -> RotateOperands:
 
 
 def _norm_tangent_transpose(op: NormTangent, operands: TangentOperands, cotangents: Changes) -> TangentOperands:
+    """The changes get the gradients of `Rotate` at the point. The point itself is a constant."""
+
     def fitted(change: Array, gradient: Array | None) -> Array | None:
         return None if gradient is None else _sum_to(gradient, change)
 
@@ -217,6 +227,8 @@ def _norm_tangent_transpose(op: NormTangent, operands: TangentOperands, cotangen
 
 
 def _rotate_jvp(op: Rotate, primals: RotateOperands, tangents: RotateOperands) -> Changes:
+    """Add the change through the variables, whose transpose is the kernel, and the change through the angles."""
+
     def paired(part: RotatePart, change: RotatePart) -> TangentPart:
         parameters = TangentParameters(part.parameters, change.parameters.norms)
         if part.parameters.norms:

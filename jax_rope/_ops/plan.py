@@ -1,4 +1,4 @@
-"""The one description that every rotation is reduced to: a `Rotation` that all arrays share, and a `Plan` for each part.
+"""What every rotation is reduced to: a `Rotation` that all arrays share, and a `Plan` for each part.
 
 They are pytrees whose leaves are the operands, so a new operand or option is a new field here.
 
@@ -32,7 +32,7 @@ Form = tuple[tuple[int, ...], ...]
 SpanEnd = Literal["front", "back"]
 
 
-def static(*, default: Any = dataclasses.MISSING) -> Any:
+def static(*, default: object = dataclasses.MISSING) -> Any:
     """Marks a field that is known at compile time, and so is no leaf."""
     return dataclasses.field(default=default, metadata={"static": True})
 
@@ -106,7 +106,7 @@ class CacheWrite:
 
 @pytree
 class HeadSlice:
-    """A run of one input's inner heads, and what is done to them. A packed projection has one for each of q, k and v."""
+    """A run of one input's inner heads, and what is done to them. A packed projection has one each for q, k and v."""
 
     multiplier: Array | None = None
     moments: Array | None = None

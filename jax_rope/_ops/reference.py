@@ -59,7 +59,7 @@ def split_heads(x: Array, slices: Sequence[HeadSlice]) -> list[Array]:
     runs = sorted(
         (piece for piece in slices if piece.first_head % piece.head_step == 0), key=lambda run: run.first_head
     )
-    found = {}
+    found: dict[int, Array] = {}
     for run, heads in zip(runs, lax.split(x, [run.heads * run.head_step for run in runs], x.ndim + INNER), strict=True):
         alternating = heads.reshape(*heads.shape[:INNER], run.heads, run.head_step, heads.shape[-1])
         members = jnp.unstack(alternating, axis=INNER) if run.head_step > 1 else [heads]

@@ -2,35 +2,34 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, Self, TypeVar
+from typing import Self
 
+import jax
 from jax import Array
 from jax.core import ShapedArray
 
 from jax_rope._jax import mesh
-from jax_rope._jax.op import Call, Op, Operands, Part, Results, ResultTypes
+from jax_rope._jax.op import Arrays, Call, Op, Operands, Part, Results, ResultTypes
 from jax_rope._jax.primitive import bind, define
 from jax_rope._ops import reference
 from jax_rope._ops.joining import input_by_input
-from jax_rope._ops.plan import INNER, HeadSlice, Plan, RotateOperands, Rotation, compute_dtype
+from jax_rope._ops.plan import INNER, HeadSlice, Inputs, Plan, RotateOperands, RotatePart, Rotation, compute_dtype
 from jax_rope._ops.wire import RotateCall, Section, window
-
-PlannedOperands = TypeVar("PlannedOperands", bound=Operands[Rotation, Any, Plan])
 
 
 @dataclasses.dataclass(frozen=True)
-class RotationOp(Op[PlannedOperands]):
-    """What the operations on a `Rotation` and `Plan`s share: how they meet a mesh."""
+class RotationOp(Op[Operands[Rotation, Arrays, Plan]]):
+    """What the forward and backward operations share: how they meet a mesh. They differ in a part's `Arrays`."""
 
     inplace: bool = False
 
-    def head_axis(self, operands: PlannedOperands) -> int:
+    def head_axis(self, operands: Operands[Rotation, Arrays, Plan]) -> int:
         return operands.shared.head_axis
 
-    def whole_axis(self, operands: PlannedOperands) -> int | None:
+    def whole_axis(self, operands: Operands[Rotation, Arrays, Plan]) -> int | None:
         return operands.shared.sequence_axis if is_joined(operands) else None
 
-    def widened(self, operands: PlannedOperands) -> PlannedOperands:
+    def widened(self, operands: Operands[Rotation, Arrays, Plan]) -> Operands[Rotation, Arrays, Plan]:
         widest = max((compute_dtype(part.first.dtype) for part in operands.parts), key=lambda dtype: dtype.itemsize)
 
         def widen(array: Array | None) -> Array | None:
@@ -40,14 +39,16 @@ class RotationOp(Op[PlannedOperands]):
         frequencies, cos, sin = map(widen, (rotation.frequencies, rotation.cos, rotation.sin))
         return operands._replace(shared=dataclasses.replace(rotation, frequencies=frequencies, cos=cos, sin=sin))
 
-    def fits_shards(self, types: PlannedOperands) -> bool:
+    def fits_shards(self, types: Operands[Rotation, Arrays, Plan]) -> bool:
         return not any(
             norm.all_heads and mesh.spec_of(part.first)[types.shared.head_axis]
             for part in types.parts
             for norm in part.parameters.norms
         )
 
-    def for_shards(self, operands: PlannedOperands, *, tiled: bool) -> tuple[Self, PlannedOperands]:
+    def for_shards(
+        self, operands: Operands[Rotation, Arrays, Plan], *, tiled: bool
+    ) -> tuple[Self, Operands[Rotation, Arrays, Plan]]:
         rotation, like = operands.shared, operands.parts[0].first
         if rotation.lookup and tiled:  # Repeating a whole table for every shard would cost more than reading it here.
             rotation = reference.looked_up(rotation, like)
@@ -56,7 +57,7 @@ class RotationOp(Op[PlannedOperands]):
         parts = tuple(self._with_moments(rotation, part) for part in operands.parts) if tiled else operands.parts
         return self, operands._replace(shared=rotation, parts=parts)
 
-    def _with_moments(self, rotation: Rotation, part: Part[Any, Plan]) -> Part[Any, Plan]:
+    def _with_moments(self, rotation: Rotation, part: Part[Arrays, Plan]) -> Part[Arrays, Plan]:
         """A shard may hold only some of a token's heads, so `jax.numpy` takes the means over all of them."""
         plan = part.parameters
         if part.first.shape[rotation.head_axis] == 1 or not any(norm.all_heads for norm in plan.norms):
@@ -67,19 +68,18 @@ class RotationOp(Op[PlannedOperands]):
             norm, siblings = plan.norm_of(piece), plan.slices_from(piece.input)
             if not (norm and norm.all_heads):
                 return piece
-            heads = reference.split_heads(inputs[piece.input], siblings)[
-                [each is piece for each in siblings].index(True)
-            ]
+            place = [each is piece for each in siblings].index(True)
+            heads = reference.split_heads(inputs[piece.input], siblings)[place]
             cotangent = cotangents[piece.output] if cotangents else None
             return dataclasses.replace(piece, moments=reference.moments(rotation, piece, norm, heads, cotangent))
 
         return part._replace(parameters=dataclasses.replace(plan, slices=tuple(map(measured, plan.slices))))
 
-    def inputs_and_cotangents(self, part: Part[Any, Plan]) -> tuple[Sequence[Array], Sequence[Array]]:
-        return part.arrays, ()
+    def inputs_and_cotangents(self, part: Part[Arrays, Plan]) -> tuple[Sequence[Array], Sequence[Array]]:
+        return jax.tree.leaves(part.arrays), ()
 
 
-def is_joined(operands: Operands[Rotation, Any, Plan]) -> bool:
+def is_joined(operands: Operands[Rotation, Arrays, Plan]) -> bool:
     return any(part.parameters.lengths for part in operands.parts)
 
 
@@ -94,7 +94,7 @@ def output_types(rotation: Rotation, plan: Plan, inputs: Sequence[Array]) -> lis
 
 
 @define("jax_rope_rotate")
-class Rotate(RotationOp[RotateOperands]):
+class Rotate(RotationOp[Inputs]):
     def result_types(self, operands: RotateOperands) -> ResultTypes:
         return [output_types(operands.shared, part.parameters, part.arrays) for part in operands.parts]
 
@@ -107,7 +107,8 @@ class Rotate(RotationOp[RotateOperands]):
 
     def input_by_input(self, operands: RotateOperands) -> Results:
         def transform(rotation: Rotation, plan: Plan, x: Array) -> list[Array]:
-            return bind(self, Operands(rotation, (Part((x,), plan),)))[0]
+            part: RotatePart = Part((x,), plan)
+            return bind(self, Operands(rotation, (part,)))[0]
 
         return [input_by_input(transform, operands.shared, part) for part in operands.parts]
 

@@ -1,4 +1,4 @@
-"""Spells a rotation as the buffers and attributes of the `rotate` handler. `lib/ffi/rotate_spec.h` has the same names."""
+"""Spells a rotation as the `rotate` target's buffers and attributes, with the names of `lib/ffi/rotate_spec.h`."""
 
 import dataclasses
 import math

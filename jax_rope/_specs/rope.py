@@ -276,14 +276,14 @@ class Rope(Record):
             )
         return exact_cos_sin(by_pair, jnp.expand_dims(self.inv_freq(seq_len), range(by_pair.ndim - 1)))
 
-    def _frequencies(self, seq_len: Any) -> Any:
+    def _frequencies(self, seq_len: float | jax.Array) -> np.ndarray | jax.Array:
         given = self.frequencies
         plain = np.array(axial_frequencies([self.dim // 2], self.theta) if given is None else given)
         return self.scaling._rescale(plain, self.theta, seq_len) if self.scaling else plain
 
     @functools.cached_property
     def _fixed_inv_freq(self) -> np.ndarray:
-        return self._frequencies(None).astype(np.float32)
+        return np.asarray(self._frequencies(seq_len=0), np.float32)
 
     @functools.cached_property
     def _hash(self) -> int:
