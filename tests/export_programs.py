@@ -13,10 +13,15 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jax_rope import (
+    LayerNorm,
+    Quantized,
     RMSNorm,
     Rope,
+    Tables,
     apply_rope,
     apply_rope_and_cache,
+    apply_rope_and_cache_latent,
+    apply_rope_joint,
     apply_rope_qkv,
     apply_rope_tables,
     grid_positions,
@@ -100,6 +105,59 @@ def float64(implementation, x, weight, positions):
     return with_gradients(function, x, weight)
 
 
+# The programs above were stored with `jax_rope_rotate_v1`, and those below with `_v2`.
+
+
+def gated_norms(implementation, qkv, multiplier, q_weight, k_weight, k_bias):
+    def function(qkv, q_weight, k_weight, k_bias):
+        norms = {
+            "q_norm": RMSNorm(q_weight, weight_offset=1.0, over="all_heads"),
+            "k_norm": LayerNorm(k_weight, k_bias, after_rope=True),
+            "v_norm": RMSNorm(),
+        }
+        options = {"num_heads": 4, "num_kv_heads": 2, "gate": True, "q_multiplier": multiplier}
+        return apply_rope_qkv(qkv, None, Rope(8, span="back"), **norms, **options, implementation=implementation)
+
+    return with_gradients(function, qkv, q_weight, k_weight, k_bias)
+
+
+def norm_over_shards(implementation, x, weight, positions):
+    """The heads come first, so a mesh splits them, and the kernel is given the norm's moments."""
+
+    def function(x, weight):
+        options = {"layout": "hsd", "offset": 3, "implementation": implementation}
+        return apply_rope(x, positions, Rope.axial((4, 8)), norm=LayerNorm(weight, over="all_heads"), **options)
+
+    return with_gradients(function, x, weight)
+
+
+def joint_tables(implementation, text, image, cos, sin, weight):
+    def function(text, image, weight):
+        options = {"q_norm": RMSNorm(weight), "q_multiplier": 0.5, "layout": "bhsd", "implementation": implementation}
+        return apply_rope_joint([text, image], None, Tables(cos, sin, per="channel"), num_heads=2, **options)
+
+    return with_gradients(function, text, image, weight)
+
+
+def stacked_quantized(implementation, qkv, values, scales, index, layer):
+    options = {"num_heads": 4, "num_kv_heads": 2, "cache_layout": "bl2hsd", "cache_index": index, "layer": layer[0]}
+    return apply_rope_and_cache(qkv, Quantized(values, scales), None, None, **options, implementation=implementation)
+
+
+def paged_int8(implementation, q, k, v, cache, slots, cos, sin):
+    options = {"cache_layout": "ps(h2)d", "slots": slots, "k_scale": 0.05, "v_scale": 0.02, "offset": 1}
+    tables = Tables(cos, sin, per="pair", pairing="interleaved")
+    return apply_rope_and_cache((q, k, v), cache, None, None, tables, **options, implementation=implementation)
+
+
+def latent_caches(implementation, q, latent, whole, unturned, turned, index, weight):
+    options = {"norm": RMSNorm(weight), "cache_index": index, "implementation": implementation}
+    return [
+        apply_rope_and_cache_latent(q, latent, cache, index[:, None], Rope(8, span="back"), **options)
+        for cache in (whole, (unturned, turned))
+    ]
+
+
 # Axes of length 8 that come first are the ones to shard.
 PROGRAMS = {
     rotation: (normal((8, 3, 2, 12)), normal((8, 3, 1, 8)), integers((3, 8, 3))),
@@ -127,6 +185,33 @@ PROGRAMS = {
     frequency_gradient: (normal((8, 3, 2, 8)), normal((2, 4))),
     table_gradient: (normal((8, 3, 2, 8)), normal((2, 5, 4)), normal((2, 5, 4), seed=1), integers((2, 8, 3), high=5)),
     float64: (normal((8, 3, 2, 12), "float64"), normal((12,), "float64"), 1e6 * normal((8, 3), "float64")),
+    gated_norms: (normal((8, 2, 144)), normal((8, 2)), normal((48,)), normal((2, 12)), normal((12,))),
+    norm_over_shards: (normal((8, 3, 12)), normal((12,)), integers((2, 3))),
+    joint_tables: (
+        *(normal((8, 6, length, 16)) for length in (1, 2)),
+        *(normal((1, 3, 2, 16), seed=seed) for seed in (0, 1)),
+        normal((16,)),
+    ),
+    stacked_quantized: (
+        normal((8, 1, 64)),
+        integers((8, 2, 2, 2, 3, 8), -127, 128, "int8"),
+        normal((8, 2, 2, 2, 3)),
+        integers((8,), -1, 4),
+        np.int32([1]),
+    ),
+    paged_int8: (
+        *(normal((8, 1, heads, 8), seed=seed) for seed, heads in enumerate((4, 2, 2))),
+        integers((3, 4, 4, 8), -127, 128, "int8"),
+        np.int32([11, 3, -1, 7, 0, 12, 5, 1]).reshape(8, 1),
+        *(normal((3, 4), seed=seed) for seed in (0, 1)),
+    ),
+    latent_caches: (
+        normal((8, 1, 2, 16)),
+        normal((8, 1, 24)),
+        *(normal((8, 3, width)) for width in (24, 16, 8)),
+        integers((8,), -1, 4),
+        normal((16,)),
+    ),
 }
 
 

@@ -6,13 +6,15 @@ import numpy as np
 import oracle
 import pytest
 from checks import SUM_TOLERANCE, Norm, Table, check_qkv
-from helpers import assert_all_close, assert_close, integers, normal, run, with_vjp
+from helpers import assert_all_close, assert_close, integers, normal, run, spec, with_vjp
 
 import jax_rope
 from jax_rope import LayerNorm, RMSNorm, apply_rope, apply_rope_tables
+from jax_rope._ops.lookup import sum_by_row
 from jax_rope.compat import apex
 
 X, W = normal((1, 2, 3, 8)), normal((8,))
+BY_AXIS = {"per": "pair", "axes": (0,) * 8 + (1,) * 16 + (2,) * 16}
 
 
 def normed(implementation, x, weight):
@@ -142,20 +144,43 @@ def test_so_is_that_of_a_table_that_a_row_of_patches_shares(implementation):
 
 def test_the_gradient_of_tables_read_twice_is_the_same_on_every_run(implementation):
     """A scatter that adds with atomics, as XLA's does on a GPU, takes the repeats in any order."""
-    x, cotangent = normal((1, 217, 4, 80)), normal((1, 217, 4, 80), seed=1)
+    xs, cotangents = (tuple(normal((1, 217, heads, 80), seed=seed) for heads in (4, 2, 1)) for seed in (0, 1))
     cos, sin = normal((3, 1722, 40)), normal((3, 1722, 40), seed=1)
-    options = dict(per="pair", axes=(0,) * 8 + (1,) * 16 + (2,) * 16)
     positions = integers((3, 1, 217), 0, 30) * 59
 
-    def program(cotangent, x, cos, sin, positions):
+    def program(cotangents, xs, cos, sin, positions):
         def op(cos, sin):
-            return apply_rope_tables(x, cos, sin, positions=positions, implementation=implementation, **options)
+            return apply_rope_tables(xs, cos, sin, positions=positions, implementation=implementation, **BY_AXIS)
 
-        return with_vjp(op)(cotangent, cos, sin)
+        return with_vjp(op)(cotangents, cos, sin)
 
-    _, gradients = run(implementation, program, cotangent, x, cos, sin, positions, repeats=20)
-    assert_all_close(gradients, oracle.tables_vjp(x, cotangent, cos.shape, positions=positions, **options))
+    _, gradients = run(implementation, program, cotangents, xs, cos, sin, positions, repeats=20)
+    x, cotangent = np.concatenate(xs, 2), np.concatenate(cotangents, 2)
+    assert_all_close(gradients, oracle.tables_vjp(x, cotangent, cos.shape, positions=positions, **BY_AXIS))
 
 
 def test_so_is_that_of_tables_in_a_projection(implementation):
     check_qkv(implementation, b=3, s=217, d=64, table=Table("channel"), norm=Norm(), learned=True, repeats=20)
+
+
+def test_no_scatter_adds_up_the_gradient_of_tables_on_a_gpu():
+    """One scatter may be in order by itself, but XLA merges those of several arrays into one that is not."""
+    xs, tables = [spec(1, 217, heads, 80) for heads in (4, 2, 1)], [spec(3, 1722, 40, dtype="float32")] * 2
+
+    def program(xs, tables, positions):
+        def op(cos, sin):
+            return apply_rope_tables(tuple(xs), cos, sin, positions=positions, implementation="xla", **BY_AXIS)
+
+        return with_vjp(op)(tuple(xs), *tables)
+
+    traced = jax.jit(program).trace(xs, tables, spec(3, 1, 217, dtype="int32"))
+    assert "stablehlo.scatter" in traced.lower(lowering_platforms=("cpu",)).as_text()
+    assert "stablehlo.scatter" not in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 16, 217])
+def test_the_sum_that_a_gpu_takes_instead_is_right(tokens):
+    values, rows = normal((3, 2, tokens, 1, 1, 4)), integers((3, 2, tokens, 1, 1, 1), 0, 9)
+    hits = rows == np.arange(11)[:, None]
+    sums = jax.jit(lambda values, rows: sum_by_row(values, rows, 11, sequence_axis=-4))(values, rows)
+    assert_close(sums, (oracle.f64(values) * hits).sum(2, keepdims=True))

@@ -1,6 +1,7 @@
 """`jax.export` round-trips, and artifacts that an earlier release stored still run."""
 
 import functools
+import pathlib
 import re
 
 import jax
@@ -155,6 +156,18 @@ def assert_stored_results(program, results):
                 np.testing.assert_array_equal(got, wanted)
             else:
                 assert_close(got, wanted, tolerance=1e-12 if got.dtype == np.float64 else 1e-5)
+
+
+def test_the_stored_artifacts_cover_every_attribute():
+    """A name that `_v2` reads is part of the stored format from its first release on."""
+    reader = (pathlib.Path(__file__).parents[1] / "lib/ffi/rotate_v2.cc").read_text()
+    read = set(
+        re.findall(r'(?:optional|required|operand|section|read_list|pair)(?:<\S+>)?[({](?:from, )?"(\w+)"', reader)
+    )
+    programs = (stored(program, "cpu", devices).mlir_module() for program in PROGRAMS for devices in (1, 8))
+    calls = re.findall(r"@jax_rope_rotate\w*_v2.*", "\n".join(programs))
+    assert len(read) > 50
+    assert read - set(re.findall(r"(\w+) = ", "\n".join(calls))) == set()
 
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])

@@ -1,24 +1,40 @@
-"""Calls the FFI targets directly. Whatever a call holds, it gives a result or an error, and the process lives.
+"""Calls the `_v1` targets directly. Whatever a call holds, it gives a result or an error, and the process lives.
 
-The calls are written from `lib/rotate_call.h` and `lib/position_calls.h`, with none of the package's Python.
+The calls are written from `lib/ffi/rotate_v1.cc` and `lib/ffi/position_calls.h`, with none of the package's Python.
 """
 
 import dataclasses
-import functools
-import re
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_all_close, assert_same_bits, integers, normal
+from ffi_calls import (
+    ABSENT,
+    EPS,
+    FREQUENCIES,
+    ROWS,
+    SEQUENCE_INDEX,
+    B,
+    Call,
+    D,
+    H,
+    S,
+    X,
+    arg,
+    assert_gives,
+    assert_names,
+    attribute,
+    cos_sin,
+    ints,
+    outcome,
+    present,
+    result,
+    turned,
+    zeros,
+)
+from helpers import assert_same_bits, integers, normal
 
-import jax_rope  # noqa: F401  It registers the targets.
-
-B, S, H, D, ROWS = 2, 5, 3, 16, 7
-X = (1, B, S, H, 1, D)
-ABSENT = -1
 ANGLE_FIELDS = ("positions", "offset", "frequencies", "cos", "sin", "axes")
 STREAM = {
     "source": "x",
@@ -43,45 +59,22 @@ SETTINGS = {
     "scale": np.float64(1),
     **dict.fromkeys(("back", "transposed", "per_channel", "lookup", "paged", "consecutive"), False),
 }
-EPS = 1e-3
-
-
-def zeros(*shape, dtype="float32"):
-    return np.zeros(shape, jnp.dtype(dtype))
-
-
-def present(values):
-    return {name: value for name, value in values.items() if value is not None}
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
-    """Buffers have names, which `streams` and `angles` use in place of numbers. None leaves an entry out."""
+class RotateV1(Call):
+    """`streams` and `angles` name buffers too. A buffer that they name and the call lacks is absent."""
 
-    target: str
-    args: dict
-    results: dict
-    attributes: dict = dataclasses.field(default_factory=dict)
+    target: str = "rotate_v1"
     streams: tuple = ()
     angles: dict = dataclasses.field(default_factory=dict)
-    aliases: dict = dataclasses.field(default_factory=dict)
 
     def but(self, stream=None, **changes):
-        """A copy with some entries of each field replaced. `stream` changes the last stream."""
-        fields = {name: getattr(self, name) | change for name, change in changes.items()}
-        if stream:
-            fields["streams"] = (*self.streams[:-1], self.streams[-1] | stream)
-        return dataclasses.replace(self, **fields)
-
-    def number(self, buffer):
-        for buffers in (self.args, self.results):
-            if buffer in present(buffers):
-                return list(present(buffers)).index(buffer)
-        return ABSENT if isinstance(buffer, str) else buffer
+        """`stream` changes the last stream."""
+        call = super().but(**changes)
+        return dataclasses.replace(call, streams=(*self.streams[:-1], self.streams[-1] | (stream or {})))
 
     def all_attributes(self):
-        if self.target != "rotate":
-            return present(self.attributes)
         lists = {
             "angles": np.int64([self.number(self.angles.get(name, name)) for name in ANGLE_FIELDS]),
             "streams": np.int64([self.number(n) for each in self.streams for n in (STREAM | each).values()]),
@@ -89,32 +82,7 @@ class Call:
         }
         return present(SETTINGS | lists | self.attributes)
 
-    @functools.cached_property
-    def program(self):
-        call = jax.ffi.ffi_call(
-            f"jax_rope_{self.target}_v1",
-            [jax.ShapeDtypeStruct(like.shape, like.dtype) for like in present(self.results).values()],
-            input_output_aliases={self.number(arg): self.number(to) for arg, to in present(self.aliases).items()},
-        )
-        return jax.jit(functools.partial(call, **self.all_attributes()))
 
-    def __call__(self):
-        results = jax.block_until_ready(self.program(*present(self.args).values()))
-        return dict(zip(present(self.results), results, strict=True))
-
-
-def turned(x, cos, sin):
-    a, b = np.split(np.float64(x), 2, axis=-1)
-    return np.concatenate([a * cos - b * sin, a * sin + b * cos], axis=-1)
-
-
-def cos_sin(positions, frequencies):
-    angles = np.float64(positions) * np.float64(frequencies)
-    return np.cos(angles), np.sin(angles)
-
-
-FREQUENCIES = normal((1, 1, 1, 1, 1, D // 2))
-SEQUENCE_INDEX = np.arange(S).reshape(1, 1, S, 1, 1, 1)
 AXES = np.int32([0, 1, 1, 0, 0, 1, 0, 1])
 
 
@@ -122,14 +90,14 @@ def with_frequencies():
     x, positions, offset = normal(X), integers((1, B, S, 1, 1, 1)), integers((1, B, 1, 1, 1, 1))
     args = {"x": x, "positions": positions, "offset": offset, "frequencies": FREQUENCIES}
     expected = turned(x, *cos_sin(positions + offset, FREQUENCIES))
-    return Call("rotate", args, {"y": x}, streams=({},)), {"y": expected}
+    return RotateV1(args, {"y": x}, streams=({},)), {"y": expected}
 
 
 def with_axes():
     x, positions = normal(X), integers((2, B, S, 1, 1, 1))
     args = {"x": x, "positions": positions, "frequencies": FREQUENCIES, "axes": AXES}
     expected = turned(x, *cos_sin(np.where(AXES, positions[1], positions[0]), FREQUENCIES))
-    return Call("rotate", args, {"y": x}, streams=({},)), {"y": expected}
+    return RotateV1(args, {"y": x}, streams=({},)), {"y": expected}
 
 
 def with_tables():
@@ -141,7 +109,7 @@ def with_tables():
         return np.where(AXES, by_axis[1], by_axis[0])
 
     args = {"x": x, "positions": positions, "cos": cos, "sin": sin, "axes": AXES}
-    return Call("rotate", args, {"y": x}, {"lookup": True}, ({},)), {"y": turned(x, read(cos), read(sin))}
+    return RotateV1(args, {"y": x}, {"lookup": True}, streams=({},)), {"y": turned(x, read(cos), read(sin))}
 
 
 def norm_backward():
@@ -157,7 +125,7 @@ def norm_backward():
     args = {"x": cotangent, "frequencies": FREQUENCIES, "weight": weight, "input": x}
     results = {"y": x, "sums": zeros(1, 1, 1, 1, 4, D), "total": weight}
     stream = dict(normed=1, weight="weight", norm_input="input", weight_gradient="sums", weight_total="total")
-    return Call("rotate", args, results, {"transposed": True}, (stream,)), expected
+    return RotateV1(args, results, {"transposed": True}, streams=(stream,)), expected
 
 
 def cache_write():
@@ -177,21 +145,21 @@ def cache_write():
     q = x[..., :2, :]
     v = dict(source_head=2, target="cache", turns=0, cache_index="index", cache_scale="divisor")
     results, streams = {"y": q, "cache": cache}, ({"heads": 2}, v)
-    call = Call("rotate", args, results, {"consecutive": True}, streams, aliases={"old": "cache"})
+    call = RotateV1(args, results, {"consecutive": True}, streams=streams, aliases={"old": "cache"})
     return call, {"y": turned(q, *cos_sin(SEQUENCE_INDEX, FREQUENCIES)), "cache": written}
 
 
 def packed():
     args = {"bounds": np.int32([[0, 2, 2, 5]]), "offsets": np.int32([[10, 20, 30]])}
     expected = np.int32([[10, 11, 30, 31, 32, 0]])
-    return Call("packed_positions", args, {"y": expected}), {"y": expected}
+    return Call(args, {"y": expected}, target="packed_positions_v1"), {"y": expected}
 
 
 PATCHES = np.int32([[0, 0, 1, 1, 0, 0, 1, 1, 0], [0, 1, 0, 1, 2, 3, 2, 3, 0]])
 
 
 def grid():
-    call = Call("grid_positions", {"grids": np.int32([[1, 2, 4]])}, {"y": PATCHES}, {"merge": np.int64(2)})
+    call = Call({"grids": np.int32([[1, 2, 4]])}, {"y": PATCHES}, {"merge": np.int64(2)}, target="grid_positions_v1")
     return call, {"y": PATCHES}
 
 
@@ -214,28 +182,9 @@ VALID = {
 CALLS = {kind: call for kind, (call, _) in VALID.items()}
 
 
-def assert_gives(call, expected):
-    results = call()
-    for name, wanted in expected.items():
-        exact = results[name].dtype != np.float32
-        (np.testing.assert_array_equal if exact else assert_all_close)(np.float32(results[name]), wanted)
-
-
 @pytest.mark.parametrize("kind", VALID)
 def test_a_valid_call_gives_the_right_values(kind):
     assert_gives(*VALID[kind])
-
-
-def arg(**arrays):
-    return {"args": arrays}
-
-
-def result(**arrays):
-    return {"results": arrays}
-
-
-def attribute(**values):
-    return {"attributes": {name: np.int64(v) if type(v) is int else v for name, v in values.items()}}
 
 
 def stream(**fields):
@@ -244,10 +193,6 @@ def stream(**fields):
 
 def angles(**fields):
     return {"angles": fields}
-
-
-def ints(*shape):
-    return zeros(*shape, dtype="int32")
 
 
 def no_operands(kind):
@@ -296,12 +241,12 @@ FAULTS = {
         (attribute(dim=2 * D), "dim=32 does not fit x"),
         (attribute(dim=-D), "dim=-16"),
         (attribute(dim=2**32 + D), "dim=4294967312 does not fit x"),
-        (attribute(half=0), "half=0"),
-        (attribute(half=3), "half=3"),
-        (attribute(half=2**62), "half=4611686018427387904"),
-        (attribute(seq_row=3), "seq_row and head_row"),
-        (attribute(head_row=-1), "seq_row and head_row"),
-        (attribute(head_row=1), "seq_row and head_row"),
+        (attribute(half=0), "pairs that are 0 apart"),
+        (attribute(half=3), "pairs that are 3 apart"),
+        (attribute(half=2**62), "pairs that are 4611686018427387904 apart"),
+        (attribute(seq_row=3), "the rows of the sequence and the heads"),
+        (attribute(head_row=-1), "the rows of the sequence and the heads"),
+        (attribute(head_row=1), "the rows of the sequence and the heads"),
         (attribute(angles=np.int64([1, 2, 3])), "'angles' must have 6 entries"),
         (attribute(streams=np.int64([0, 0, 0])), "'streams' must have 13 entries"),
         (attribute(norms=np.float64([0])), "and 'norms' 2"),
@@ -327,23 +272,27 @@ FAULTS = {
         (arg(cos=ints(2, 1, 1, 1, ROWS, D // 2)), "cos ... unsupported element type"),
         (arg(positions=ints(3, B, S, 1, 1, 1)), "differ in their axes"),
         (arg(positions=zeros(2, B, S, 1, 1, 1)), "positions ... unsupported element type"),
-        (arg(offset=ints(1, 1, 1, 1, 1, 1)), "tables take no offset"),
+        (
+            attribute(lookup=False) | arg(positions=None, offset=ints(1, 1, 1, 1, 1, 1)),
+            "an offset ... only with lookup",
+        ),
         (attribute(per_channel=True), "cos ... end in 16"),
         (attribute(lookup=False), "positions only with lookup"),
         (attribute(lookup=False) | arg(positions=None), "cos ... does not broadcast"),
     ],
     "norm": [
         (arg(weight=zeros(1, 1, 1, 1, 1, D - 1)), "the weight ... end in 16"),
-        (arg(weight=zeros(1, 1, 1, H, 1, D)), "a weight may vary along vmap dimensions only"),
-        (arg(weight=None), "goes with a weight and a norm input"),
+        (arg(weight=zeros(1, 1, S, 1, 1, D)), "a weight ... along vmap dimensions only"),
+        (arg(weight=zeros(1, 1, 1, H, 1, D)), "gradient ... must vary wherever a weight"),
+        (arg(weight=None), "goes with its weight ... and a norm input"),
         (arg(input=zeros(1, 1, S, H, 1, D)), "the norm's input ... does not match x"),
         (arg(input=zeros(*X, dtype="float16")), "the norm's input ... unsupported element type"),
-        (result(sums=None), "goes with a weight and a norm input"),
+        (result(sums=None), "goes with its weight ... and a norm input"),
         (result(sums=zeros(1, 1, 1, 1, 0, D)), "needs tokens and slots"),
         (result(sums=zeros(1, 1, S - 1, 1, 4, D)), "the weight's gradient ... does not match x"),
         (result(sums=zeros(1, 1, 1, 1, 4, D, dtype="float16")), "gradient ... unsupported element type"),
         (result(sums=zeros(1, B, 1, 1, 4, D)), "is not the sum of"),
-        (result(total=zeros(D)), "total gradient [16] must have the rank of x"),
+        (result(total=zeros(D)), "total gradient [16] must have the rank of the partial sums"),
         (stream(weight_gradient=3), "gradient is result 3 of only 3"),
         (stream(weight_total=ABSENT), "do not write all of"),
     ],
@@ -352,14 +301,15 @@ FAULTS = {
             result(cache=zeros(1, B - 1, ROWS, H, 1, D)) | {"aliases": {"old": None}},
             "cache ... does not match",
         ),
-        (result(cache=zeros(1, B, ROWS, H, 1, D)) | {"aliases": {"old": None}}, "only a float8 cache"),
+        (result(cache=zeros(1, B, ROWS, H, 1, D)) | {"aliases": {"old": None}}, "only a float8 or int8 cache"),
         (arg(index=zeros(1, B, 1, 1, 1, 1)), "the cache index ... unsupported element type"),
         (arg(index=ints(1, B, S + 1, 1, 1, 1)), "the cache index ... does not broadcast"),
         (arg(divisor=zeros(1, 1, 1, H - 1, 1, 1)), "the cache scale ... does not broadcast"),
         (stream(source_head=3), "x ... does not have 1 heads from head 3"),
         (stream(cache_index=5), "the cache index is operand 5 of only 5"),
-        (stream(target="y", cache_index=ABSENT, cache_scale=ABSENT), "must follow one another"),
-        (attribute(seq_row=0), "a cache write is a forward pass"),
+        (stream(target="y", cache_index=ABSENT, cache_scale=ABSENT), "slices overlap in result 0"),
+        (attribute(seq_row=0), "the cache ... does not match x"),
+        (stream(normed=1, norm_input="x"), "a cache write is a forward pass"),
     ],
     "packed": [
         (no_operands("packed"), "cu_seqlens is operand 0 of only 0"),
@@ -399,9 +349,7 @@ FAULTS = {
     [pytest.param(kind, *row, id=f"{kind}: {row[1]}") for kind, rows in FAULTS.items() for row in rows],
 )
 def test_a_fault_is_named_and_the_next_call_works(kind, fault, words):
-    pattern = ".*".join(map(re.escape, ("INVALID_ARGUMENT: jax_rope: ", *words.split(" ... "))))
-    with pytest.raises(jax.errors.JaxRuntimeError, match=pattern):
-        CALLS[kind].but(**fault)()
+    assert_names(CALLS[kind].but(**fault), words)
     assert_gives(*VALID[kind])
 
 
@@ -415,7 +363,7 @@ def test_streams_may_differ_in_their_tokens():
     """The ops never ask for this, but no check forbids it, so kernels must not take one stream's shape for all."""
     x, longer = normal(X), normal((1, B + 1, 4 * S, H, 1, D))
     args = {"x": x, "longer": longer, "frequencies": FREQUENCIES}
-    call = Call("rotate", args, {"y": x, "z": longer}, streams=({}, {"source": "longer", "target": "z"}))
+    call = RotateV1(args, {"y": x, "z": longer}, streams=({}, {"source": "longer", "target": "z"}))
     index = np.arange(4 * S).reshape(-1, 1, 1, 1)
     expected = {
         "y": turned(x, *cos_sin(index[:S], FREQUENCIES)),
@@ -437,18 +385,11 @@ def mutated(call, rng):
     return call.but(attributes={name: value[()]})
 
 
-@pytest.mark.parametrize("kind", [kind for kind, call in CALLS.items() if call.target == "rotate"])
+@pytest.mark.parametrize("kind", [kind for kind, call in CALLS.items() if isinstance(call, RotateV1)])
 def test_random_attributes_give_a_result_or_an_error(kind):
     """A stray access that does not crash shows under ASan or compute-sanitizer."""
-    rng, outcomes = np.random.default_rng(list(CALLS).index(kind)), set()
-    for _ in range(20):
-        try:
-            mutated(mutated(CALLS[kind], rng), rng)()
-            outcomes.add("a result")
-        except jax.errors.JaxRuntimeError as error:
-            assert "INVALID_ARGUMENT: jax_rope: " in str(error)
-            outcomes.add("an error")
-    assert outcomes == {"a result", "an error"}
+    rng = np.random.default_rng(list(CALLS).index(kind))
+    assert {outcome(mutated(mutated(CALLS[kind], rng), rng)) for _ in range(20)} == {"a result", "an error"}
     assert_gives(*VALID[kind])
 
 
