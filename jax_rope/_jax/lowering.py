@@ -31,7 +31,7 @@ def _lower(
     ctx: mlir.LoweringRuleContext, *values: ir.Value, op: Op[OperandsT], tree: Structure, platform: str | None
 ) -> list[ir.Value]:
     avals_in, avals_out = cast("tuple[Sequence[ShapedArray], ...]", (ctx.avals_in, ctx.avals_out))
-    types, devices = tree.unflatten(avals_in), _devices(ctx)
+    types, devices = tree.unflatten(avals_in), count_devices(ctx)
     device_mesh = mesh.mesh_of(types)
     symbolic = any(jax.export.is_symbolic_dim(size) for aval in (*avals_in, *avals_out) for size in aval.shape)
     function: Callable[[OperandsT], Results]
@@ -72,7 +72,7 @@ def _use_kernel(implementation: str | None, platform: str | None) -> bool:
     return native.usable_or_warn(platform)
 
 
-def _devices(ctx: mlir.LoweringRuleContext) -> int:
+def count_devices(ctx: mlir.LoweringRuleContext) -> int:
     """Count the devices that the compiler may still split this operation over."""
     context = ctx.module_context.axis_context
     if isinstance(context, mlir.SPMDAxisContext):
