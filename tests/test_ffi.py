@@ -389,7 +389,7 @@ def mutated(call, rng):
 def test_random_attributes_give_a_result_or_an_error(kind):
     """A stray access that does not crash shows under ASan or compute-sanitizer."""
     rng = np.random.default_rng(list(CALLS).index(kind))
-    assert {outcome(mutated(mutated(CALLS[kind], rng), rng)) for _ in range(20)} == {"a result", "an error"}
+    assert {outcome(mutated(mutated(CALLS[kind], rng), rng)) for _ in range(30)} == {"a result", "an error"}
     assert_gives(*VALID[kind])
 
 

@@ -173,8 +173,8 @@ def at(path, value):
     return attribute(**{path: value})
 
 
-def without(kind, prefix):
-    return attribute(**{path: None for path in CALLS[kind].attributes if path.startswith(prefix)})
+def without(kind, prefix, **added):
+    return attribute(**{path: None for path in CALLS[kind].attributes if path.startswith(prefix)}, **added)
 
 
 UNALIASED = {"aliases": {"old": None, "old_scales": None}}
@@ -192,7 +192,7 @@ FAULTS = {
         (at("orders", counted((0, 1, 2, 2, 4, 5), (), ())), "'orders' must list each dimension of x"),
         (at("orders", counted((0, 1, 2, 3, 5, 4), (), ())), "the last one last"),
         (without("reshaped", "rotation"), "'rotation' is missing"),
-        (without("reshaped", "slices"), "there are no slices"),
+        (without("reshaped", "slices", updated=np.int64([0])), "there are no slices"),
         (without("reshaped", "slices.0.target"), "the result is result -1"),
         (at("rotation.dim", None), "'dim' is missing"),
         (at("slices.0.heads", None), "'heads' is missing"),
@@ -218,7 +218,7 @@ FAULTS = {
         (at("slices.1.target.buffer", "q"), "slices overlap in result 0"),
     ],
     "joined": [
-        (at("slices.1.follows", 1), "can only follow an earlier one"),
+        (at("slices.0.follows", 0), "can only follow an earlier one"),
         (at("slices.1.follows", None), "the result ... does not match x"),
         (result(y=zeros(1, B, S - 1, H, 1, D)), "the result ... does not match x"),
         (result(y=zeros(1, B, S + 1, H, 1, D)), "do not write all of the result"),
