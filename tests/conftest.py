@@ -25,6 +25,7 @@ hypothesis.settings.load_profile("seeded")
 MARKERS = {
     "gpu": "needs a GPU as the default backend, and is skipped without one",
     "huge": "needs gigabytes of device memory",
+    "optimized": "a module whose `jax.numpy` programs are compiled with every optimization, on the CPU too",
     "threads": "calls from several threads at once",
     "standard_promotion": "runs code that relies on implicit rank or dtype promotion",
 }
@@ -48,6 +49,13 @@ def strict_promotion(request):
         return
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_compilation(request):
+    """Compiling takes most of the suite's time, and LLVM's passes half of that. They come after XLA's own."""
+    quick = jax.default_backend() == "cpu" and not request.node.get_closest_marker("optimized")
+    jax.config.update("jax_disable_most_optimizations", quick)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -12,6 +12,8 @@ from helpers import PAIRINGS, assert_close, assert_same_bits, integers, normal, 
 
 from jax_rope import RMSNorm, Rope, apply_rope, apply_rope_qkv, apply_rope_tables
 
+pytestmark = pytest.mark.optimized  # A fused multiply-add could change the roundings that exact angles rest on.
+
 LOWEST, HIGHEST = -(2**31), 2**31 - 1
 POWERS = [sign * (2**power + step) for power in range(31) for step in (-1, 0, 1) for sign in (1, -1)]
 POSITIONS = np.int32([LOWEST, HIGHEST, *POWERS, *integers((324,), LOWEST, HIGHEST)])

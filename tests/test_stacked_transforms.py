@@ -19,9 +19,6 @@ from sampling import Draw
 import jax_rope
 from jax_rope import LayerNorm, RMSNorm, Rope
 
-# Skips LLVM's passes, which would take most of the time and change no tracing rule.
-QUICK = {"xla_backend_optimization_level": 0}
-
 
 @dataclasses.dataclass(frozen=True)
 class Operand:
@@ -249,8 +246,7 @@ class Stack:
 
 
 def results(stack, implementation, args):
-    options = {"compiler_options": QUICK} if jax.default_backend() == "cpu" else {}
-    return run(implementation, functools.partial(stack.function, implementation), *args, **options)
+    return run(implementation, functools.partial(stack.function, implementation), *args)
 
 
 def assert_agree(actual, expected, dtype):
