@@ -73,15 +73,17 @@ if(NOT CMAKE_CUDA_COMPILER)
   message(FATAL_ERROR "No nvcc was found. Point CUDACXX at one, or set JAX_ROPE_CPU_ONLY=1.")
 endif()
 
-# Machine code for each family from Ampere on that this nvcc knows, and PTX for later ones.
+# Machine code for each family from Ampere on that this nvcc knows. PTX of the newest serves later families, and that of
+# the oldest serves Jetsons, which run no other GPU's machine code.
 if(NOT CMAKE_CUDA_ARCHITECTURES AND "$ENV{CUDAARCHS}" STREQUAL "")
   execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --list-gpu-code OUTPUT_VARIABLE known COMMAND_ERROR_IS_FATAL ANY)
   string(REGEX MATCHALL "([89]|[1-9][0-9])0" CMAKE_CUDA_ARCHITECTURES "${known}")
   list(REMOVE_DUPLICATES CMAKE_CUDA_ARCHITECTURES)
   list(SORT CMAKE_CUDA_ARCHITECTURES COMPARE NATURAL)
+  list(POP_FRONT CMAKE_CUDA_ARCHITECTURES oldest)
   list(POP_BACK CMAKE_CUDA_ARCHITECTURES newest)
   list(TRANSFORM CMAKE_CUDA_ARCHITECTURES APPEND -real)
-  list(APPEND CMAKE_CUDA_ARCHITECTURES ${newest})
+  list(APPEND CMAKE_CUDA_ARCHITECTURES ${oldest} ${newest})
 endif()
 set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
@@ -90,7 +92,7 @@ enable_language(CUDA)
 message(STATUS "CUDA architectures: ${CMAKE_CUDA_ARCHITECTURES}")
 
 add_extension(_cuda lib/cuda/module.cc lib/cuda/handlers.cc lib/cuda/rotate.cc lib/cuda/forward.cu
-              lib/cuda/backward.cu lib/cuda/totals.cu lib/cuda/general.cu lib/cuda/positions.cu)
+              lib/cuda/backward.cu lib/cuda/totals.cu lib/cuda/general.cu lib/cuda/positions.cu lib/cuda/probe.cu)
 target_include_directories(_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_options(_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>)
 # This copy of the CUDA runtime must not stand in for JAX's own.

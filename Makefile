@@ -35,9 +35,10 @@ bench: $(VENV)/docs.extra
 	$(BIN)/python -m benchmarks $(ARGS)
 	$(BIN)/python -m benchmarks.report
 
+# With CUDA 12, so that one wheel serves both major versions.
 wheel: $(BIN)/python
 	rm -f dist/*.whl
-	$(BIN)/python -m pip wheel --disable-pip-version-check --no-deps --wheel-dir dist .
+	tools/with_cuda12.sh $(BIN)/python -m pip wheel --disable-pip-version-check --no-deps --wheel-dir dist .
 
 test-jax-versions:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 12) and "The newest JAX needs Python 3.12: set PYTHON.")'

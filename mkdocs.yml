@@ -7,6 +7,7 @@ theme:
 
 nav:
   - Home: index.md
+  - install.md
   - guide.md
   - layers.md
   - caches.md

@@ -43,11 +43,13 @@ def _report() -> bool:
     for name in native.PLATFORMS:
         print(f"{name.upper()} kernels: {native.status(name)}")
     passed = []
-    for device in dict.fromkeys([jax.local_devices(backend="cpu")[0], jax.local_devices()[0]]):
-        has_kernels = device.platform == "cpu" or "cuda" in device.client.platform_version.lower()
+    gpus = native.local_gpus()
+    one_of_each_kind = {each.device_kind: each for each in (*jax.local_devices(backend="cpu"), *jax.local_devices())}
+    for device in one_of_each_kind.values():
+        has_kernels = device.platform == "cpu" or device in gpus
         passed += [not has_kernels or _check(device, "native"), _check(device, "xla")]
     if jax.default_backend() == "cpu":
-        print("JAX sees no GPU. To use one, install 'jax[cuda13]'.")
+        print("JAX sees no GPU. To use one, install 'jax[cuda13]', or 'jax[cuda12]' on a driver below 580.")
     return all(passed)
 
 

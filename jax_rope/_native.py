@@ -49,18 +49,20 @@ def _runtime_ffi_version() -> tuple[int, ...]:
 def _load(platform: str) -> ModuleType:
     module = importlib.import_module(f"jax_rope._{platform}")
     built, running = tuple(module.ffi_version), _runtime_ffi_version()
-    if built[0] != running[0] or built > running:  # Registering it would take down JAX's whole backend.
-        raise ImportError(
-            f"it was built for XLA FFI {built[0]}.{built[1]}, but this jaxlib has {running[0]}.{running[1]}. "
-            "Upgrade jax and jax_rope, or rebuild jax_rope against this jaxlib"
-        )
-    for (target, version), handler in module.handlers.items():
-        for partitioned in (False, True):
-            name = target_name(target, partitioned=partitioned, version=version)
-            jax.ffi.register_ffi_target(name, handler, platform=_XLA_PLATFORMS[platform])
+    versions = f"it was built for XLA FFI {built[0]}.{built[1]}, and this jaxlib has {running[0]}.{running[1]}"
+    if built > running:
+        raise ImportError(f"{versions}. Upgrade jax, or rebuild jax_rope against this jaxlib")
+    try:
+        for (target, version), handler in module.handlers.items():
+            for partitioned in (False, True):
+                name = target_name(target, partitioned=partitioned, version=version)
+                jax.ffi.register_ffi_target(name, handler, platform=_XLA_PLATFORMS[platform])
+    except jax.errors.JaxRuntimeError as error:  # Only XLA knows the oldest version that it still takes.
+        raise ImportError(f"{versions}, which refused it ({error}). Upgrade jax_rope") from error
     return module
 
 
+# The CPU goes first: XLA checks its handlers at once, and a GPU's later, when a refusal takes down the backend.
 try:
     _load("cpu")
 except ModuleNotFoundError as error:
@@ -93,13 +95,51 @@ def why_unusable(platform: str | None) -> str | None:
         return "this build has no CUDA module; reinstall jax_rope on Linux without JAX_ROPE_CPU_ONLY"
     if isinstance(_cuda, ImportError):
         return f"the CUDA module did not load: {_cuda}"
-    return _cuda.why_unusable() or None
+    # JAX lowers a program without saying which GPU it is for, so the kernels must suit them all.
+    reasons = (_why_not_on(_cuda, gpu) for gpu in local_gpus())
+    return _why_not_this_driver(_cuda) or next(filter(None, reasons), None)
+
+
+def local_gpus() -> list[jax.Device]:
+    try:
+        return jax.local_devices(backend="cuda")
+    except RuntimeError:  # There is no such backend, but a program may still be exported for one.
+        return []
+
+
+def _why_not_this_driver(module: ModuleType) -> str | None:
+    driver = module.driver_version()
+    if not 0 < driver // 1000 < module.runtime_version // 1000:
+        return None
+    rebuild = ", or in a clone of jax_rope run `tools/with_cuda12.sh pip install '.[cuda12]'`" * (driver >= 12_000)
+    return (
+        f"the kernels were built for CUDA {_dotted(module.runtime_version)} but the driver supports "
+        f"{_dotted(driver)}; upgrade the driver{rebuild}"
+    )
+
+
+def _why_not_on(module: ModuleType, gpu: jax.Device) -> str | None:
+    if not (error := module.load_error(gpu.local_hardware_id)):
+        return None
+    architecture = int(gpu.compute_capability.replace(".", ""))
+    mend = f"reinstall jax_rope with {architecture} among CUDAARCHS" if architecture >= 80 else "they need 8.0 or newer"
+    return (
+        f"the kernels do not load on GPU {gpu.local_hardware_id}, {gpu.device_kind}, of compute capability "
+        f"{gpu.compute_capability} ({error}); {mend}"
+        + ", or else hide that GPU with CUDA_VISIBLE_DEVICES"
+        * (len(local_gpus()) > 1)
+    )
+
+
+def _dotted(version: int) -> str:
+    return f"{version // 1000}.{version % 1000 // 10}"
 
 
 def status(platform: str) -> str:
     if reason := why_unusable(platform):
         return f"unavailable, as {reason}"
-    return f"loaded ({importlib.import_module(f'jax_rope._{platform}').variant()})"
+    module = importlib.import_module(f"jax_rope._{platform}")
+    return f"loaded ({module.variant() if platform == 'cpu' else 'CUDA ' + _dotted(module.runtime_version)})"
 
 
 def require(platform: str | None) -> None:

@@ -4,7 +4,7 @@ on:
   push:
     tags: ["v*"]
   pull_request:
-    paths: [.github/workflows/wheels.yml, CMakeLists.txt, pyproject.toml]
+    paths: [.github/workflows/wheels.yml, CMakeLists.txt, pyproject.toml, tools/with_cuda12.sh]
   workflow_dispatch:
 
 permissions:
@@ -26,11 +26,15 @@ jobs:
         with:
           persist-credentials: false
 
-      # nvcc is a build requirement, so the plain manylinux image builds the CUDA module too.
+      # With CUDA 12, so that one wheel serves both major versions. The container gets a copy of the checkout.
+      - uses: mamba-org/setup-micromamba@v2
+      - run: tools/with_cuda12.sh true
+
       - uses: pypa/cibuildwheel@v3.2.1
         env:
           # The cp312 wheel is abi3, and so serves every later Python.
           CIBW_BUILD: cp311-manylinux_* cp312-manylinux_*
+          CIBW_ENVIRONMENT_LINUX: CUDACXX=/project/build/cuda12/bin/nvcc
           CIBW_ARCHS_LINUX: ${{ matrix.arch }}
           CIBW_MANYLINUX_X86_64_IMAGE: manylinux_2_28
           CIBW_MANYLINUX_AARCH64_IMAGE: manylinux_2_28
