@@ -53,6 +53,19 @@ SETTLED = {"pairing": "half", "theta": 5.0, "dim": 64, "scaling": None, "axes": 
         (LLAMA | {"rope_scaling": {"rope_type": "default", "factor": 4}}, "rope_scaling.factor", "scaling"),
         (LLAMA | {"rope_scaling": {"type": "dynamic", "factor": 2, "alpha": 9}}, "rope_scaling.alpha", "scaling"),
         (LLAMA | {"rope_parameters": YARN, "rope_scaling": YARN | {"factor": 2}}, "rope_parameters.factor", "scaling"),
+        (LLAMA | {"rope_scaling": YARN | {"apply_scale": False}}, "rope_scaling.apply_scale", "scaling"),
+        (LLAMA | {"rope_scaling": YARN, "use_rope_scaling": False}, "use_rope_scaling", "scaling"),
+        (LLAMA | {"rope_scaling": YARN | {"mscale": 0.7}}, "rope_scaling.mscale", "scaling"),
+        (LLAMA | {"rope_scaling": YARN | {"mscale_all_dim": 0.7}}, "rope_scaling.mscale_all_dim", "scaling"),
+        (
+            LLAMA | {"rope_scaling": {"type": "linear", "factor": 2, "attention_factor": 2}},
+            "rope_scaling.attention_factor",
+            "scaling",
+        ),
+        (LLAMA | {"rotate_half": False}, "rotate_half", "pairing"),
+        (LLAMA | {"max_wavelength": 5e5}, "max_wavelength", "theta"),
+        (LLAMA | {"text_config": {"rope_theta": 5e5}}, "text_config.rope_theta", "theta"),
+        ({"model_type": "deepseek_v3", "partial_rotary_factor": 0.5}, "partial_rotary_factor", "dim"),
         (LLAMA | {"yarn": {"factor": 4}}, "yarn.factor", "scaling"),
         (LLAMA | {"use_dynamic_ntk": True}, "use_dynamic_ntk", "scaling"),
         (LLAMA | {"mrope_section": [8, 12, 12]}, "mrope_section", "axes"),
@@ -72,11 +85,69 @@ def test_an_unread_key_is_named_with_the_override_that_settles_it(config, key, o
 
 
 @pytest.mark.parametrize(
-    "keys", [{"use_rope": False}, {"alibi": True}, {"position_embedding_type": "absolute"}, {"no_rope_layers": [1, 0]}]
+    "keys",
+    [
+        {"use_rope": False},
+        {"rope_enabled": False},
+        {"alibi": True},
+        {"pos_emb": "alibi"},
+        {"position_embedding_type": "absolute"},
+        {"no_rope_layers": [1, 0]},
+    ],
 )
 def test_a_key_that_no_override_settles_is_named_after_all_of_them(keys):
     with pytest.warns(UserWarning, match=f"{next(iter(keys))}=.*remove"):
         Rope.from_config(NEW | keys, **SETTLED)
+
+
+@pytest.mark.parametrize("part", ["llm_config", "decoder"])
+def test_an_unlisted_familys_keys_are_named_in_any_object(part):
+    config = {"model_type": "unheard_of", part: {"rope_theta": 1e6}, "vision_config": {"rope_theta": 100}}
+    with pytest.warns(UserWarning, match=rf": {part}\.rope_theta=1000000.0 \(settled by theta=\)\. "):
+        Rope.from_config(config, pairing="half", dim=64)
+
+
+def test_an_unlisted_familys_own_name_for_the_head_width_is_named():
+    with pytest.warns(UserWarning, match=r"d_head=32 \(settled by dim=\)"):
+        Rope.from_config(NEW | {"d_head": 32}, pairing="half")
+    assert Rope.from_config(NEW | {"d_head": 64}, pairing="half") == Rope(64)
+
+
+@pytest.mark.parametrize("key", ["axes_dims_rope", "rope_dim_list", "rope_dim"])
+def test_a_width_for_each_axis_is_settled_only_by_axes_and_frequencies_together(key):
+    config, axial = NEW | {key: [16, 24, 24]}, Rope.axial((16, 24, 24))
+    with pytest.warns(UserWarning, match=rf"{key}=.*settled by axes= and frequencies=\)"):
+        Rope.from_config(config, **SETTLED)
+    assert Rope.from_config(config, pairing="half", axes=axial.axes, frequencies=axial.frequencies) == axial
+
+
+def test_an_order_of_axes_that_the_family_does_not_have_is_named():
+    with pytest.warns(UserWarning, match="mrope_interleaved=False"):
+        Rope.from_config({"model_type": "qwen3_vl_text", "rope_scaling": {"mrope_interleaved": False}})
+
+
+def test_a_period_that_the_family_does_not_read_is_named_unless_the_layers_are_listed():
+    config = LLAMA | {"model_type": "olmo3", "sliding_window_pattern": 2}
+    with pytest.warns(UserWarning, match="sliding_window_pattern=2"):
+        Rope.from_config(config, layer=1)
+    Rope.from_config(config | {"layer_types": [SLIDING, FULL]}, layer=1)
+
+
+@pytest.mark.parametrize(
+    ("config", "dims"),
+    [
+        ({"model_type": "gemma4_text", "sliding_window_pattern": 2}, [256, 512, 256, 512]),
+        ({"model_type": "minimax", "head_dim": 128, "rotary_dim": 64, "attn_type_list": [0, 0, 1, 0]}, [0, 0, 64, 0]),
+        (
+            SIZES
+            | {"model_type": "granitemoehybrid", "position_embedding_type": "rope"}
+            | {"layers_block_type": ["mamba", "attention"] * 2},
+            [0, 64, 0, 64],
+        ),
+    ],
+)
+def test_a_files_own_order_of_layers_is_followed(config, dims):
+    assert [Rope.from_config(config, layer=number).dim for number in range(4)] == dims
 
 
 def test_a_key_of_one_layer_type_is_read_whichever_is_asked_for():
@@ -129,9 +200,10 @@ def test_attn_factor_multiplies_yarns_own_scale():
     assert rope.attention_factor == pytest.approx(0.5 * Rope(64, scaling=YaRN(4, 64)).attention_factor)
 
 
-def test_a_pasted_rope_scaling_keeps_each_layer_types_theta():
+@pytest.mark.parametrize("pasted", [YARN, {FULL: YARN}])
+def test_a_pasted_rope_scaling_keeps_each_layer_types_theta(pasted):
     thetas = {FULL: {"rope_type": "default", "rope_theta": 7}, SLIDING: {"rope_type": "default", "rope_theta": 9}}
-    config = LLAMA | {"model_type": "olmo3", "rope_parameters": thetas, "rope_scaling": YARN}
+    config = LLAMA | {"model_type": "olmo3", "rope_parameters": thetas, "rope_scaling": pasted}
     assert [Rope.from_config(config, layer=number) for number in (2, 3)] == [
         Rope(64, 9),
         Rope(64, 7, scaling=YaRN(4, 64)),
@@ -154,6 +226,8 @@ _HUNYUAN = {"alpha": 1000.0, "beta_fast": 32, "beta_slow": 1, "factor": 1.0, "ms
         ("llama", {"rope_interleaved": False, "rope_traditional": False, "partial_rotary_factor": 1.0}),
         ("llama", {"rope_scaling": YARN | {"type": "yarn", "finetuned": True, "extrapolation_factor": 1.0}}),
         ("llama", {"auto_map": {"AutoModel": "rope.Model"}, "quantization_config": {"rotary_emb": 8}, "properties": 1}),
+        ("llama", {"rope_scaling": YARN | {"finetuned": False, "mscale": 1.0}, "use_dynamic_ntk": False}),
+        ("lfm2", {"theta": 1e6, "use_pos_enc": True}),
         ("qwen2", {"use_mrope": False}),
         ("gptj", {"rotary": True, "rotary_dim": 64}),
         ("gpt_neox", {"rotary_emb_base": 7, "rope_theta": 7, "rotary_pct": 0.25, "partial_rotary_factor": 0.25}),

@@ -15,12 +15,13 @@ MLA = INTERLEAVED.but(
     span="back",
     latent=True,
     scales_softmax=True,
-    inert={"partial_rotary_factor": ...},
 )
+_SHARE_OF_WHOLE_HEAD = {"partial_rotary_factor": ...}  # In a latent family, it restates qk_rope_head_dim.
 SLIDING_ONLY = Family(layers={SLIDING: {}, FULL: {}}, layer_rule=rules.sliding_layers_only)
 SLIDING_IF_WINDOWED = SLIDING_ONLY.but(layer_rule=rules.sliding_layers_if_windowed)
 MUSE = SLIDING_ONLY.but(layer_rule=rules.nonzero_listed_thetas, pattern=patterns.every_fourth_from_the_last)
 _PERIOD = ("sliding_window_pattern", "_sliding_window_pattern")
+_BLOCK_TYPES: dict[str, tuple[str, ...]] = {"layer_types": ("layer_types", "layers_block_type")}
 _INTERVAL = "full_attention_interval"
 # These scale q by position, which qkv_options reads.
 _MISTRAL_EXTRAS = {"llama_4_scaling_beta": ..., "max_position_embeddings": ...}
@@ -98,7 +99,7 @@ GEMMA4 = Family(
     head_dim=256,
     num_layers=30,
     layers={SLIDING: _own(1e4), FULL: _own(1e6, 0.25, "proportional") | _WIDE},
-    pattern=every(6, last=True),
+    pattern=every(6, key=_PERIOD, last=True),
     omitted_when_nested={"num_attention_heads": 8},
 )
 QWEN3_5 = QWEN3_VL.but(theta=1e4, head_dim=256, partial=0.25, sections=(11, 11, 10))
@@ -125,7 +126,11 @@ _ROWS: dict[str, Family] = {
     "bitnet csm csm_depth_decoder_model evolla flex_olmo": Family(theta=5e5),
     "emu3_text_model mixtral": Family(theta=1e6),
     "lfm2 lfm2_moe": Family(theta=1e6, pattern=patterns.indexed("full_attn_idxs", "conv", default=FULL)),
-    "minimax": Family(theta=1e6, pattern=patterns.coded("attn_type_list", FULL, LINEAR, cycle(FULL, LINEAR))),
+    "minimax": Family(
+        theta=1e6,
+        keys={"rotary_dim": ("rotary_dim",)},
+        pattern=patterns.coded("attn_type_list", FULL, LINEAR, cycle(FULL, LINEAR)),
+    ),
     "neucodec voxtral_realtime_encoder xcodec2": Family(head_dim=64),
     "timesfm2_5": Family(head_dim=80),
     "dia_decoder dia_encoder hrm_text qwen3_omni_moe_talker_code_predictor": Family(head_dim=128),
@@ -155,11 +160,13 @@ _ROWS: dict[str, Family] = {
         switched_off=rules.needs("alibi", False, by_default=True),
         keys={"hidden_size": ("n_embed", "hidden_size")},
     ),
-    "granitemoehybrid": Family(switched_off=rules.needs("position_embedding_type", "rope"), pattern=cycle(LINEAR)),
+    "granitemoehybrid": Family(
+        switched_off=rules.needs("position_embedding_type", "rope"), keys=_BLOCK_TYPES, pattern=cycle(LINEAR)
+    ),
     "olmo_hybrid": Family(switched_off=rules.null_theta, pattern=patterns.olmo_hybrid),
     "zamba2": Family(
         head_dim=rules.doubled_head,
-        keys={"head_dim": ("attention_head_dim", "head_dim"), "layer_types": ("layer_types", "layers_block_type")},
+        keys={"head_dim": ("attention_head_dim", "head_dim"), **_BLOCK_TYPES},
         pattern=patterns.zamba2,
         switched_off=rules.needs("use_mem_rope", True),
     ),
@@ -223,19 +230,21 @@ _ROWS: dict[str, Family] = {
     "mistral4": MLA.but(
         interleave_key="rope_interleave",
         parameters=_mistral_yarn(1e4, 128, 8192),
-        inert={**MLA.inert, **_MISTRAL_EXTRAS},
+        inert=_SHARE_OF_WHOLE_HEAD | _MISTRAL_EXTRAS,
     ),
     "axk2": MLA.but(head_dim=32),
     "minicpm3": MLA.but(head_dim=32, pairing="half"),
     "longcat_flash": MLA.but(theta=1e7),
     "bailing_hybrid": MLA.but(
         theta=6e6,
+        inert=_SHARE_OF_WHOLE_HEAD,
         pattern=every(6, FULL, LINEAR, key="layer_group_size"),
         keys={**MLA.keys, "max_position_embeddings": ("model_max_length", "max_position_embeddings")},
     ),
     "dots3_note_text": MLA.but(
         theta=8e7,
         scales_softmax=False,
+        inert=_SHARE_OF_WHOLE_HEAD,
         pattern=patterns.dots3,
         layers={
             INDEXED: {},
@@ -286,13 +295,12 @@ _ROWS: dict[str, Family] = {
     "granite_swa granitemoe_swa": Family(layer_rule=rules.listed_thetas, pattern=every(4, first=True)),
     "molmo2_text": Family(head_dim=128, layer_rule=rules.listed_layers_scaled),
     "gemma3_text t5gemma2_decoder t5gemma2_text": GEMMA3,
-    "gemma3n_text": GEMMA3.but(num_layers=35, pattern=every(5)),
+    "gemma3n_text": GEMMA3.but(num_layers=35, pattern=every(5, key=_PERIOD)),
     "gemma4_text gemma4_unified_text": GEMMA4,
     "diffusion_gemma_text": GEMMA4.but(partial=1.0),
     "embedding_gemma2_text": GEMMA4.but(
         num_layers=24,
         layers={SLIDING: _own(1e4), FULL: _own(1e6) | _WIDE},
-        pattern=every(6, key=_PERIOD, last=True),
         omitted_when_nested={"num_attention_heads": 4},
     ),
     "modernbert modernbert-decoder": Family(

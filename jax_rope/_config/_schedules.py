@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from jax_rope import scaling
 from jax_rope._base.checks import static_bit, static_number, static_positive, static_tuple
+from jax_rope._config._keys import same
 from jax_rope._config._settings import Settings
 
 
@@ -35,9 +36,17 @@ def _llama3(settings: Settings) -> scaling.Schedule:
     return scaling.Llama3(factor, low, high, settings.original_length())
 
 
+def _is_off(weight: object) -> bool:
+    return weight is None or same(weight, 0)
+
+
 def _yarn(settings: Settings, attention_factor: float | None = None) -> scaling.Schedule:
     # A null factor asks for it to be derived, whereas a missing one is a mistake.
     derived = settings.parameters is not None and settings.parameters.is_null("factor")
+    # One of DeepSeek's two weights does nothing without the other, though it does in some code: it stays unread.
+    mscale, all_dim = (settings.peek(key) for key in ("mscale", "mscale_all_dim"))
+    lone_mscale = _is_off(all_dim) and not (_is_off(mscale) or same(mscale, 1))
+    lone_all_dim = _is_off(mscale) and not (_is_off(all_dim) or settings.family.scales_softmax)
     schedule = scaling.YaRN(
         _stretch(settings) if derived else settings.require("factor", static_number),
         settings.original_length(),
@@ -45,8 +54,8 @@ def _yarn(settings: Settings, attention_factor: float | None = None) -> scaling.
         beta_slow=settings.read("beta_slow", static_number, None) or scaling.YaRN.beta_slow,
         truncate=settings.read("truncate", static_bit, True),
         attention_factor=settings.read("attention_factor", static_number, attention_factor),
-        mscale=settings.read("mscale", static_number, None),
-        mscale_all_dim=settings.read("mscale_all_dim", static_number, None),
+        mscale=None if lone_mscale else settings.read("mscale", static_number, None),
+        mscale_all_dim=None if lone_all_dim else settings.read("mscale_all_dim", static_number, None),
     )
     if schedule.attention_factor is None:  # vLLM's two keys act on the computed scale.
         if not settings.read("apply_yarn_scaling", static_bit, True):

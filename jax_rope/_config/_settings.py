@@ -48,8 +48,11 @@ class Settings:
             )
         return value
 
+    def peek(self, *keys: str) -> object:
+        return None if self.parameters is None else self.parameters.peek(keys)
+
     def states(self, *keys: str) -> bool:
-        return self.parameters is not None and keys in self.parameters
+        return self.peek(*keys) is not None
 
     def rope_type(self) -> str:
         return self.read("rope_type", text, None) or self.read("type", text, "default")
@@ -89,7 +92,10 @@ class Parameters:
             }
             if entries:
                 nulls = [kind for kind in (*family.layers, *ATTENTION_TYPES) if kind in block.values]
-                self.by_type = dict.fromkeys(nulls) | entries
+                pasted = {
+                    kind: _rescheduled(self.by_type.get(kind) or self.shared, own) for kind, own in entries.items()
+                }
+                self.by_type |= dict.fromkeys(nulls) | pasted
             elif block:
                 self.shared = _rescheduled(self.shared, block)
         if family.own_scaling and self.shared.peek(_TYPE_KEYS) in (None, "default"):
