@@ -102,6 +102,7 @@ def test_a_deep_object_in_a_block_is_no_recursion_error():
 
 def test_large_arguments_of_from_config():
     assert_refused("text_config", lambda: Rope.from_config(nested(1200)))
+    assert_refused("parsed JSON", lambda: Rope.from_config(LONG_TEXT), FileNotFoundError)
     assert_refused("layer_type", lambda: Rope.from_config(LLAMA, layer_type=LONG_TEXT))
     assert_refused("layer", lambda: Rope.from_config(LLAMA, layer=10**5000))
 

@@ -38,12 +38,12 @@ def load(source: ConfigSource) -> Json:
 
 
 def _read_file(path: Path) -> Json:
-    if path.is_dir():
+    if os.path.isdir(path):  # Unlike Path's methods, it takes text that is too long for a path.
         path = next((path / name for name in _FILE_NAMES if (path / name).is_file()), path / _FILE_NAMES[0])
-    if not path.exists():
+    if not os.path.exists(path):
         raise FileNotFoundError(
-            f"{path} does not exist. Pass a model's config.json or its folder; for a model on the Hub, fetch "
-            "it first with huggingface_hub.hf_hub_download(name, 'config.json')"
+            f"{str(path)[-200:]} does not exist. Pass a model's config.json, its folder or its parsed JSON; for a "
+            "model on the Hub, fetch it first with huggingface_hub.hf_hub_download(name, 'config.json')"
         )
     if path.stat().st_size > limits.MAX_FILE_BYTES:
         raise ValueError(f"{path} is too large to be a config; pass the model's config.json")
