@@ -11,7 +11,9 @@ nav:
   - layers.md
   - caches.md
   - recipes.md
+  - drop-in.md
   - models.md
+  - families.md
   - sharding.md
   - porting.md
   - accuracy.md

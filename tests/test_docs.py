@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+from flax import nnx
 from helpers import assert_all_close, assert_close, normal
 from oracle import f64
 
@@ -46,6 +47,11 @@ def recipes():
     return run_page(ROOT / "docs" / "recipes.md")
 
 
+@pytest.fixture
+def drop_in():
+    return run_page(ROOT / "docs" / "drop-in.md")
+
+
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if BLOCK.search(page.read_text(encoding="utf-8"))], ids=lambda p: p.name
 )
@@ -72,8 +78,8 @@ def qwen3_layer(recipes, x, positions):
     """From the three separate weights, so that the recipe's packing is checked too."""
     params = recipes.params
     q, k, v = ((f64(x) @ f64(w)).reshape(*x.shape[:2], -1, 128) for w in (recipes.w_q, recipes.w_k, recipes.w_v))
-    q = oracle.rotate(oracle.rms_norm(q, params["q_norm"].weight), positions, theta=1e6)
-    k = oracle.rotate(oracle.rms_norm(k, params["k_norm"].weight), positions, theta=1e6)
+    q = oracle.rotate(oracle.rms_norm(q, params["q_norm"]), positions, theta=1e6)
+    k = oracle.rotate(oracle.rms_norm(k, params["k_norm"]), positions, theta=1e6)
     return attend(q, k, v, causal=True).reshape(*x.shape[:2], -1) @ f64(params["out"])
 
 
@@ -86,7 +92,7 @@ def test_the_qwen3_layer(recipes):
 def test_the_decode_step_on_sequences_of_different_lengths(recipes):
     x, rows = normal((2, 5, 32)), np.arange(2)
     expected = qwen3_layer(recipes, x, None)
-    caches = tuple(jnp.asarray(normal((2, 8, 2, 128), seed=seed)) for seed in (0, 1))  # Stale rows.
+    caches = [jnp.asarray(normal((2, 8, 2, 128), seed=seed)) for seed in (0, 1)]  # Stale rows.
     for step in range(5):
         lengths = np.int32([step, step // 2])
         y, caches = recipes.decode_step(recipes.params, x[rows, lengths, None], caches, lengths)
@@ -104,7 +110,7 @@ def test_a_left_padded_batch_equals_each_prompt_alone(recipes):
         expected = qwen3_layer(recipes, x[b : b + 1, first:], None)
         assert_close(np.concatenate(found, axis=1)[b : b + 1, first:], expected, tolerance=TOLERANCE)
     # Attention cannot tell a shift of every position, but the cache can.
-    first_key = oracle.rms_norm((f64(x[1, 3]) @ f64(recipes.w_k)).reshape(2, 128), recipes.params["k_norm"].weight)
+    first_key = oracle.rms_norm((f64(x[1, 3]) @ f64(recipes.w_k)).reshape(2, 128), recipes.params["k_norm"])
     assert_close(caches[0][1, 3], first_key, tolerance=TOLERANCE)
 
 
@@ -161,8 +167,7 @@ def test_the_wan_block(recipes):
     q, k = oracle.rms_norm(q, wan["q_norm"].weight), oracle.rms_norm(k, wan["k_norm"].weight)
     q, k, v = (y.reshape(2, 12, 2, 128) for y in (q, k, v))
     expected = attend(turn_axes(q, (44, 42, 42), ids), turn_axes(k, (44, 42, 42), ids), v, causal=False)
-    for angles in [(recipes.cells, recipes.wan_rope), (None, recipes.tables)]:
-        assert_close(recipes.wan_attention(wan, x, *angles), expected, tolerance=TOLERANCE)
+    assert_close(recipes.wan_attention(wan, x, recipes.cells), expected, tolerance=TOLERANCE)
 
 
 def test_the_flux_block(recipes):
@@ -177,3 +182,31 @@ def test_the_flux_block(recipes):
     expected = attend(turn_axes(q, (16, 56, 56), ids), turn_axes(k, (16, 56, 56), ids), v, causal=False)
     found = recipes.flux_attention(recipes.streams, text, image, recipes.flux_positions(4, 2, 3))
     assert_all_close(found, [expected[:, :4], expected[:, 4:]], tolerance=TOLERANCE)
+
+
+def test_the_drop_in_changes_keep_the_results_to_float32_precision(drop_in):
+    for before, after, args in [
+        (drop_in.model.before, drop_in.model.after, (drop_in.x, drop_in.positions)),
+        (drop_in.before, drop_in.after, (*drop_in.projected, drop_in.positions)),
+        (drop_in.diffusers_before, drop_in.diffusers_after, drop_in.arguments),
+    ]:
+        assert_all_close(after(*args), before(*args), tolerance=TOLERANCE)
+
+
+def test_the_changed_flax_model_keeps_every_parameters_gradient(drop_in):
+    def gradients(method):
+        def loss(model):
+            return sum(jnp.vdot(y, normal(y.shape)) for y in method(model, drop_in.x, drop_in.positions))
+
+        return jax.tree.leaves(nnx.jit(nnx.grad(loss))(drop_in.model))
+
+    found = gradients(drop_in.Attention.after)
+    assert len(found) == 5
+    assert_all_close(found, gradients(drop_in.Attention.before), tolerance=TOLERANCE)
+
+
+def test_the_scanned_layers_turn_by_their_own_ropes(drop_in):
+    expected = [oracle.rotate(drop_in.q, drop_in.positions, theta=theta) for theta in (1e4, 1e6) * 2]
+    for body, inputs in [(drop_in.by_frequencies, drop_in.frequencies), (drop_in.by_kind, np.int32([0, 1, 0, 1]))]:
+        assert_close(jax.lax.scan(body, None, inputs)[1], np.stack(expected))
+    np.testing.assert_array_equal(drop_in.by_frequencies(None, np.zeros(32, np.float32))[1], drop_in.q)

@@ -135,7 +135,7 @@ def test_a_composite_config_gives_its_text_models_rope(case):
 
 
 def test_the_docs_list_every_family():
-    page = (Path(__file__).parents[1] / "docs" / "models.md").read_text()
+    page = (Path(__file__).parents[1] / "docs" / "families.md").read_text()
     assert not [
         name for name in (*FAMILIES, *REFUSED, *REMOTE, *DIFFUSERS, *REFUSED_CLASSES) if f"`{name}`" not in page
     ]

@@ -161,6 +161,24 @@ def test_the_ops_take_the_options(family, variant, number, implementation):
 
 
 @pytest.mark.parametrize(
+    ("family", "variant"),
+    [
+        ("gpt_neox", "default"),
+        ("persimmon", "default"),
+        *(("falcon", name) for name in ("default", "grouped", "ungrouped")),
+    ],
+)
+def test_grouped_packing_reads_a_fused_projection_as_it_is(family, variant):
+    def by_op(qkv, options):  # The order in which the recorder filled query_key_value's output.
+        fused = np.concatenate([x.reshape(1, 4, options["num_kv_heads"], -1) for x in qkv], -1).reshape(1, 4, -1)
+        return apply_rope_qkv(fused.astype(np.float32), POSITIONS, packing="grouped", **options)
+
+    case = CASES[family][variant]
+    number, seen = next(layers_of(case))
+    assert_as_recorded(family, seen, options_for(case, number, seen), by_op)
+
+
+@pytest.mark.parametrize(
     ("family", "variant", "wrong"),
     [
         ("gemma3_text", "default", {"weight_offset": 0.0}),
@@ -209,7 +227,7 @@ def test_the_printed_step_is_that_of_transformers(family, variant, number, funct
 
 
 def test_the_docs_count_the_families_and_name_those_refused():
-    page = (Path(__file__).parents[1] / "docs" / "models.md").read_text()
-    section = page.partition("## The whole step")[2].partition("\n## ")[0]
+    page = (Path(__file__).parents[1] / "docs" / "families.md").read_text()
+    section = page.partition("## Attention steps")[2].partition("\n## ")[0]
     assert f"{len(STEPS)} " in section
     assert not [name for name in UNSTATED if f"`{name}`" not in section]

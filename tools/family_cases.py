@@ -262,7 +262,7 @@ PATTERN_VARIANTS: dict[str, list[dict[str, Any]]] = {
     "ultrabert": [{"attention_windows": [0, 128] * 7}],
 }
 
-# Here transformers ignores what the config says and jax_rope does not; docs/models.md lists these.
+# Here transformers ignores what the config says and jax_rope does not; docs/families.md lists these.
 DIFFERENT = {
     "top_level": (
         "beam cosmos3_edge_text codegen gpt_neox gptj laguna mellum mimo_v2_flash mistral4 "

@@ -1,6 +1,6 @@
 """The table of diffusers' transformers, by `_class_name`. `tools/record_diffusers.py` checks every row.
 
-Positions are (frame, row, column) or (row, column), unless docs/models.md says otherwise.
+Positions are (frame, row, column) or (row, column), unless docs/families.md says otherwise.
 """
 
 from collections.abc import Callable, Sequence
