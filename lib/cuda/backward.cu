@@ -92,19 +92,19 @@ class BackwardPass {
     uint32_t coefficients = pinned(__cvta_generic_to_shared(coefficients_of<Vec>(launch_, row, lane_.coefficients)));
     const uint32_t coefficients_step = step * rows * launch_.row_vectors * coefficient_bytes(Vec::kSize);
     uint32_t to = start_of(job_.target, tile, head);
-    const bool in_job = !kAcross || own_thread() < job_.threads;
-    const bool multiplies = kFeatures & kMultiplies && job_.multiplies, changes = lane_.in_span || job_.norm.width || multiplies;
+    const bool in_job = !kAcross || uniform(own_thread()) < job_.threads;
+    const bool multiplies = kFeatures & kMultiplies && job_.multiplies, changes = job_.norm.width || multiplies;
 #pragma unroll 1
     for (uint32_t done = 0; done < tile.tokens; done += step) {
       const uint32_t token = done + lane_.token;
       const float multiplier = multiplies && token < end ? multiplier_of(job_, tile, token) : 1;
       queue_.wait_for_oldest();
       Share<Vec> share = queue_.read(0);
-      if (in_job && changes) {
+      if (in_job && (changes || job_.span_lanes)) {
         Values values(share);
         if (multiplies) values.each([&](float& x) { x *= multiplier; });
         pull_back(values, static_cast<const char*>(__cvta_shared_to_generic(coefficients)), tile, token, token < end);
-        share = values.template narrowed<Vec>();
+        if (changes || lane_.in_span) share = values.template narrowed<Vec>();
       }
       if (token < end) share.store(job_.target.data, to, lane_);
       request();
@@ -262,7 +262,7 @@ __global__ void __maxnreg__(backward_registers(kFeatures)) tiled_backward(const 
   uint32_t turn = 0;
 #pragma unroll 1
   do {
-    BackwardPass<Vec, kFeatures>(launch, launch.jobs[apart ? turn : job_of_thread(launch)]).run();
+    BackwardPass<Vec, kFeatures>(launch, launch.jobs[apart ? turn : uniform(job_of_thread(launch))]).run();
   } while (apart && ++turn < launch.jobs_apart);
 }
 

@@ -36,13 +36,9 @@ class ForwardPass {
     for (int i = 0; i < kHeads; ++i) {
       const OwnHead own = head(i);
       const uint32_t start = from + source.head_offset(own);
-      if (i < launch_.thread_heads && own.number - lane_.head_row < job_.heads) turns_ = i + 1;
-#ifdef TUNE_N
-      if (own.exists) held_[i].x.a.stream(source.data, start + lane_.a), held_[i].x.b.stream(source.data, start + lane_.b), count_ = i + 1;
-#else
+      if (i < launch_.thread_heads && (tile_.head_tile * launch_.thread_heads + i) * job_.head_rows.value < job_.heads) turns_ = i + 1;
       if (own.exists) held_[i].x.load(source.data, start, lane_), count_ = i + 1;
-#endif
-//
+
       if (own.exists && start < job_.prefetch.limit) {
         prefetch(reinterpret_cast<const typename Vec::Bits*>(source.data) + (start + job_.prefetch.distance + lane_.in_order));
       }
@@ -140,7 +136,10 @@ class ForwardPass {
       if (converts()) {
         convert_and_store(i, transformed(i), held);
       } else {
-        if (lane_.in_span || normed() || multiplies()) held.x = transformed(i).template narrowed<Vec>();
+        if (job_.span_lanes || normed() || multiplies()) {
+          const Values values = transformed(i);
+          if (lane_.in_span || normed() || multiplies()) held.x = values.template narrowed<Vec>();
+        }
         if (stores_ && i < count_) held.x.store(kFeatures & kCaches ? target_ : job_.target.data, held.to, lane_);
       }
 #pragma unroll
@@ -304,11 +303,12 @@ __global__ void __maxnreg__(forward_registers(kFeatures)) tiled_forward(const __
   const uint32_t head_tile = launch.head_tiles.take(token_tile);
   const bool apart = kFeatures & kAcrossWarps && launch.jobs_apart;
   const Tile tile(launch, {{token_tile, blockIdx.y, blockIdx.z}}, apart ? 0 : head_tile);
-  const TiledJob& job = launch.jobs[apart ? head_tile : job_of_thread(launch)];
-  const bool in_job = threadIdx.x < (apart ? job.threads : launch.job_threads);
+  const uint32_t warp = uniform(threadIdx.x);
+  const TiledJob& job = launch.jobs[uniform(apart ? head_tile : job_of_thread(launch))];
+  const bool in_job = warp < (apart ? job.threads : launch.job_threads);
 ForwardPass<Vec, kFeatures> pass(launch, job, tile);
   if (in_job) pass.start_loads();
-  if (threadIdx.x >= launch.angles.first_thread && (!apart || job.span_lanes)) {
+  if (warp >= launch.angles.first_thread && (!apart || job.span_lanes)) {
     const bool folded = kFeatures & kFoldedNorm && launch.angles.folded;
     folded ? fill_coefficients<Vec, kFeatures>(launch, tile) : fill_coefficients<Vec, kFeatures & ~kFoldedNorm>(launch, tile);
   }

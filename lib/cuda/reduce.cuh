@@ -15,8 +15,9 @@ struct Add {
 // Over groups of `lanes` threads, a power of two. The whole warp must call it.
 template <class Real, int kCount, class Combine = Add>
 __device__ __forceinline__ void reduce_in_warp(Real (&values)[kCount], int lanes, const Combine& combine = {}) {
-#pragma unroll 1
-  for (int distance = lanes / 2; distance; distance /= 2) {
+#pragma unroll
+  for (int distance = 1; distance < kWarp; distance *= 2) {
+    if (distance >= lanes) break;
 #pragma unroll
     for (Real& value : values) value = combine(value, __shfl_xor_sync(~0u, value, distance));
   }

@@ -84,13 +84,6 @@ struct Vector {
     *this = bit_cast<Vector>(reinterpret_cast<const Bits*>(data)[index]);
   }
 
-  #ifdef TUNE_N
-  __device__ __forceinline__ void stream(const char* data, uint32_t index) {
-    uint4 b;
-    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(b.x), "=r"(b.y), "=r"(b.z), "=r"(b.w) : "l"(reinterpret_cast<const Bits*>(data) + index));
-    *this = bit_cast<Vector>(b);
-  }
-#endif
   __device__ __forceinline__ void store(char* data, uint32_t index) const {
     reinterpret_cast<Bits*>(data)[index] = bit_cast<Bits>(*this);
   }
