@@ -1,5 +1,7 @@
 """The core jobs and the models' steps on the CPU, at 2048 tokens, by wall time."""
 
+import ctypes
+import platform
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -30,5 +32,15 @@ def jobs(size: Size) -> Iterator[Job]:
             yield replace(job, about=f"{job.about}, {size.dtype}", targets=(Speedup("jnp", 4),), rounds=3)
 
 
+def _keep_freed_memory() -> None:
+    """Has glibc reuse large blocks. It would map them afresh for some calls, whose time is then mostly page faults."""
+    trim_threshold, mmap_max = -1, -4
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, -1)
+        mallopt(mmap_max, 0)
+
+
 def run(options: Options) -> Iterator[Row]:
+    _keep_freed_memory()
     return measure(jobs(options.size), options)

@@ -80,8 +80,8 @@ class ForwardPass {
     if (job_.norm) normalisers_.center_and_measure(at.token, batch, values_);
     weights_.start(at.token), biases_.start(at.token);
     if (job_.target.dtype != kDType) return convert_and_store(at, batch);
-    batch.for_each(
-        [&](int32_t i, Head head) JAX_ROPE_LAMBDA { finish(at, i, head, Array<kDType>{targets_(at.target, head)}); });
+    batch.for_each([&](int32_t i, Head head)
+                       JAX_ROPE_LAMBDA { finish(at, i, head, Array<kDType>{targets_(at.target, head)}); });
   }
 
   template <class Target>
@@ -90,9 +90,8 @@ class ForwardPass {
                              bias = biases_.of(head)](Normaliser<Real> normaliser) JAX_ROPE_LAMBDA {
       return [=](Channels c) JAX_ROPE_LAMBDA { return normaliser.unit(values(c)) * weight(c) + bias(c); };
     };
-    const auto write = [target, multiplier = at.multiplier](Channels c, Vector<Real> values) JAX_ROPE_LAMBDA {
-      target(c, values * multiplier);
-    };
+    const auto write = [target, multiplier = at.multiplier](Channels c, Vector<Real> values)
+                           JAX_ROPE_LAMBDA { target(c, values * multiplier); };
     const Rotation<Real> rotation = coefficients_.of(at.token, head, at.place, !job_.norm.after_rope);
     // A norm over part of a head leaves out the span.
     rotation.turn_span(normalised(job_.norm.width == job_.width ? normalisers_[i] : Normaliser<Real>()), write);

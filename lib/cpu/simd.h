@@ -120,7 +120,8 @@ struct Array {
   char* data;
 
   JAX_ROPE_INLINE Values operator()(Channels c) const {
-    const auto bits = load_bytes<std::conditional_t<kSize == 2, Halves, Values>>(data + c.first * kSize, c.count * kSize);
+    const auto bits =
+        load_bytes<std::conditional_t<kSize == 2, Halves, Values>>(data + c.first * kSize, c.count * kSize);
     if constexpr (kDType == DType::kBF16) return Values(extend(bits) << 16);
     if constexpr (kDType == DType::kF16) return widen_f16(bits);
     if constexpr (kSize > 2) return bits;

@@ -36,7 +36,8 @@ class AngleReader {
     if constexpr (kSource == AngleSource::kTables) {
       return look_up(token, head);
     } else {
-      return {position(token, axis_a_), kSource == AngleSource::kUsual ? Wide{} : frequency(token, head), offset(token)};
+      return {position(token, axis_a_), kSource == AngleSource::kUsual ? Wide{} : frequency(token, head),
+              offset(token)};
     }
   }
 
@@ -50,14 +51,16 @@ class AngleReader {
     const CosSin<float> angle =
         kSource == AngleSource::kUsual
             ? turns_.at(factors.position.integer(DType::kS32) + factors.offset.integer(DType::kS32))
-            : cos_sin_of<float>({bits(factors.position), angles_.positions.dtype}, {bits(factors.offset), angles_.offset.dtype},
-                         {bits(factors.frequency), angles_.frequencies.dtype});
+            : cos_sin_of<float>({bits(factors.position), angles_.positions.dtype},
+                                {bits(factors.offset), angles_.offset.dtype},
+                                {bits(factors.frequency), angles_.frequencies.dtype});
     return {angle, angle};
   }
 
   __device__ __forceinline__ PairAngles angles_from(const Entries& entries) const {
     const DType dtype = angles_.cos.dtype;
-    return {{entries.cos_a.value(dtype), entries.sin_a.value(dtype)}, {entries.cos_b.value(dtype), entries.sin_b.value(dtype)}};
+    return {{entries.cos_a.value(dtype), entries.sin_a.value(dtype)},
+            {entries.cos_b.value(dtype), entries.sin_b.value(dtype)}};
   }
 
  private:
@@ -76,7 +79,8 @@ class AngleReader {
     const TiledView& view = angles_.frequencies;
     const DType dtype = dtype_of(view, DType::kF32);
     Wide result;
-    result.fetch(view.data, dtype, tile_.offset(view.stride, token) + view.head_offset(head) + column_a_ * size_of(dtype));
+    result.fetch(view.data, dtype,
+                 tile_.offset(view.stride, token) + view.head_offset(head) + column_a_ * size_of(dtype));
     return result;
   }
 

@@ -123,7 +123,8 @@ class BackwardPass {
     if (turns && norm_is_last) rotate<true>(launch_, coefficients, lane_, x);
     const Normaliser<float> normaliser(center_and_measure(x, cotangent, tile, token, exists), job_.norm.eps);
     if (!exists) return;
-    if (kFeatures & kCentered && job_.backward.bias_sums.data) bias_sums_.each([](float& sum, float g) { sum += g; }, cotangent);
+    if (kFeatures & kCentered && job_.backward.bias_sums.data)
+      bias_sums_.each([](float& sum, float g) { sum += g; }, cotangent);
     const auto finish = [&](float& g, float d, float weight, float& sum) {
       const float unit = normaliser.unit(d);
       sum += g * unit;
@@ -268,7 +269,8 @@ __global__ void __maxnreg__(backward_registers(kFeatures)) tiled_backward(const 
 
 TiledKernel backward_kernel(const KernelShape& shape) {
   TiledKernel kernel = nullptr;
-  with_build<kBackwardBuilds>(shape, [&](auto vector, auto features) { kernel = tiled_backward<decltype(vector), decltype(features)::value>; });
+  with_build<kBackwardBuilds>(
+      shape, [&](auto vector, auto features) { kernel = tiled_backward<decltype(vector), decltype(features)::value>; });
   return kernel;
 }
 

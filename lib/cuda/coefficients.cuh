@@ -47,7 +47,8 @@ __device__ __forceinline__ void rotate(const Launch& launch, const char* first, 
   const auto run = [&](auto interleaved) {
 #pragma unroll
     for (int w = 0; w < kSize / 2; ++w) {
-      WordCoefficients<kSize>(first, lane, w).template apply<decltype(interleaved)::value, kTransposed>(head.a[w], head.b[w]);
+      WordCoefficients<kSize>(first, lane, w)
+          .template apply<decltype(interleaved)::value, kTransposed>(head.a[w], head.b[w]);
     }
   };
   launch.angles.pair_distance.value == 1 ? run(std::true_type{}) : run(std::false_type{});
@@ -111,7 +112,7 @@ __device__ __forceinline__ void fill_span(const Launch& launch, const Tile& tile
           write_coefficients<Vec>(launch, row, first, b, {plain.b.own * for_b, plain.b.other * for_a});
         }
       }
-    if (row >= rows) break;
+      if (row >= rows) break;
       if (kEarly) fetch(row);
     }
   } while ((pair += angles.fill_pairs.value) < angles.pairs);

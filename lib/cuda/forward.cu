@@ -18,7 +18,7 @@ __device__ __forceinline__ float divided(float value, float scale, float recipro
 template <class Vec, Features kFeatures>
 class ForwardPass {
   static constexpr int kHeads = heads_per_thread(Vec::kBytes);
-  
+
   using Values = Floats<Vec::kSize>;
 
  public:
@@ -36,13 +36,15 @@ class ForwardPass {
     for (int i = 0; i < kHeads; ++i) {
       const OwnHead own = head(i);
       const uint32_t start = from + source.head_offset(own);
-      if (i < launch_.thread_heads && (tile_.head_tile * launch_.thread_heads + i) * job_.head_rows.value < job_.heads) turns_ = i + 1;
+      if (i < launch_.thread_heads && (tile_.head_tile * launch_.thread_heads + i) * job_.head_rows.value < job_.heads)
+        turns_ = i + 1;
       if (own.exists) held_[i].x.load(source.data, start, lane_), count_ = i + 1;
 
       if (own.exists && start < job_.prefetch.limit) {
-        prefetch(reinterpret_cast<const typename Vec::Bits*>(source.data) + (start + job_.prefetch.distance + lane_.in_order));
+        prefetch(reinterpret_cast<const typename Vec::Bits*>(source.data) +
+                 (start + job_.prefetch.distance + lane_.in_order));
       }
-      }
+    }
   }
 
   // Apart from `start_loads`, so that a thread which works out angles has fewer values to keep meanwhile.
@@ -52,7 +54,8 @@ class ForwardPass {
       const OwnHead own = head(i);
       held_[i].to = offset(job_.target.stride) + job_.target.head_offset(own);
       if (converts() && job_.cache.scale.data && !job_.cache.writes_scale && own.exists) {
-        held_[i].scale = __ldg(reinterpret_cast<const float*>(job_.cache.scale.data + job_.cache.scale.head_offset(own) + offset(job_.cache.scale.stride)));
+        held_[i].scale = __ldg(reinterpret_cast<const float*>(
+            job_.cache.scale.data + job_.cache.scale.head_offset(own) + offset(job_.cache.scale.stride)));
       }
     }
     if (!cached() || !count_) return;
@@ -79,9 +82,9 @@ class ForwardPass {
     center_and_measure(0, heads, moments);
 #pragma unroll
     for (int i = 0; i < kHeads; ++i) {
- held_[i].moments = moments[i];
- held_[i].factor = Normaliser<float>(moments[i], job_.norm.eps).unit(1.f);
- }
+      held_[i].moments = moments[i];
+      held_[i].factor = Normaliser<float>(moments[i], job_.norm.eps).unit(1.f);
+    }
   }
 
   // As `CacheWrite::place`.
@@ -160,8 +163,12 @@ class ForwardPass {
   __device__ __forceinline__ bool cached() const { return kFeatures & kCaches && job_.cache.index.data; }
   __device__ __forceinline__ bool converts() const { return kFeatures & kConverts && job_.target.dtype != Vec::kDType; }
   __device__ __forceinline__ bool multiplies() const { return kFeatures & kMultiplies && job_.multiplies; }
-  __device__ __forceinline__ bool covered() const { return !(kFeatures & kAcrossWarps) || job_.norm.covers_span || !lane_.in_span; }
-  __device__ __forceinline__ bool has_coefficients() const { return lane_.in_span || (kFeatures & kFoldedNorm && normed()); }
+  __device__ __forceinline__ bool covered() const {
+    return !(kFeatures & kAcrossWarps) || job_.norm.covers_span || !lane_.in_span;
+  }
+  __device__ __forceinline__ bool has_coefficients() const {
+    return lane_.in_span || (kFeatures & kFoldedNorm && normed());
+  }
   __device__ __forceinline__ OwnHead head(int i) const { return OwnHead(job_, tile_, lane_, i, launch_.thread_heads); }
   __device__ __forceinline__ uint32_t offset(const Index& stride) const { return tile_.offset(stride, lane_.token); }
 
@@ -173,7 +180,8 @@ class ForwardPass {
 
   // Fills `means[term * kCount + i]` with the mean of `function(term, x)` under the norm of head `first + i`.
   template <int kCount, int kMeans, class Function>
-  __device__ __forceinline__ void average(int first, const Values (&heads)[kCount], float (&means)[kMeans], const Function& function) {
+  __device__ __forceinline__ void average(int first, const Values (&heads)[kCount], float (&means)[kMeans],
+                                          const Function& function) {
 #pragma unroll
     for (int n = 0; n < kMeans; ++n) {
       const float sum = heads[n % kCount].sum(lane_, [&](float x) { return function(n / kCount, x); });
@@ -187,7 +195,7 @@ class ForwardPass {
 #pragma unroll
       for (int n = 0; n < kMeans; ++n) means[n] = totals[n / kCount];
     } else {
-      kFeatures & kAcrossWarps ? reducer_.reduce(means, job_.lanes.value) : reduce_in_warp(means, job_.lanes.value);
+      kFeatures& kAcrossWarps ? reducer_.reduce(means, job_.lanes.value) : reduce_in_warp(means, job_.lanes.value);
     }
 #pragma unroll
     for (float& mean : means) mean *= job_.norm.per_count;
@@ -195,7 +203,8 @@ class ForwardPass {
 
   // Takes the pivot off the heads.
   template <int kCount>
-  __device__ __forceinline__ void center_and_measure(int first, Values (&heads)[kCount], Moments<float> (&moments)[kCount]) {
+  __device__ __forceinline__ void center_and_measure(int first, Values (&heads)[kCount],
+                                                     Moments<float> (&moments)[kCount]) {
     if (kFeatures & kRareOptions && job_.norm.moments.data) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
@@ -232,7 +241,8 @@ class ForwardPass {
     } else {
       head[0].each([factor = held_[0].factor](float& x) { x *= factor; });
     }
-    if (kFeatures & kOwnWeights) apply(i, norm.weight, head[0], [&](float& x, float weight) { x *= weight + norm.weight_offset; });
+    if (kFeatures & kOwnWeights)
+      apply(i, norm.weight, head[0], [&](float& x, float weight) { x *= weight + norm.weight_offset; });
     if (kFeatures & kCentered) apply(i, norm.bias, head[0], [](float& x, float bias) { x += bias; });
   }
 
@@ -241,7 +251,8 @@ class ForwardPass {
     if (norm_is_last()) rotate_head(i, head[0]);
     if (normed()) normalise(i, head);
     if (!norm_is_last()) rotate_head(i, head[0]);
-    if (multiplies() && i < count_) head[0].each([factor = multiplier_of(job_, tile_, lane_.token)](float& x) { x *= factor; });
+    if (multiplies() && i < count_)
+      head[0].each([factor = multiplier_of(job_, tile_, lane_.token)](float& x) { x *= factor; });
     return head[0];
   }
 
@@ -274,7 +285,8 @@ class ForwardPass {
     float largest[] = {0};
     values.each([&](float x) { largest[0] = larger(largest[0], x); });
     if (i >= count_) largest[0] = 0;
-    kFeatures & kAcrossWarps ? reducer_.reduce(largest, job_.lanes.value, larger) : reduce_in_warp(largest, job_.lanes.value, larger);
+    kFeatures& kAcrossWarps ? reducer_.reduce(largest, job_.lanes.value, larger)
+                            : reduce_in_warp(largest, job_.lanes.value, larger);
     const TiledView& view = job_.cache.scale;
     const float scale = head_scale(largest[0], job_.target.dtype, view.dtype);
     if (stores && lane_.is_first) store_float(scales_ + view.head_offset(head(i)), view.dtype, 0, scale);
@@ -306,11 +318,12 @@ __global__ void __maxnreg__(forward_registers(kFeatures)) tiled_forward(const __
   const uint32_t warp = uniform(threadIdx.x);
   const TiledJob& job = launch.jobs[uniform(apart ? head_tile : job_of_thread(launch))];
   const bool in_job = warp < (apart ? job.threads : launch.job_threads);
-ForwardPass<Vec, kFeatures> pass(launch, job, tile);
+  ForwardPass<Vec, kFeatures> pass(launch, job, tile);
   if (in_job) pass.start_loads();
   if (warp >= launch.angles.first_thread && (!apart || job.span_lanes)) {
     const bool folded = kFeatures & kFoldedNorm && launch.angles.folded;
-    folded ? fill_coefficients<Vec, kFeatures>(launch, tile) : fill_coefficients<Vec, kFeatures & ~kFoldedNorm>(launch, tile);
+    folded ? fill_coefficients<Vec, kFeatures>(launch, tile)
+           : fill_coefficients<Vec, kFeatures & ~kFoldedNorm>(launch, tile);
   }
   if (in_job) pass.start_locating();
   if (in_job && pass.measures_first() && !pass.norm_is_last()) pass.template measure_all<false>();
@@ -322,7 +335,8 @@ ForwardPass<Vec, kFeatures> pass(launch, job, tile);
 
 TiledKernel forward_kernel(const KernelShape& shape) {
   TiledKernel kernel = nullptr;
-  with_build<kForwardBuilds>(shape, [&](auto vector, auto features) { kernel = tiled_forward<decltype(vector), decltype(features)::value>; });
+  with_build<kForwardBuilds>(
+      shape, [&](auto vector, auto features) { kernel = tiled_forward<decltype(vector), decltype(features)::value>; });
   return kernel;
 }
 

@@ -21,7 +21,8 @@ cudaError_t launch_together(const std::vector<Job>& jobs, const Gpu& gpu, cudaSt
   Launch launch;
   const KernelShape shape = plan_launch(jobs, gpu, launch);
   if (shape.kernel == Kernel::kGeneral) return launch_general(jobs, stream);
-  const void* kernel = reinterpret_cast<const void*>(shape.kernel == Kernel::kBackward ? backward_kernel(shape) : forward_kernel(shape));
+  const void* kernel =
+      reinterpret_cast<const void*>(shape.kernel == Kernel::kBackward ? backward_kernel(shape) : forward_kernel(shape));
   // Always the same limit, so that launches from several threads cannot lower each other's.
   constexpr uint32_t kDefaultSharedLimit = 48 << 10;
   if (shape.shared_bytes > kDefaultSharedLimit) {

@@ -37,8 +37,8 @@ struct Tile {
   }
 };
 
-// For a value on which a warp's threads agree. The shuffle shows the compiler that they do, so it uses uniform registers
-// and spares branches the bookkeeping of divergence. Nor does it work the value out again at every use.
+// For a value on which a warp's threads agree. The shuffle shows the compiler that they do, so it uses uniform
+// registers and spares branches the bookkeeping of divergence. Nor does it work the value out again at every use.
 __device__ __forceinline__ uint32_t uniform(uint32_t value) { return __shfl_sync(~0u, value, 0); }
 
 __device__ __forceinline__ uint32_t job_of_thread(const Launch& launch) {

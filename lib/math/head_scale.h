@@ -26,8 +26,15 @@ JAX_ROPE_INLINE Real head_scale(Real largest, DType values, DType scales) {
   constexpr bool kWide = sizeof(Real) == 8;
   constexpr Real kLeast = kWide ? DBL_MIN : FLT_MIN, kMost = kWide ? DBL_MAX : FLT_MAX;
   const bool f16 = scales == DType::kF16, bf16 = scales == DType::kBF16, f64 = scales == DType::kF64;
-  const Real least = f16 ? 0x1p-14f : f64 ? kLeast : FLT_MIN, most = f16 ? 65504 : bf16 ? 0x1.FEp127f : f64 ? kMost : FLT_MAX;
-  const Real exact = largest / (values == DType::kS8 ? 127 : 448), within = exact < least ? least : smaller(exact, most);
+  const Real least = f16   ? 0x1p-14f
+                     : f64 ? kLeast
+                           : FLT_MIN,
+             most = f16    ? 65504
+                    : bf16 ? 0x1.FEp127f
+                    : f64  ? kMost
+                           : FLT_MAX;
+  const Real exact = largest / (values == DType::kS8 ? 127 : 448),
+             within = exact < least ? least : smaller(exact, most);
   const float single = static_cast<float>(within), half = f16 ? from_f16(to_f16(single)) : from_bf16(to_bf16(single));
   return !(largest <= kMost) ? NAN : f64 ? within : f16 || bf16 ? half : single;
 }

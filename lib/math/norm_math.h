@@ -39,7 +39,8 @@ class Normaliser {
 
   JAX_ROPE_INLINE Normaliser(const Moments<Real>& means, Real eps) {
     const Real mean = means.values, variance = means.squares - mean * mean;
-    inverse_ = inverse_root((variance < 0 ? 0 : variance) + eps);
+    // Times zero, squares that overflowed give NaN. Their inverse root would be 0, and the head silently all zeros.
+    inverse_ = inverse_root((variance < 0 ? 0 : variance) + eps) + means.squares * 0;
     shift_ = mean * inverse_;
     // In this order, no factor underflows where the values are large.
     radial_ = (means.products - mean * means.cotangents) * inverse_ * inverse_;

@@ -94,7 +94,8 @@ struct Number {
 template <class Real>
 JAX_ROPE_INLINE CosSin<Real> cos_sin_of(Number position, Number offset, Number frequency) {
   if constexpr (std::is_same_v<Real, float>) {
-    const int64_t first = decode_integer(position.bits, position.dtype), second = decode_integer(offset.bits, offset.dtype);
+    const int64_t first = decode_integer(position.bits, position.dtype),
+                  second = decode_integer(offset.bits, offset.dtype);
     const bool whole = position.is_integer() && (offset.is_integer() || offset.bits == 0);
     if (whole && frequency.dtype == DType::kF32 && Turns::reaches(first) && Turns::reaches(second)) {
       return Turns(bit_cast<float>(static_cast<uint32_t>(frequency.bits))).at(first + second);

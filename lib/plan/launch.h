@@ -130,7 +130,7 @@ struct TiledAngles {
 struct Launch {
   uint32_t extent, tile_tokens;     // Along token dimension 0.
   uint32_t job_threads;             // Any further threads only work out angles.
-  uint32_t thread_heads;  // In the forward pass, up to `heads_per_thread`.
+  uint32_t thread_heads;            // In the forward pass, up to `heads_per_thread`.
   uint32_t row_vectors;             // How much shared memory a row of coefficients takes.
   uint32_t job_starts[kTiledJobs];  // Each job's first thread.
 

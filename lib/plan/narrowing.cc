@@ -149,7 +149,8 @@ void narrow_job(const Job& job, int vector, TiledJob& tiled) {
 
 AngleSource source_of(const Angles& angles) {
   const auto is_int32 = [](const View& view) { return !view || view.dtype == DType::kS32; };
-  const bool usual = angles.frequencies.dtype == DType::kF32 && is_int32(angles.positions) && is_int32(angles.offset) && !angles.vary_by_head() && !angles.frequencies.stride[0];
+  const bool usual = angles.frequencies.dtype == DType::kF32 && is_int32(angles.positions) && is_int32(angles.offset) &&
+                     !angles.vary_by_head() && !angles.frequencies.stride[0];
   return angles.cos ? AngleSource::kTables : usual ? AngleSource::kUsual : AngleSource::kAnyDTypes;
 }
 
@@ -181,9 +182,11 @@ Features features_of(const Job& job, int vector) {
   const bool rare = job.angles.vary_by_head() || norm.moments || (converts && size_of(job.target.dtype) > 1);
   const bool wide = job.heads_per_norm() > 1 || (norm && norm.width != job.width) ||
                     ((norm || job.cache.writes_scale) && count_lanes(job, vector) > kWarp);
-  return (job.span.dim && source_of(job.angles) != AngleSource::kUsual) * kOtherAngles | (norm || multiplies_unturned(job)) * kOwnWeights |
-         wide * kAcrossWarps | (norm.centered || norm.bias) * kCentered | norm.after_rope * kAfterRope |
-         static_cast<bool>(job.multiplier) * kMultiplies | static_cast<bool>(job.cache) * kCaches | converts * kConverts | rare * kRareOptions;
+  return (job.span.dim && source_of(job.angles) != AngleSource::kUsual) * kOtherAngles |
+         (norm || multiplies_unturned(job)) * kOwnWeights | wide * kAcrossWarps |
+         (norm.centered || norm.bias) * kCentered | norm.after_rope * kAfterRope |
+         static_cast<bool>(job.multiplier) * kMultiplies | static_cast<bool>(job.cache) * kCaches |
+         converts * kConverts | rare * kRareOptions;
 }
 
 // Folding gives coefficients to the first jobs alone, for one span.

@@ -22,7 +22,10 @@ constexpr int64_t kBytesAhead = 2 << 20;
 constexpr int64_t kMaxGridYZ = 65535;
 constexpr size_t kGroupsSearched = 32;
 
-int64_t knob(const char* n, int64_t d) { const char* v = getenv(n); return v ? atoi(v) : d; }
+int64_t knob(const char* n, int64_t d) {
+  const char* v = getenv(n);
+  return v ? atoi(v) : d;
+}
 struct TileShape {
   int64_t head_tiles, token_rows;
 };
@@ -75,9 +78,7 @@ class Planner {
     return int64_t{launch_.angles.heads.value} * std::max(1u, launch_.row_vectors) * coefficient_bytes(vector_);
   }
 
-  int64_t exchange_bytes() const {
-    return shape_.features & kAcrossWarps ? kExchangeBytes : 0;
-  }
+  int64_t exchange_bytes() const { return shape_.features & kAcrossWarps ? kExchangeBytes : 0; }
 
   int64_t queue_bytes(int64_t threads) const {
     return threads * queue_stages(shape_.features) * kStageVectors * shape_.vector_bytes;
@@ -93,8 +94,8 @@ class Planner {
 
   // Converting takes a thread so long that a GPU with room to spare gains by giving each head threads of its own.
   int64_t thread_heads() const {
-    const bool has_room = jobs_[0].tokens() * lanes_per_token_ <= knob("ONE",kUsualThreads) * gpu_.multiprocessors;
-    const bool spreads = shape_.features & knob("ONEF",kConverts) && has_room && !whole_tokens_;
+    const bool has_room = jobs_[0].tokens() * lanes_per_token_ <= knob("ONE", kUsualThreads) * gpu_.multiprocessors;
+    const bool spreads = shape_.features & knob("ONEF", kConverts) && has_room && !whole_tokens_;
     return backward_ || spreads ? 1 : heads_per_thread(shape_.vector_bytes);
   }
 
@@ -121,10 +122,12 @@ class Planner {
     const int64_t together = threads({1, 1});
     launch_.jobs_apart = jobs_.size();
     const int64_t largest = threads({1, 1});
-    const bool gains = !backward_ && together > knob("AP",kUsualThreads) && together > kGoodShare * largest * jobs_.size();
+    const bool gains =
+        !backward_ && together > knob("AP", kUsualThreads) && together > kGoodShare * largest * jobs_.size();
     if (together <= thread_limit() && !gains) launch_.jobs_apart = 0;
     const Build& roomy = kBackwardBuilds[std::size(kBackwardBuilds) - 1];
-    if (backward_ && largest > thread_limit() && shape_.vector_bytes >= roomy.narrowest_vector) shape_.features = roomy.features;
+    if (backward_ && largest > thread_limit() && shape_.vector_bytes >= roomy.narrowest_vector)
+      shape_.features = roomy.features;
   }
 
   // Over the first `dims` token dimensions.
@@ -178,12 +181,13 @@ class Planner {
   }
 
   TileShape choose_tile() const {
-    if (backward_) return cheapest_tile(std::min(thread_limit(),knob("BT",1024)));
+    if (backward_) return cheapest_tile(std::min(thread_limit(), knob("BT", 1024)));
     // More blocks reach more of the GPU.
     const int64_t enough = jobs_[0].tokens() <= gpu_.multiprocessors ? 0 : kSmallThreads;
-    if (load_ != Load::kFull) return cheapest_tile(load_ == Load::kMostlyIdle ? kSmallThreads : knob("ST",kUsualThreads), enough);
+    if (load_ != Load::kFull)
+      return cheapest_tile(load_ == Load::kMostlyIdle ? kSmallThreads : knob("ST", kUsualThreads), enough);
     // Small blocks get a little more out of the memory, but with a norm, repeating the coefficients costs more.
-    if (launch_.angles.folded || shape_.features & kOwnWeights) return cheapest_tile(knob("FT",kUsualThreads));
+    if (launch_.angles.folded || shape_.features & kOwnWeights) return cheapest_tile(knob("FT", kUsualThreads));
     const TileShape small = cheapest_tile(kSmallThreads);
     return share_at_work(small) > kGoodShare ? small : cheapest_tile(kUsualThreads);
   }
@@ -245,7 +249,7 @@ class Planner {
 
   bool plan_forward() {
     if (prefetch_pays()) {
-      const int64_t step = ceil_div(knob("PF",2)<<20, lanes_per_token_ * 2 * shape_.vector_bytes);
+      const int64_t step = ceil_div(knob("PF", 2) << 20, lanes_per_token_ * 2 * shape_.vector_bytes);
       for (size_t i = 0; i < jobs_.size(); ++i) {
         launch_.jobs[i].prefetch = prefetch_of(launch_.jobs[i].source, step, jobs_[i].head(jobs_[i].heads - 1));
       }
@@ -278,7 +282,7 @@ class Planner {
   int64_t count_steps(int64_t most_steps, int64_t blocks) const {
     const auto time = [&](int64_t steps) {
       return ceil_div(count_tiles(tile_of(steps), jobs_[0].backward.summed_dims), blocks) *
-             (steps + knob("SB",kStepsBetweenTiles));
+             (steps + knob("SB", kStepsBetweenTiles));
     };
     int64_t best = 1;
     for (int64_t steps = 2; steps <= most_steps; ++steps) {
@@ -306,7 +310,7 @@ class Planner {
     const int64_t blocks = count_blocks(resident * gpu_.multiprocessors / job.sum_count());
     if (blocks == 0 || steps_that_fit(1) < 1) return false;
     const int64_t steps =
-        count_steps(std::min({steps_that_fit(resident), max_tokens_ / token_rows_, knob("MS",kMostSteps)}), blocks);
+        count_steps(std::min({steps_that_fit(resident), max_tokens_ / token_rows_, knob("MS", kMostSteps)}), blocks);
     launch_.tile_tokens = steps * token_rows_;
     launch_.tiles[0] = ceil_div(launch_.extent, launch_.tile_tokens), launch_.tiles[1] = job.extent[1];
     launch_.tiles_per_sum = count_tiles(tile_of(steps), job.backward.summed_dims);
@@ -342,8 +346,9 @@ const Build* first_build(const Build (&builds)[kCount], Features needed, int vec
 
 const Build* choose_build(const std::vector<Job>& jobs, const KernelShape& shape) {
   const int bytes = shape.vector_bytes, vector = bytes / size_of(shape.dtype);
-  if (shape.kernel == Kernel::kBackward) return first_build(kBackwardBuilds, features_needed(jobs, vector, false), bytes);
-  const Build* folded = first_build(kForwardBuilds, features_needed(jobs, vector, knob("FOLD",1)), bytes);
+  if (shape.kernel == Kernel::kBackward)
+    return first_build(kBackwardBuilds, features_needed(jobs, vector, false), bytes);
+  const Build* folded = first_build(kForwardBuilds, features_needed(jobs, vector, knob("FOLD", 1)), bytes);
   return folded ? folded : first_build(kForwardBuilds, features_needed(jobs, vector, false), bytes);
 }
 
@@ -368,7 +373,8 @@ std::vector<std::vector<Job>> group_into_launches(const std::vector<Job>& jobs) 
 KernelShape plan_launch(const std::vector<Job>& jobs, const Gpu& gpu, Launch& launch) {
   KernelShape shape{};
   shape.dtype = jobs[0].source.dtype;
-  const bool backward = std::any_of(jobs.begin(), jobs.end(), [](const Job& job) { return static_cast<bool>(job.backward); });
+  const bool backward =
+      std::any_of(jobs.begin(), jobs.end(), [](const Job& job) { return static_cast<bool>(job.backward); });
   shape.kernel = backward ? Kernel::kBackward : Kernel::kForward;
   const int size = size_of(shape.dtype);
   for (shape.vector_bytes = kWidestVector; shape.vector_bytes >= 2 * size; shape.vector_bytes /= 2) {
