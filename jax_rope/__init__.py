@@ -8,6 +8,7 @@ from jax_rope._api.latent import apply_rope_and_cache_latent
 from jax_rope._api.mrope import mrope_positions
 from jax_rope._api.packing import pack_qkv, unpack_qkv
 from jax_rope._api.positions import grid_positions, packed_positions
+from jax_rope._api.project import project_qkv
 from jax_rope._api.qkv import apply_rope_joint, apply_rope_qkv
 from jax_rope._api.tables import apply_rope_tables
 from jax_rope._native import export_checks
@@ -38,6 +39,7 @@ __all__ = [
     "mrope_positions",
     "pack_qkv",
     "packed_positions",
+    "project_qkv",
     "scaling",
     "unpack_qkv",
     "with_rope",

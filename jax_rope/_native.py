@@ -4,6 +4,7 @@ import functools
 import importlib
 import re
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
@@ -94,6 +95,17 @@ def why_unusable(platform: str | None) -> str | None:
     if isinstance(_cuda, ImportError):
         return f"the CUDA module did not load: {_cuda}"
     return _cuda.why_unusable() or None
+
+
+def why_no_projection(platforms: Sequence[str], accelerators: Sequence[jax.Device]) -> str | None:
+    """Return the reason that the fused projection cannot run on these, or None if nothing is known against it."""
+    if list(platforms) != ["cuda"]:
+        return f"it runs on Hopper GPUs, and this program is for {', '.join(platforms)}"
+    if others := {each.device_kind for each in accelerators if getattr(each, "compute_capability", None) != "9.0"}:
+        return f"it runs on Hopper GPUs, of compute capability 9.0, and not on {', '.join(sorted(others))}"
+    if isinstance(_cuda, ModuleType) and ("project", 1) not in _cuda.handlers:
+        return "this build left it out; reinstall jax_rope with 90 among CUDAARCHS"
+    return why_unusable("cuda")
 
 
 def status(platform: str) -> str:

@@ -118,6 +118,13 @@ def joint(text, image, text_weight, shared_weight, table, **options):
     return jax_rope.apply_rope_joint([text, image], None, tables, **norms, **HEADS, **options)
 
 
+@op(x(2, 3, 4), x(4, 16), x(4, 1, 8), x(4, 8), x(16), WEIGHT, angle(4))
+def projection(hidden, wq, wk, wv, bias, weight, inv_freq, **options):
+    options |= dict(bias=(bias, None, None), k_norm=RMSNorm(weight), inv_freq=inv_freq, fuse_matmul=False)
+    with jax.default_matmul_precision("highest"):
+        return jax_rope.project_qkv(hidden, (wq, wk, wv), **HEADS, **options)
+
+
 @op(QKV, x(2, 2, 3, 2, 1, 8), WEIGHT, POSITIONS, index(1), differentiable=False)
 def stacked_cache(qkv, cache, weight, slots, layer, **options):
     options |= dict(cache_layout="l2pshd", slots=slots, layer=layer[0] + 1, k_norm=RMSNorm(weight))

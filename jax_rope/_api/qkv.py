@@ -97,7 +97,7 @@ def apply_rope_qkv(
         },
         multiplier=checked_multiplier(q_multiplier),
     )
-    return _rotate(
+    return rotate_projections(
         list(inputs.values()), arguments, tuple(inputs), options, named, known_implementation(implementation)
     )
 
@@ -154,7 +154,7 @@ def apply_rope_joint(
         },
         multiplier=checked_multiplier(q_multiplier),
     )
-    return _rotate(
+    return rotate_projections(
         list(inputs.values()), arguments, tuple(inputs), options, named, known_implementation(implementation)
     )
 
@@ -172,7 +172,7 @@ def _length(inputs: dict[str, list[Array]], options: HeadOptions, layout: Layout
 
 
 @partial(jax.jit, static_argnums=(2, 3, 4, 5))
-def _rotate(
+def rotate_projections(
     inputs: list[list[Array]],
     arguments: QkvArguments,
     names: tuple[str, ...],

@@ -29,7 +29,7 @@ def register(primitive: Primitive) -> None:
 def _lower(
     ctx: mlir.LoweringRuleContext, *values: ir.Value, op: Op[OperandsT], tree: Structure, platform: str | None
 ) -> list[ir.Value]:
-    types, devices = tree.unflatten(ctx.avals_in), _devices(ctx)
+    types, devices = tree.unflatten(ctx.avals_in), count_devices(ctx)
     device_mesh = mesh.mesh_of(types)
     symbolic = any(jax.export.is_symbolic_dim(size) for aval in (*ctx.avals_in, *ctx.avals_out) for size in aval.shape)
     function: Callable[[OperandsT], Results]
@@ -70,7 +70,7 @@ def _use_kernel(implementation: str | None, platform: str | None) -> bool:
     return native.usable_or_warn(platform)
 
 
-def _devices(ctx: Any) -> int:
+def count_devices(ctx: Any) -> int:
     """Count the devices that the compiler may still split this operation over."""
     context = ctx.module_context.axis_context
     if isinstance(context, mlir.SPMDAxisContext):

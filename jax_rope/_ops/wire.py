@@ -124,7 +124,7 @@ class RotateCall:
         }
         scratch = [sums for sums, _ in self.totals]
         passages = self.arg_passages + self.result_passages
-        return Call("rotate", self.args, self.results, _encoded(attributes), self.aliases, self.sums, scratch, passages)
+        return Call("rotate", self.args, self.results, encoded(attributes), self.aliases, self.sums, scratch, passages)
 
     def _rotation(self, rotation: Rotation) -> Section:
         axes = None if rotation.axes is None else jnp.array(rotation.axes, np.int32, ndmin=self.args[0].ndim)
@@ -146,14 +146,14 @@ class RotateCall:
         }
 
 
-def _encoded(section: Mapping[str, Attribute]) -> dict[str, object]:
+def encoded(section: Mapping[str, Attribute]) -> dict[str, object]:
     """Options that are None or False are left out, so a build that lacks them still runs the call."""
 
     def encode(value: Attribute) -> object:
         if isinstance(value, list):
-            return _encoded({str(i): item for i, item in enumerate(value)})
+            return encoded({str(i): item for i, item in enumerate(value)})
         if isinstance(value, Mapping):
-            return _encoded(value)
+            return encoded(value)
         if isinstance(value, bool | str | np.ndarray):
             return value
         return np.float64(value) if isinstance(value, float) else np.int64(value or 0)

@@ -1,0 +1,117 @@
+"""Checks the hidden state, weights and biases of `project_qkv`, and reads the heads from them."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import cast
+
+import jax
+from jax import Array
+
+from jax_rope._base.checks import as_floats
+from jax_rope._canonical.layout import Layout
+from jax_rope._canonical.packing import HeadOptions
+from jax_rope._canonical.projection import QKV, Projection, read_projection
+from jax_rope._jax import mesh
+from jax_rope._ops.products import Linear
+
+
+def checked_linear(x: object, weights: object, bias: object, layout: Layout) -> Linear:
+    hidden, tokens = as_floats(x, "x"), layout.without_heads().letters[:-1]
+    if hidden.ndim != len(tokens) + 1:
+        raise ValueError(
+            f"x has shape {hidden.shape}, but in layout {layout.letters!r} it must be "
+            f"[{', '.join(tokens.upper())}, E]. Without a batch, pass layout='shd'; for more dimensions, use jax.vmap."
+        )
+    named = _by_name(weights, bias)
+    matrices = tuple(_checked_weight(weight, name, hidden, packed=len(named) == 1) for name, weight, _ in named)
+    biases = tuple(_checked_bias(value, name, like) for (name, _, value), like in zip(named, matrices, strict=True))
+    return Linear(x=hidden, weights=matrices, biases=biases)
+
+
+def _by_name(weights: object, bias: object) -> list[tuple[str, object, object]]:
+    if not isinstance(weights, tuple | list):
+        if isinstance(bias, tuple | list):
+            raise TypeError("weights is one packed array, so bias must be too. Join the three with pack_qkv.")
+        return [("weights", weights, bias)]
+    if len(weights) != len(QKV):
+        raise ValueError(f"weights must be one packed array or the three (wq, wk, wv), got {len(weights)} arrays.")
+    biases = [None] * len(QKV) if bias is None else bias
+    if not isinstance(biases, tuple | list) or len(biases) != len(QKV):
+        raise TypeError("weights is (wq, wk, wv), so bias must be a tuple of three as well, of which any may be None.")
+    return [(f"w{letter} of weights", *pair) for letter, *pair in zip(QKV, weights, biases, strict=True)]  # type: ignore[misc]
+
+
+def _checked_weight(value: object, name: str, x: Array, *, packed: bool) -> Array:
+    weight = as_floats(value, name)
+    if weight.ndim not in ((2,) if packed else (2, 3)) or weight.shape[0] != x.shape[-1]:
+        forms = "[E, (H + 2K) * D]" if packed else "[E, heads * D] or [E, heads, D]"
+        raise ValueError(
+            f"{name} has shape {weight.shape}, but must be {forms}, where x of shape {x.shape} makes E "
+            f"{x.shape[-1]}. Transpose PyTorch weights: their outputs are on the first axis."
+        )
+    dtypes = [jax.dtypes.canonicalize_dtype(array.dtype) for array in (x, weight)]
+    if dtypes[0] != dtypes[1]:
+        raise TypeError(f"x has dtype {dtypes[0]}, but {name} has {dtypes[1]}. Cast them to one with astype.")
+    return weight
+
+
+def _checked_bias(value: object, name: str, weight: Array) -> Array | None:
+    bias = None if value is None else as_floats(value, f"The bias for {name}")
+    if bias is not None and bias.shape != weight.shape[1:]:
+        raise ValueError(
+            f"The bias for {name} has shape {bias.shape}, but must have shape {weight.shape[1:]}: that of its weight, "
+            f"{weight.shape}, less the first dimension."
+        )
+    return bias
+
+
+def heads_in_place(layout: Layout, tokens: Sequence[int], rest: Sequence[int]) -> list[int]:
+    """Order a product's dimensions, those of x's tokens and then those of the weight, as the layout has them."""
+    place = layout.letters.index("h") if len(rest) > 1 else len(tokens)
+    return [*tokens[:place], *rest[:-1], *tokens[place:], rest[-1]]
+
+
+def read_heads(linear: Linear, options: HeadOptions, layout: Layout) -> Projection:
+    shapes = [heads_in_place(layout, linear.x.shape[:-1], weight.shape[1:]) for weight in linear.weights]
+    products = [cast(Array, jax.ShapeDtypeStruct(shape, linear.x.dtype)) for shape in shapes]
+    projection = read_projection(products, options, layout, "x @ weights")
+    if projection.counts[1] != projection.counts[2]:
+        raise ValueError(
+            f"wk and wv must have equally many heads, but weights has shapes {[w.shape for w in linear.weights]}."
+        )
+    return projection
+
+
+def flattened(linear: Linear, options: HeadOptions, projection: Projection) -> tuple[Linear, HeadOptions]:
+    """Make the weights matrices, so that no layout needs a transpose, and return options that state their heads."""
+    if projection.widths[0] != projection.widths[1]:  # Only arrays that show their heads may differ so.
+        return linear, options
+
+    def flat(array: Array, start: int) -> Array:
+        shape = (*array.shape[:start], math.prod(array.shape[start:]))
+        return mesh.reshape(array, shape, mesh.spec_of(array)[: start + 1])
+
+    weights = tuple(flat(weight, 1) for weight in linear.weights)
+    biases = jax.tree.map(lambda bias: flat(bias, 0), linear.biases)
+    stated = dataclasses.replace(
+        options,
+        heads=projection.counts[0],
+        kv_heads=projection.counts[1],
+        grouped=options.grouped and len(weights) == 1,
+    )
+    return Linear(x=linear.x, weights=weights, biases=biases), stated
+
+
+def aligned(linear: Linear) -> Linear:
+    """Under Explicit axes, gather x once wherever the products need it, and split each bias as its weight is."""
+    device_mesh, specs = mesh.mesh_of(linear), [mesh.spec_of(weight) for weight in linear.weights]
+    over_heads = mesh.axes_in([axes for spec in specs for axes in spec[1:]])
+    *token_axes, hidden_axes = mesh.spec_of(linear.x)
+    wanted = [None if mesh.axes_in([axes]) & over_heads else axes for axes in token_axes]
+    wanted.append(hidden_axes if all(spec[0] == hidden_axes for spec in specs) else None)
+    biases = tuple(
+        None if bias is None else mesh.reshard(bias, spec[1:], device_mesh)
+        for bias, spec in zip(linear.biases, specs, strict=True)
+    )
+    return Linear(x=mesh.reshard(linear.x, wanted, device_mesh), weights=linear.weights, biases=biases)

@@ -1,0 +1,78 @@
+"""x times the weights of q, k and v, by XLA's matmul: as one product, or as three that XLA cannot merge."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jax_rope._jax import mesh
+from jax_rope._jax.staged import Target, staged
+from jax_rope._ops.plan import pytree
+
+
+@pytree
+class Linear:
+    """x `[..., E]`, and one packed weight or three, each `[E, ...]`."""
+
+    x: Array
+    weights: tuple[Array, ...]
+    biases: tuple[Array | None, ...]
+
+    @property
+    def tokens_on_device(self) -> int:
+        """As far as types tell. A symbolic count is taken to be large."""
+        tokens = math.prod(self.x.shape[:-1])
+        return 2**31 if jax.export.is_symbolic_dim(tokens) else tokens // shards(self.x, mesh.spec_of(self.x)[:-1])
+
+
+def shards(array: Array, spec: Sequence[mesh.MeshAxes]) -> int:
+    return math.prod(mesh.mesh_of(array).shape[axis] for axis in mesh.axes_in(spec))
+
+
+def plain_products(linear: Linear) -> list[Array]:
+    return [_product(linear.x, *pair) for pair in zip(linear.weights, linear.biases, strict=True)]
+
+
+def separate_products(linear: Linear) -> list[Array]:
+    """On a GPU, XLA merges products that share x, which copies the weights and the results in every call."""
+    if len(linear.weights) == 1:
+        return plain_products(linear)
+
+    def copies(x: Array) -> list[Array]:
+        return [x] * len(linear.weights)
+
+    def choose(target: Target) -> Callable[[Array], list[Array]] | None:
+        # Where x may have to be gathered, each copy would be.
+        if target.partitioned or not {"cuda", "rocm"} & set(target.platforms):
+            return None
+        return lambda x: lax.optimization_barrier(copies(x))
+
+    return list(map(_product, staged(copies, choose, linear.x), linear.weights, linear.biases))
+
+
+def can_join(linear: Linear) -> bool:
+    """Whether joining these flat weights is sure to need no communication."""
+    device_mesh = mesh.mesh_of(linear)
+    if device_mesh.empty:  # The `in_shardings` of `jit` leave no mark on types.
+        return jax.device_count() == 1
+    is_split = any(any(mesh.spec_of(weight)) for weight in linear.weights)
+    return not is_split and all(device_mesh.shape[axis] == 1 for axis in device_mesh.auto_axes)
+
+
+def joined_product(linear: Linear) -> list[Array]:
+    def bias_or_zeros(bias: Array | None, weight: Array) -> Array:
+        return jnp.zeros(weight.shape[1:], weight.dtype) if bias is None else bias.astype(weight.dtype)
+
+    biases = list(map(bias_or_zeros, linear.biases, linear.weights)) if jax.tree.leaves(linear.biases) else None
+    return [_product(linear.x, jnp.concatenate(linear.weights, 1), biases and jnp.concatenate(biases))]
+
+
+def _product(x: Array, weight: Array, bias: Array | None) -> Array:
+    spec = (*mesh.spec_of(x)[:-1], *mesh.spec_of(weight)[1:])
+    is_split = any(mesh.spec_of(x) + mesh.spec_of(weight))
+    sharding = NamedSharding(mesh.mesh_of((x, weight)), PartitionSpec(*spec)) if is_split else None
+    product = jnp.tensordot(x, weight, 1, out_sharding=sharding)
+    return product if bias is None else product + lax.expand_dims(bias.astype(x.dtype), range(x.ndim - 1))
