@@ -96,3 +96,13 @@ target_include_directories(_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIR
 target_compile_options(_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>)
 # This copy of the CUDA runtime must not stand in for JAX's own.
 target_link_options(_cuda PRIVATE LINKER:--exclude-libs,ALL)
+
+# The fused projection uses instructions of sm_90a, which no other architecture has, so it is compiled apart.
+if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)(90|all|native)" AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12)
+  add_library(hopper OBJECT lib/cuda/projection/project.cu)
+  set_target_properties(hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
+  target_include_directories(hopper PRIVATE lib)
+  target_compile_options(hopper PRIVATE -Xfatbin=-compress-all)
+  target_sources(_cuda PRIVATE $<TARGET_OBJECTS:hopper> lib/ffi/project_call.cc)
+  target_compile_definitions(_cuda PRIVATE JAX_ROPE_HOPPER)
+endif()

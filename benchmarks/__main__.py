@@ -25,7 +25,7 @@ from .clocks import describe
 from .runner import Options
 
 # In running order. JAX never returns memory to the card, so the large suites come after the peers.
-GPU_SUITES = ("core", "compat", "peers", "steps", "caches", "decoding", "layers", "overhead", "accuracy", "sweep")
+GPU_SUITES = ("core", "compat", "peers", "steps", "caches", "decoding", "layers", "projection", "overhead", "accuracy", "sweep")
 CPU_SUITES = ("cpu", "overhead", "accuracy")
 SUITES = tuple(dict.fromkeys(GPU_SUITES + CPU_SUITES))
 
@@ -34,6 +34,7 @@ _DEVICE_TIME = "median device time of a call, from the profiler; contenders take
 _WALL_TIME = "median wall time of a call; contenders take turns"
 _OTHER_METHODS = {
     "decoding": _WALL_TIME,
+    "projection": f"{_DEVICE_TIME}; back to back, wall time of a loop of calls",
     "overhead": "wall time: the median of the traces and calls, and one compilation",
     "accuracy": "largest difference from extended precision, over random positions in each octave",
 }

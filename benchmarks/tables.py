@@ -94,6 +94,18 @@ def _against_one_rival(result: Result) -> str:
     return table(["job", "ours µs", "rival", "its µs", "ours / rival", "targets"], lines)
 
 
+def _projection(result: Result) -> str:
+    lines = []
+    for row in _timed(result):
+        for phase, timings in row["times"].items():
+            rivals = dict.fromkeys(name.partition("/")[0] for name in timings if name != "ours")
+            shares = [f"{name} {share:.3f}x" for name in rivals if (share := ratio(row, phase, "ours", name))]
+            ours = _joined([timings["ours"].get("us")], number)
+            checks = [check for check in row["checks"] if check["phase"] == phase]
+            lines.append([title(row), phase, ours, ", ".join(shares), verdicts(checks)])
+    return table(["job", "pass", "ours µs", "ours over each rival", "targets"], lines)
+
+
 def kernel_list(result: Result) -> str:
     """Each kernel that the library's programs ran, with its own time."""
     lines = [
@@ -217,6 +229,7 @@ _RENDERERS = {
     "decoding": _against_one_rival,
     "peers": _peers,
     "layers": _layers,
+    "projection": _projection,
     "overhead": _overhead,
     "accuracy": _accuracy,
     "sweep": _sweep,

@@ -1,9 +1,9 @@
 """Trains a small byte-level transformer on a data x sequence x heads mesh.
 
-Each layer goes from its packed projection to attention through one call of `apply_rope_qkv`, which splits,
-normalises and rotates on each shard. The same model trains beside it with `implementation="xla"`, and the
-two losses are printed together. It uses every accelerator, or else 8 CPU devices. The text is Python's own
-language reference, so nothing is downloaded.
+Each layer goes from its hidden state and three weights to attention through one call of `project_qkv`, which
+multiplies, normalises and rotates on each shard. The same model trains beside it with `implementation="xla"`,
+and the two losses are printed together. It uses every accelerator, or else 8 CPU devices. The text is Python's
+own language reference, so nothing is downloaded.
 
     python examples/train.py --steps 200
 """
@@ -23,7 +23,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from tqdm import tqdm
 
-from jax_rope import RMSNorm, Rope, apply_rope_qkv
+from jax_rope import RMSNorm, Rope, project_qkv
 
 BYTES = 256
 TOKENS = P("data", "sequence")
@@ -50,20 +50,20 @@ class Attention(nnx.Module):
     def __init__(self, config: Config, implementation: str | None, rngs: nnx.Rngs) -> None:
         self.config, self.implementation = config, implementation
         self.rope = Rope(config.head_width)
-        packed_width = (config.num_heads + 2 * config.num_kv_heads) * config.head_width
-        self.qkv = linear(config.width, packed_width, P(None, "heads"), rngs)
+        self.q, self.k, self.v = (
+            linear(config.width, heads * config.head_width, P(None, "heads"), rngs)
+            for heads in (config.num_heads, config.num_kv_heads, config.num_kv_heads)
+        )
         self.out = linear(config.num_heads * config.head_width, config.width, P("heads", None), rngs)
         self.q_weight = nnx.Param(jnp.ones(config.head_width))
         self.k_weight = nnx.Param(jnp.ones(config.head_width))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        qkv = jax.lax.with_sharding_constraint(self.qkv(x), P("data", "sequence", "heads"))
-        q, k, v = apply_rope_qkv(
-            qkv,
+        q, k, v = project_qkv(
+            x,
+            (self.q.kernel[...], self.k.kernel[...], self.v.kernel[...]),
             rope=self.rope,  # default positions count along the whole sequence, not along the shard
-            num_heads=self.config.num_heads,
-            num_kv_heads=self.config.num_kv_heads,
-            packing="grouped",  # so that each shard of the projection holds whole groups of q, k and v
+            head_dim=self.config.head_width,
             q_norm=RMSNorm(self.q_weight[...]),
             k_norm=RMSNorm(self.k_weight[...]),
             implementation=self.implementation,

@@ -11,7 +11,7 @@ from types import ModuleType
 import jax
 
 # Exported programs hold these names, so every version stays registered and keeps its meaning. Calls use the last.
-_VERSIONS = {"rotate": (1, 2), "packed_positions": (1,), "grid_positions": (1,)}
+_VERSIONS = {"rotate": (1, 2), "packed_positions": (1,), "grid_positions": (1,), "project": (1,)}
 _XLA_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
 PLATFORMS = tuple(_XLA_PLATFORMS)
 
@@ -24,6 +24,7 @@ def _all_names(*, partitioned: bool) -> list[str]:
     return [
         target_name(target, partitioned=partitioned, version=version)
         for target, versions in _VERSIONS.items()
+        if not partitioned or target != "project"  # XLA's batch partitioner cannot split a matmul.
         for version in versions
     ]
 

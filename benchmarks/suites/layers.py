@@ -54,7 +54,7 @@ def _neither(case: Case, inputs: Arrays) -> tuple[jax.Array, ...]:
     return tuple(baselines.split_qkv(case.model, inputs["qkv"])) if case.packed else (inputs["q"], inputs["k"])
 
 
-def _attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+def attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
     implementation = "xla" if current_device().platform == "cpu" else "cudnn"
     return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation=implementation)
 
@@ -78,7 +78,7 @@ def _train(forward: Function, names: tuple[str, ...], inputs: Arrays) -> tuple[j
     return *outputs, *pullback((inputs["cotangent"],))[0].values()
 
 
-def stack(case: Case, rotate: Function, layers: int = LAYERS, attend: Any = _attention) -> dict[str, Program]:
+def stack(case: Case, rotate: Function, layers: int = LAYERS, attend: Any = attention) -> dict[str, Program]:
     """An inference step and a training step."""
     trained = parameters(case, layers)
     arrays = trained | rope_inputs(case.model, case.token_shape, case.dtype)

@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec
 from jax_rope._jax import ffi, mesh
 from jax_rope._jax.op import Call
 from jax_rope._ops.plan import Norm, pytree, static
-from jax_rope._ops.wire import encoded
+from jax_rope._ops.wire import Section, encoded
 
 
 @pytree
@@ -98,10 +98,7 @@ def project(tokens: PerToken, layer: Layer) -> FusedResults:
     in_specs = jax.tree.map(lambda array: PartitionSpec(*mesh.spec_of(array)), (tokens, layer))
     specs = [PartitionSpec(*token_axes, axes) for axes in head_axes]
     out_specs = {name: specs[each.weight] for name, each in layer.outputs.items()}, [specs[i] for i, *_ in layer.saved]
-    axes = set(device_mesh.explicit_axes)
-    return jax.shard_map(_launch, in_specs=in_specs, out_specs=out_specs, axis_names=axes, check_vma=False)(
-        tokens, layer
-    )
+    return jax.shard_map(_launch, in_specs=in_specs, out_specs=out_specs, check_vma=False)(tokens, layer)
 
 
 @custom_vmap
@@ -125,9 +122,10 @@ def _launch(tokens: PerToken, layer: Layer) -> FusedResults:
         widths.append(width)
         return len(widths) - 1
 
-    width, attributes = layer.head_dim, dict[str, Any](head_dim=layer.head_dim)
+    width = layer.head_dim
+    attributes: Section = {"head_dim": width}
     weights, biases = list(map(operand, layer.weights)), list(map(vector, layer.biases))
-    saved = {}
+    saved: dict[int, Section] = {}
     for group in layer.saved:
         *shifts, total = itertools.accumulate((layer.weights[i].shape[1] for i in group), initial=0)
         number = result(total)

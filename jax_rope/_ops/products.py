@@ -66,8 +66,9 @@ def joined_product(linear: Linear) -> list[Array]:
     def bias_or_zeros(bias: Array | None, weight: Array) -> Array:
         return jnp.zeros(weight.shape[1:], weight.dtype) if bias is None else bias.astype(weight.dtype)
 
-    biases = list(map(bias_or_zeros, linear.biases, linear.weights)) if jax.tree.leaves(linear.biases) else None
-    return [_product(linear.x, jnp.concatenate(linear.weights, 1), biases and jnp.concatenate(biases))]
+    has_bias = bool(jax.tree.leaves(linear.biases))
+    bias = jnp.concatenate(list(map(bias_or_zeros, linear.biases, linear.weights))) if has_bias else None
+    return [_product(linear.x, jnp.concatenate(linear.weights, 1), bias)]
 
 
 def _product(x: Array, weight: Array, bias: Array | None) -> Array:

@@ -1,7 +1,9 @@
 #include "ffi/handlers.h"
 
 #include "cuda/kernels.h"
+#include "cuda/projection/project.h"
 #include "ffi/position_calls.h"
+#include "ffi/project_call.h"
 #include "ffi/rotate_spec.h"
 
 namespace jax_rope::cuda {
@@ -32,5 +34,10 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxRopeRotateV1, handle_rotate_v1, binding(), {ffi
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxRopeRotateV2, handle_rotate_v2, binding(), {ffi::Traits::kCmdBufferCompatible});
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxRopePackedPositions, handle_packed, binding(), {ffi::Traits::kCmdBufferCompatible});
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxRopeGridPositions, handle_grid, binding(), {ffi::Traits::kCmdBufferCompatible});
+
+#ifdef JAX_ROPE_HOPPER
+constexpr auto handle_project = handle<read_project_call, projection::project>;
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxRopeProject, handle_project, binding(), {ffi::Traits::kCmdBufferCompatible});
+#endif
 
 }  // namespace jax_rope::cuda

@@ -34,6 +34,9 @@ std::string why_unusable() {
 
 NB_MODULE(_cuda, module) {
   jax_rope::export_handlers(module);
+#ifdef JAX_ROPE_HOPPER
+  module.attr("handlers")[nanobind::make_tuple("project", 1)] = jax_rope::capsule_of(JaxRopeProject);
+#endif
   module.def("why_unusable", why_unusable);
   module.def("variant", [] { return "CUDA " + dotted(CUDART_VERSION); });
 }

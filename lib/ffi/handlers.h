@@ -8,5 +8,8 @@ extern "C" XLA_FFI_Error* JaxRopeRotateV2(XLA_FFI_CallFrame* frame);
 extern "C" XLA_FFI_Error* JaxRopePackedPositions(XLA_FFI_CallFrame* frame);
 extern "C" XLA_FFI_Error* JaxRopeGridPositions(XLA_FFI_CallFrame* frame);
 
+// In the CUDA module alone, if it was built for Hopper.
+extern "C" XLA_FFI_Error* JaxRopeProject(XLA_FFI_CallFrame* frame);
+
 // In the CPU module alone, and never part of a program: see `cpu/gpu_plan.cc`.
 extern "C" XLA_FFI_Error* JaxRopeGpuPlan(XLA_FFI_CallFrame* frame);

@@ -1,0 +1,149 @@
+// The fused projection: persistent clusters, in whose blocks one warpgroup loads and two compute.
+#pragma once
+
+#include "cuda/projection/epilogue.cuh"
+#include "cuda/projection/pipeline.cuh"
+
+namespace jax_rope::projection {
+
+constexpr int kThreads = (kConsumers + 1) * kWarpgroup, kConsumerThreads = kConsumers * kWarpgroup;
+
+// The swizzled parts come first, since they must start at multiples of 1024 bytes.
+template <int kHeadDim, class Tiling>
+struct SharedMemory {
+  Ring<Tiling> ring;
+  Staging<Tiling> staging[kConsumerThreads / kWarp];
+  PairTable<kHeadDim> table;
+  RingBarriers<Tiling> barriers;
+};
+
+// Barrier 0 is that of `__syncthreads`. Each warpgroup has one for its turn.
+enum NamedBarrier : uint32_t { kTableFilled = 1, kTurn };
+
+struct Cluster {
+  int32_t rank = blockIdx.x % kClusterBlocks, index = blockIdx.x / kClusterBlocks, count = gridDim.x / kClusterBlocks;
+};
+
+template <class Tiling>
+__device__ __forceinline__ void produce(const Launch& launch, Pipeline<Tiling> pipeline) {
+  const Cluster cluster;
+  for (int32_t number = cluster.index; number < launch.schedule.tiles(); number += cluster.count) {
+    pipeline.load_tile(launch, block_tile<Tiling>(launch, number, cluster.rank), cluster.rank);
+  }
+}
+
+constexpr int kWarps = kWarpgroup / kWarp;
+
+// Each warpgroup takes every other tile, and finishes it while the other multiplies the next.
+template <DType kDType, int kHeadDim, int X>
+__device__ __forceinline__ void consume(const Launch& launch, Pipeline<PingPongT<X>> pipeline,
+                                        SharedMemory<kHeadDim, PingPongT<X>>& shared, int warp) {
+  using PingPong = PingPongT<X>;
+  constexpr int kSlabs = PingPong::kSlabs;
+  const Cluster cluster;
+  const int32_t warpgroup = warp / kWarps, tiles = launch.schedule.tiles();
+  Outbox<kDType, PingPong> outbox(shared.staging[warp]);
+  if (warpgroup) pipeline.skip_tile();
+  for (int32_t number = cluster.index + warpgroup * cluster.count; number < tiles; number += kConsumers * cluster.count) {
+    const BlockTile tile = block_tile<PingPong>(launch, number, cluster.rank);
+    const int32_t token = tile.token + warp % kWarps * kWarpRows;
+    Positions positions[kSlabs];
+    unrolled<kSlabs>([&](int slab) { positions[slab] = Positions::read(launch.problem, token + slab * kSlabRows); });
+
+    float sums[kSlabs][PingPong::kColumns / 2];
+    if (number != cluster.index) sync_named_barrier<kConsumerThreads>(kTurn + warpgroup);
+    pipeline.template multiply_tile<kDType>(sums, 0, tile.slabs, [](int32_t) {}, [&] {
+      if (number + cluster.count < tiles) arrive_at_named_barrier<kConsumerThreads>(kTurn + 1 - warpgroup);
+    });
+    pipeline.skip_tile();
+#ifdef TRIAL
+    const bool probe = launch.clocks && threadIdx.x == 0 && blockIdx.x == 0 && number == 2 * cluster.count;
+    if (probe) launch.clocks[2] = clock64();
+#endif
+
+    if constexpr (X == 1) {
+      unrolled<kSlabs>([&](int slab) {
+        if (slab < tile.slabs) Epilogue<kDType, kHeadDim, PingPong>{{sums[slab]}, launch, tile, shared.table, outbox}.run(token + slab * kSlabRows, positions[slab]);
+      });
+    } else
+    // Moving each slab into the first's registers keeps one copy of the epilogue in the instruction cache.
+#pragma unroll 1
+    for (int slab = 0; slab < tile.slabs; ++slab) {
+      const Epilogue<kDType, kHeadDim, PingPong> epilogue{{sums[0]}, launch, tile, shared.table, outbox};
+      epilogue.run(token + slab * kSlabRows, positions[0]);
+      unrolled<kSlabs - 1>([&](int done) {
+        if (done != slab) return;
+        positions[0] = positions[done + 1];
+        unrolled<PingPong::kColumns / 2>([&](int i) { sums[0][i] = sums[done + 1][i]; });
+        pin_registers(sums[0]);
+      });
+    }
+#ifdef TRIAL
+    if (probe) launch.clocks[3] = clock64();
+#endif
+  }
+  outbox.drain();
+}
+
+// Each warpgroup takes one slab of every tile. The tensor cores idle during the epilogue, so whatever can wait is done
+// during the next product: by one warpgroup at a time, while the other keeps them busy.
+template <DType kDType, int kHeadDim, int X>
+__device__ __forceinline__ void consume(const Launch& launch, Pipeline<CooperativeT<X>> pipeline,
+                                        SharedMemory<kHeadDim, CooperativeT<X>>& shared, int warp) {
+  using Cooperative = CooperativeT<X>;
+  const Cluster cluster;
+  const int32_t slab = warp / kWarps, chores_step = smaller(3 + 4 * slab, pipeline.steps - 1);
+  Outbox<kDType, Cooperative> outbox(shared.staging[warp]);
+  for (int32_t number = cluster.index; number < launch.schedule.tiles(); number += cluster.count) {
+    const bool has_slab = slab < launch.schedule.height(number);
+    BlockTile tile;
+    Positions positions;
+    float sums[1][Cooperative::kColumns / 2];
+    const auto chores = [&](int32_t step) {
+      if (step != chores_step) return;
+      tile = block_tile<Cooperative>(launch, number, cluster.rank);
+      tile.token += slab * kSlabRows + warp % kWarps * kWarpRows;
+      positions = Positions::read(launch.problem, tile.token);
+      outbox.flush();
+    };
+    pipeline.template multiply_tile<kDType>(sums, slab, has_slab, chores, [] {});
+#ifdef TRIAL
+    const bool probe = launch.clocks && threadIdx.x == 0 && blockIdx.x == 0 && number == 2 * cluster.count;
+    if (probe) launch.clocks[2] = clock64();
+#endif
+    const Epilogue<kDType, kHeadDim, Cooperative> epilogue{{sums[0]}, launch, tile, shared.table, outbox};
+    if (has_slab) epilogue.run(tile.token, positions);
+#ifdef TRIAL
+    if (probe) launch.clocks[3] = clock64();
+#endif
+  }
+  outbox.flush();
+  outbox.drain();
+}
+
+template <DType kDType, int kHeadDim, class Tiling>
+__global__ void __cluster_dims__(kClusterBlocks, 1, 1) __launch_bounds__(kThreads, 1)
+    project_kernel(const __grid_constant__ Launch launch) {
+  extern __shared__ __align__(1024) char bytes[];
+  auto& shared = *reinterpret_cast<SharedMemory<kHeadDim, Tiling>*>(bytes);
+  const Pipeline<Tiling> pipeline{shared.ring, shared.barriers, count_steps(launch.problem)};
+  const int warp = __shfl_sync(~0u, threadIdx.x / kWarp, 0);  // Tells the compiler that the lanes agree on it.
+
+  if (threadIdx.x == 0) shared.barriers.init(), shared.table.scale = launch.problem.rotation.scale;
+  __syncthreads();
+  if (launch.clocks && threadIdx.x == 0 && blockIdx.x == 0) launch.clocks[0] = clock64();
+  sync_cluster();
+  if (warp >= kConsumerThreads / kWarp) {
+    shrink_registers<24>();
+    if (warp == kConsumerThreads / kWarp && elect_one()) produce(launch, pipeline);
+  } else {
+    grow_registers<240>();
+    shared.table.fill(launch.problem.rotation, threadIdx.x);
+    sync_named_barrier<kConsumerThreads>(kTableFilled);
+    consume<kDType>(launch, pipeline, shared, warp);
+  }
+  sync_cluster();  // A block's barriers must outlive the other's arrivals at them.
+  if (launch.clocks && threadIdx.x == 0 && blockIdx.x == 0) launch.clocks[1] = clock64();
+}
+
+}  // namespace jax_rope::projection

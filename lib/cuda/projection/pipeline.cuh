@@ -1,0 +1,137 @@
+// The main loop: one thread fills a ring of stages by bulk copies, and the computing warpgroups multiply out of it.
+#pragma once
+
+#include "cuda/projection/ptx.cuh"
+#include "cuda/projection/tiling.h"
+#include "cuda/projection/wgmma.cuh"
+
+namespace jax_rope::projection {
+
+template <class Tiling>
+struct Ring {
+  static constexpr int kPanels = Tiling::kColumns / kPanelColumns;
+
+  struct Stage {
+    uint16_t x[Tiling::kSlabs][kSlabRows][kStepDepth];
+    uint16_t weight[kPanels][kStepDepth][kPanelColumns];
+  };
+
+  Stage stages[Tiling::kStages];
+};
+
+template <class Tiling>
+struct RingBarriers {
+  Mbarrier full[Tiling::kStages], empty[Tiling::kStages];
+
+  // Either block writes into both, so a stage is empty once every warp that reads it, in both, has said so.
+  __device__ __forceinline__ void init() {
+    constexpr int kReaders = kClusterBlocks * (Tiling::kTakesTurns ? 1 : kConsumers) * kWarpgroup / kWarp;
+    for (int stage = 0; stage < Tiling::kStages; ++stage) {
+      full[stage].init(1);
+      empty[stage].init(kReaders);
+    }
+    publish_mbarriers();
+  }
+};
+
+// One side's place in the ring.
+template <class Tiling>
+struct Pipeline {
+  using Stage = typename Ring<Tiling>::Stage;
+  static constexpr int kPanels = Ring<Tiling>::kPanels;
+
+  Ring<Tiling>& ring;
+  RingBarriers<Tiling>& barriers;
+  const int32_t steps;  // In each tile.
+  uint32_t index = 0, parity = 0;
+
+  __device__ __forceinline__ void advance() {
+    if (++index == Tiling::kStages) index = 0, parity ^= 1;
+  }
+
+  __device__ __forceinline__ void skip_tile() {
+    parity ^= (index + steps) / Tiling::kStages % 2;
+    index = (index + steps) % Tiling::kStages;
+  }
+
+  // Each block loads half of the operand that they share, and sends it to both.
+  __device__ __forceinline__ void load_tile(const Launch& launch, const BlockTile& tile, int rank) {
+    constexpr int kOwnPanels = Tiling::kTakesTurns ? kPanels : kPanels / kClusterBlocks;
+    const int first_panel = Tiling::kTakesTurns ? 0 : rank * kOwnPanels;
+    const int first_row = Tiling::kTakesTurns ? rank * kSlabRows / kClusterBlocks : 0;
+    constexpr auto load_x = Tiling::kTakesTurns ? multicast_box : load_box;
+    constexpr auto load_weight = Tiling::kTakesTurns ? load_box : multicast_box;
+    int32_t columns[kOwnPanels];
+#pragma unroll
+    for (int i = 0; i < kOwnPanels; ++i) {
+      columns[i] = launch.problem.projections[tile.projection].columns[tile.column + (first_panel + i) * kPanelColumns];
+    }
+#pragma unroll 1
+    for (int32_t depth = 0; depth < steps * kStepDepth; depth += kStepDepth, advance()) {
+      Stage& stage = ring.stages[index];
+      Mbarrier& full = barriers.full[index];
+      barriers.empty[index].wait(parity ^ 1);
+      full.arrive_expecting(tile.slabs * sizeof(stage.x[0]) + sizeof(stage.weight));
+#pragma unroll
+      for (int i = 0; i < kOwnPanels; ++i) {
+        load_weight(stage.weight[first_panel + i], launch.weights[tile.projection], depth, columns[i], full);
+      }
+#pragma unroll
+      for (int slab = 0; slab < Tiling::kSlabs; ++slab) {
+        const int32_t token = tile.token + slab * kSlabRows + first_row;
+        if (slab < tile.slabs) load_x(stage.x[slab][first_row], launch.x, token, depth, full);
+      }
+    }
+  }
+
+  // Multiplies `slabs` slabs of a tile, from `first_slab`. Calls `after_step` on each step but the first, while the
+  // tensor cores work on it.
+  template <DType kDType, int kSlabs = Tiling::kWarpgroupSlabs, class Sums, class Callback, class Issued>
+  __device__ __forceinline__ void multiply_tile(Sums& sums, int first_slab, int slabs, const Callback& after_step, const Issued& issued) {
+    if constexpr (kSlabs > (Tiling::kTakesTurns ? 1 : 0)) {  // A branch between the instructions would serialise them.
+      if (slabs < kSlabs) return multiply_tile<kDType, kSlabs - 1>(sums, first_slab, slabs, after_step, issued);
+    }
+    barriers.full[index].wait(parity);
+    multiply_stage<kDType, kSlabs>(sums, ring.stages[index], first_slab, false);
+    uint32_t previous = index;
+    advance();
+#pragma unroll 1
+    for (int32_t step = 1; step < steps; ++step, previous = index, advance()) {
+      barriers.full[index].wait(parity);
+      multiply_stage<kDType, kSlabs>(sums, ring.stages[index], first_slab, true);
+      wgmma_wait<1>();
+      release(previous);
+      after_step(step);
+    }
+    issued();
+    wgmma_wait<0>();
+    release(previous);
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) pin_registers(sums[slab]);
+  }
+
+ private:
+  template <DType kDType, int kSlabs, class Sums>
+  __device__ __forceinline__ static void multiply_stage(Sums& sums, Stage& stage, int first_slab, bool accumulate) {
+    constexpr int kDepth = 16;
+    const uint64_t x = matrix_descriptor(shared_address(stage.x[first_slab]), 0);
+    const uint64_t weight = matrix_descriptor(shared_address(stage.weight), sizeof(stage.weight[0]));
+    wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < kSlabs * 4; ++i) {
+      {
+        const int slab = Tiling::kX == 2 ? i / 4 : i % max(kSlabs, 1), depth = kDepth * (Tiling::kX == 2 ? i % 4 : i / max(kSlabs, 1));
+        wgmma<kDType>(sums[slab], advance_descriptor(x, slab * sizeof(stage.x[0]) + depth * sizeof(uint16_t)),
+                      advance_descriptor(weight, depth * sizeof(stage.weight[0][0])), accumulate || depth > 0);
+      }
+    }
+    wgmma_commit();
+  }
+
+  __device__ __forceinline__ void release(uint32_t stage) {
+    const uint32_t lane = threadIdx.x % kWarp;
+    if (lane < kClusterBlocks) barriers.empty[stage].arrive_in(lane);
+  }
+};
+
+}  // namespace jax_rope::projection

@@ -1,0 +1,71 @@
+// The two ways in which a cluster of two blocks, each with two computing warpgroups, shares out a tile.
+#pragma once
+
+#include <cuda.h>
+
+#include "cuda/projection/problem.h"
+#include "cuda/projection/schedule.h"
+
+namespace jax_rope::projection {
+
+constexpr int kWarp = 32, kWarpgroup = 128;
+constexpr int kConsumers = 2;  // Warpgroups that multiply. One more loads.
+constexpr int kClusterBlocks = 2;
+constexpr int kSlabRows = 64;      // The tokens of one tensor core instruction.
+constexpr int kWarpRows = 16;      // A warp's share of them.
+constexpr int kPanelColumns = 64;  // The 128 bytes that a bulk copy swizzles.
+constexpr int kStepDepth = 64;     // How much of the hidden width one stage of the pipeline holds.
+
+// The warpgroups take turns, so that one finishes its tile while the other multiplies. The blocks share x.
+template <int X>
+struct PingPongT {
+  static constexpr int kX = X;
+  static constexpr bool kTakesTurns = true;
+  static constexpr int kColumns = 128, kSlabs = 3, kWarpgroupSlabs = 3, kStages = 5, kBoxes = 1;
+  static constexpr int kCellRows = kSlabRows, kCellTiles = kClusterBlocks;
+  static constexpr double kStepCycles = 790, kTileCycles = 1500, kLaunchCycles = 9000;
+};
+
+// The warpgroups each take a slab of one wide tile, which moves fewer bytes. The blocks share the weight.
+template <int X>
+struct CooperativeT {
+  static constexpr int kX = X;
+  static constexpr bool kTakesTurns = false;
+  static constexpr int kColumns = 256, kSlabs = 2, kWarpgroupSlabs = 1, kStages = 4, kBoxes = 2;
+  static constexpr int kCellRows = kClusterBlocks * kSlabRows, kCellTiles = 1;
+  static constexpr double kStepCycles = 985, kTileCycles = 5000, kLaunchCycles = 3000;
+};
+
+using PingPong = PingPongT<0>;
+using Cooperative = CooperativeT<0>;
+
+struct Launch {
+  CUtensorMap x, weights[kMaxProjections], results[kMaxProjections], saved[kMaxProjections];
+  Problem problem;
+  Schedule schedule;
+  int32_t first_tile[kMaxProjections];  // Along the columns. Each projection starts a new tile.
+  long long* clocks;
+};
+
+// The main loop needs two. A step past the hidden width reads zeros.
+JAX_ROPE_INLINE int32_t count_steps(const Problem& problem) {
+  return problem.hidden > kStepDepth ? ceil_div(problem.hidden, kStepDepth) : 2;
+}
+
+// One block's part of a tile. It may reach past the last token, and past its projection's last column.
+struct BlockTile {
+  int32_t projection, token, slabs, column;
+};
+
+template <class Tiling>
+JAX_ROPE_INLINE BlockTile block_tile(const Launch& launch, int32_t number, int32_t rank) {
+  const Tile tile = launch.schedule.tile(number);
+  const int32_t across = Tiling::kTakesTurns ? tile.column * kClusterBlocks + rank : tile.column;
+  const int32_t below = Tiling::kTakesTurns ? 0 : rank * tile.height * kSlabRows;
+  int32_t projection = 0;
+  for (int i = 1; i < kMaxProjections; ++i) projection += across >= launch.first_tile[i];
+  const int32_t column = (across - launch.first_tile[projection]) * Tiling::kColumns;
+  return {projection, tile.row * Tiling::kCellRows + below, tile.height, column};
+}
+
+}  // namespace jax_rope::projection

@@ -1,0 +1,71 @@
+// The tensor cores' asynchronous product, which the four warps of a warpgroup issue together.
+#pragma once
+
+#include "math/numbers.h"
+
+namespace jax_rope::projection {
+
+// Describes an operand in shared memory whose rows are 128 swizzled bytes. Further columns start `panel_bytes` on.
+__device__ __forceinline__ uint64_t matrix_descriptor(uint32_t address, uint32_t panel_bytes) {
+  constexpr uint32_t kEightRows = 8 * 128, kSwizzle128 = 1u << 30;
+  const uint32_t low = (address & 0x3FFFF) / 16 | panel_bytes / 16 << 16, high = kEightRows / 16 | kSwizzle128;
+  return uint64_t{high} << 32 | low;
+}
+
+__device__ __forceinline__ uint64_t advance_descriptor(uint64_t descriptor, uint32_t bytes) {
+  return (descriptor & 0xFFFFFFFF00000000) | (static_cast<uint32_t>(descriptor) + bytes / 16);  // It never carries.
+}
+
+__device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+__device__ __forceinline__ void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int kStillRunning>
+__device__ __forceinline__ void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillRunning) : "memory");
+}
+
+// The compiler does not know that a wait is what makes the sums ready. This keeps their uses after it.
+template <int kCount>
+__device__ __forceinline__ void pin_registers(float (&sums)[kCount]) {
+#pragma unroll
+  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+}
+
+// clang-format off
+#define JAX_ROPE_FIRST_64 \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, " \
+  "%24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, " \
+  "%46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define JAX_ROPE_NEXT_64 \
+  "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, %85, " \
+  "%86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, " \
+  "%107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, " \
+  "%125, %126, %127"
+#define JAX_ROPE_SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define JAX_ROPE_SUMS_16(i) JAX_ROPE_SUMS_4(i), JAX_ROPE_SUMS_4(i + 4), JAX_ROPE_SUMS_4(i + 8), JAX_ROPE_SUMS_4(i + 12)
+#define JAX_ROPE_SUMS_64(i) \
+  JAX_ROPE_SUMS_16(i), JAX_ROPE_SUMS_16(i + 16), JAX_ROPE_SUMS_16(i + 32), JAX_ROPE_SUMS_16(i + 48)
+#define JAX_ROPE_WGMMA(shape, type, registers, a_and_b, flag, ...)                                \
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, " flag ", 0;"                                  \
+               "wgmma.mma_async.sync.aligned." shape ".f32." type "." type " {" registers "}, "   \
+               a_and_b ", add, 1, 1, 0, 1; }"                                                     \
+               : __VA_ARGS__ : "l"(a), "l"(b), "r"(int{accumulate}))
+#define JAX_ROPE_WGMMA_128(type) \
+  JAX_ROPE_WGMMA("m64n128k16", type, JAX_ROPE_FIRST_64, "%64, %65", "%66", JAX_ROPE_SUMS_64(0))
+#define JAX_ROPE_WGMMA_256(type)                                                                  \
+  JAX_ROPE_WGMMA("m64n256k16", type, JAX_ROPE_FIRST_64 ", " JAX_ROPE_NEXT_64, "%128, %129", "%130", \
+                 JAX_ROPE_SUMS_64(0), JAX_ROPE_SUMS_64(64))
+// clang-format on
+
+// Multiplies 64 rows by 16 of a, and 16 by 2 * kCount columns of b. Both are row-major.
+template <DType kDType, int kCount>
+__device__ __forceinline__ void wgmma(float (&sums)[kCount], uint64_t a, uint64_t b, bool accumulate) {
+  static_assert(kCount == 64 || kCount == 128);
+  if constexpr (kCount == 64 && kDType == DType::kBF16) JAX_ROPE_WGMMA_128("bf16");
+  if constexpr (kCount == 64 && kDType == DType::kF16) JAX_ROPE_WGMMA_128("f16");
+  if constexpr (kCount == 128 && kDType == DType::kBF16) JAX_ROPE_WGMMA_256("bf16");
+  if constexpr (kCount == 128 && kDType == DType::kF16) JAX_ROPE_WGMMA_256("f16");
+}
+
+}  // namespace jax_rope::projection
