@@ -86,7 +86,7 @@ struct Epilogue {
     float sum = sides[0] + sides[1];
     sum += __shfl_xor_sync(~0u, sum, 1);
     sum += __shfl_xor_sync(~0u, sum, 2);
-    return inverse_rms(sum, 1.0f / kHeadDim, projection.norm.eps);
+    return inverse_root(sum * (1.0f / kHeadDim) + projection.norm.eps);
   }
 
   // Applies the norm, if there is one, and `factor`.

@@ -92,7 +92,9 @@ __device__ __forceinline__ void consume(const Launch& launch, Pipeline<Cooperati
                                         SharedMemory<kHeadDim, CooperativeT<X>>& shared, int warp) {
   using Cooperative = CooperativeT<X>;
   const Cluster cluster;
-  const int32_t slab = warp / kWarps, chores_step = smaller(3 + 4 * slab, pipeline.steps - 1);
+  const int32_t slab = warp / kWarps, chores_step = smaller(launch.chores + 4 * slab, pipeline.steps - 1);
+  const bool staggers = launch.lag && pipeline.steps > Cooperative::kStages;
+  const int32_t yield_step = staggers && slab ? pipeline.steps - 1 - launch.lag : 0;
   Outbox<kDType, Cooperative> outbox(shared.staging[warp]);
   for (int32_t number = cluster.index; number < launch.schedule.tiles(); number += cluster.count) {
     const bool has_slab = slab < launch.schedule.height(number);
@@ -100,13 +102,16 @@ __device__ __forceinline__ void consume(const Launch& launch, Pipeline<Cooperati
     Positions positions;
     float sums[1][Cooperative::kColumns / 2];
     const auto chores = [&](int32_t step) {
+      if (step == yield_step) sync_named_barrier<kConsumerThreads>(kTurn);
       if (step != chores_step) return;
       tile = block_tile<Cooperative>(launch, number, cluster.rank);
       tile.token += slab * kSlabRows + warp % kWarps * kWarpRows;
       positions = Positions::read(launch.problem, tile.token);
       outbox.flush();
     };
-    pipeline.template multiply_tile<kDType>(sums, slab, has_slab, chores, [] {});
+    pipeline.template multiply_tile<kDType>(sums, slab, has_slab, chores, [&] {
+      if (staggers && !slab) arrive_at_named_barrier<kConsumerThreads>(kTurn);
+    });
 #ifdef TRIAL
     const bool probe = launch.clocks && threadIdx.x == 0 && blockIdx.x == 0 && number == 2 * cluster.count;
     if (probe) launch.clocks[2] = clock64();

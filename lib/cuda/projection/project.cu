@@ -8,6 +8,9 @@
 namespace jax_rope::projection {
 namespace {
 
+long long* g_clocks;
+int g_lag = 3, g_chores = 3, g_band = 2048;
+
 // The driver's, found at run time so that the module loads where there is none.
 decltype(&cuTensorMapEncodeTiled) find_encoder() {
   void* function = nullptr;
@@ -35,7 +38,7 @@ CUtensorMap matrix_map(const char* data, uint64_t rows, uint64_t columns, uint32
 
 template <class Tiling>
 Schedule schedule_for(const Problem& problem, int32_t clusters) {
-  constexpr int32_t kBandTokens = 2048;
+  const int32_t kBandTokens = g_band;
   int32_t tiles = 0;
   for (int i = 0; i < problem.count; ++i) tiles += ceil_div(problem.projections[i].result.width, Tiling::kColumns);
   return plan_schedule(ceil_div(problem.tokens, Tiling::kCellRows), ceil_div(tiles, Tiling::kCellTiles), Tiling::kSlabs,
@@ -53,6 +56,7 @@ template <DType kDType, int kHeadDim, class Tiling>
 cudaError_t launch_with(const Problem& problem, int32_t clusters, cudaStream_t stream) {
   Launch launch{};
   launch.problem = problem;
+  launch.clocks = g_clocks, launch.lag = g_lag, launch.chores = g_chores;
   launch.schedule = schedule_for<Tiling>(problem, clusters);
   launch.x = matrix_map(problem.x, problem.tokens, problem.hidden, kSlabRows / (Tiling::kTakesTurns ? kClusterBlocks : 1));
   for (int32_t& first : launch.first_tile) first = INT_MAX;
@@ -94,6 +98,7 @@ cudaError_t launch_for_heads(const Problem& problem, int32_t clusters, cudaStrea
 
 }  // namespace
 
+#ifndef TRIAL
 cudaError_t project(const Problem& problem, cudaStream_t stream) {
   int device, major, multiprocessors;
   cudaError_t error = cudaGetDevice(&device);
@@ -108,5 +113,6 @@ cudaError_t project(const Problem& problem, cudaStream_t stream) {
   if (problem.dtype == DType::kBF16) return launch_for_heads<DType::kBF16>(problem, clusters, stream);
   return launch_for_heads<DType::kF16>(problem, clusters, stream);
 }
+#endif
 
 }  // namespace jax_rope::projection

@@ -45,6 +45,7 @@ struct Launch {
   Schedule schedule;
   int32_t first_tile[kMaxProjections];  // Along the columns. Each projection starts a new tile.
   long long* clocks;
+  int32_t lag, chores;
 };
 
 // The main loop needs two. A step past the hidden width reads zeros.
