@@ -25,7 +25,19 @@ from .clocks import describe
 from .runner import Options
 
 # In running order. JAX never returns memory to the card, so the large suites come after the peers.
-GPU_SUITES = ("core", "compat", "peers", "steps", "caches", "decoding", "layers", "projection", "overhead", "accuracy", "sweep")
+GPU_SUITES = (
+    "core",
+    "compat",
+    "peers",
+    "steps",
+    "caches",
+    "decoding",
+    "layers",
+    "projection",
+    "overhead",
+    "accuracy",
+    "sweep",
+)
 CPU_SUITES = ("cpu", "overhead", "accuracy")
 SUITES = tuple(dict.fromkeys(GPU_SUITES + CPU_SUITES))
 

@@ -21,6 +21,7 @@ from jax_rope import (
     apply_rope_tables,
     grid_positions,
     packed_positions,
+    project_qkv,
 )
 from jax_rope.compat import wall_x
 
@@ -99,6 +100,28 @@ def float64(implementation, x, weight, positions):
 
     return with_gradients(function, x, weight)
 
+
+def fused_projection(fuse_matmul, x, weights, bias, weight, positions):
+    rope = Rope.multimodal(32, (8, 4, 4), span="back")
+    options = {"head_dim": 64, "gate": True, "offset": 70_000, "scale": 1.25, "q_multiplier": 0.5}
+
+    def function(weight):
+        norms = {"q_norm": RMSNorm(weight, weight_offset=1.0), "k_norm": RMSNorm(eps=0.1)}
+        biases = None, bias, None
+        return project_qkv(x, weights, positions, rope, bias=biases, fuse_matmul=fuse_matmul, **norms, **options)
+
+    results, pullback = jax.vjp(function, weight)
+    return results, pullback(jax.tree.map(jax.numpy.ones_like, results))
+
+
+# It is stored for one Hopper GPU alone. Small integers make its products exact, however they are multiplied.
+FUSED_ARGUMENTS = (
+    integers((2, 3, 64), -1, 2, jax.numpy.bfloat16),
+    tuple(integers((64, width), -1, 2, jax.numpy.bfloat16, seed) for seed, width in enumerate((256, 64, 64))),
+    integers((64,), -2, 3, "float32"),
+    normal((64,)),
+    integers((3, 2, 3)),
+)
 
 # Axes of length 8 that come first are the ones to shard.
 PROGRAMS = {

@@ -8,10 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from export_programs import PROGRAMS, VARIANTS, allowing_dtypes_of, path_of, results_path, shardings_for
+from export_programs import (
+    FUSED_ARGUMENTS,
+    PROGRAMS,
+    VARIANTS,
+    allowing_dtypes_of,
+    fused_projection,
+    path_of,
+    results_path,
+    shardings_for,
+)
 from helpers import assert_all_close, assert_close, compile_for, integers, kernel_calls, normal
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
+from projection_checks import FUSED, hopper
 from sharding_cases import AXES, Sharded, expected_of, make_mesh
 
 import jax_rope
@@ -148,6 +158,13 @@ def test_a_stored_program_traced_afresh_gives_its_stored_results(program, implem
         assert_stored_results(program, jax.jit(functools.partial(program, implementation))(*PROGRAMS[program]))
 
 
+@hopper
+def test_the_stored_fused_projection_still_gives_its_stored_results():
+    compiled = compile_for(stored(fused_projection, "cuda", 1).call, *FUSED_ARGUMENTS)
+    assert FUSED in kernel_calls(compiled)
+    assert_stored_results(fused_projection, compiled(*FUSED_ARGUMENTS))
+
+
 def assert_stored_results(program, results):
     with np.load(results_path(program)) as file:
         for got, wanted in zip(jax.tree.leaves(results), file.values(), strict=True):
@@ -161,4 +178,5 @@ def assert_stored_results(program, results):
 def test_the_stored_artifacts_cover_every_target(platform):
     variants = [variant for variant in VARIANTS if variant[0] == platform]
     covered = {name for program in PROGRAMS for v in variants for name in targets(stored(program, *v))}
+    covered |= targets(stored(fused_projection, "cuda", 1)) & {FUSED}
     assert covered == {check.is_custom_call() for check in jax_rope.export_checks()}

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,6 @@ import oracle
 import pytest
 from checks import Norm, named
 from helpers import (
-
     assert_close,
     assert_refused,
     assert_same_bits,
@@ -23,7 +22,7 @@ from helpers import (
 )
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from projection_checks import FUSED, check_projection, exact_inputs, on_hopper  # noqa: F401
+from projection_checks import FUSED, check_projection, exact_inputs, hopper
 from sampling import Draw
 from sharding_cases import make_mesh
 
@@ -31,10 +30,6 @@ from jax_rope import LayerNorm, RMSNorm, Rope, Tables, export_checks, project_qk
 
 if ("project", 1) not in pytest.importorskip("jax_rope._cuda").handlers:
     pytest.skip("this build has no code for Hopper", allow_module_level=True)
-
-
-def hopper(test):
-    return pytest.mark.gpu(pytest.mark.skipif("not on_hopper()", reason="needs a Hopper GPU")(test))
 
 
 def layer(x, weights, weight, positions=None, *, fuse_matmul=True, **options):
@@ -50,7 +45,9 @@ def inputs(batch=2, length=40, hidden=64, heads=(4, 2), width=64, dtype="bfloat1
 
 def fused_calls(function, *args):
     """The shapes of the operands and of the results of each call in an export for CUDA."""
-    text = jax.export.export(jax.jit(function), platforms=["cuda"], disabled_checks=export_checks())(*args).mlir_module()
+    text = jax.export.export(jax.jit(function), platforms=["cuda"], disabled_checks=export_checks())(
+        *args
+    ).mlir_module()
     types = re.findall(rf"custom_call @{FUSED}\(.* : \((.*?)\) -> (.*)", text)
     return [tuple(re.findall(r"tensor<([\dx]+)x[a-z]", side) for side in call) for call in types]
 
@@ -150,7 +147,9 @@ CASES = {
     "three weights, joined": dict(s=300, bias="qv", repeats=3),
     "one token": dict(b=1, s=1, e=64, heads=(1, 1), d=64, dtype="float16", positions=None, offset=np.int32(2**31 - 1)),
     "no norm": dict(norm=None, s=300, scale=1.3, flat=False, bias="k", bias_dtype="float32"),
-    "packed": dict(packing="concat", bias="qkv", norm=Norm("bfloat16", weight_offset=1.0), layout="sbhd", positions=None),
+    "packed": dict(
+        packing="concat", bias="qkv", norm=Norm("bfloat16", weight_offset=1.0), layout="sbhd", positions=None
+    ),
     "grouped": dict(packing="grouped", heads=(9, 3), d=64, bias="qkv", norm=Norm(shape="hd"), layout="shd"),
     "a gate": dict(gate=True, d=256, dim=64, span="front", axes=(0, 1, 2, 0) * 8, bias="q", s=200),
     "packed, with a gate": dict(gate=True, packing="concat", heads=(3, 1), d=64, q_multiplier=0.3, dtype="float16"),
@@ -266,21 +265,36 @@ def test_a_cuda_graph_replays_it_on_new_inputs():
 
 @hopper
 @pytest.mark.threads
-def test_thousands_of_launches_beside_other_work_give_the_same_bits():
+@pytest.mark.parametrize("first_seed", [0, 8, 16])
+def test_thousands_of_launches_beside_other_work_give_the_same_bits(first_seed):
     def launch_often(seed):
         draw = Draw(seed)
-        sizes = draw.one(1, 100, 777, 3000), draw.one(64, 448, 4096), (draw.one(3, 16), 1), draw.one(64, 128, 256)
-        x, *rest = jax.device_put(inputs(1, *sizes))
+        length = integers((), 1, draw.one(200, 3000, 9000), seed=seed)
+        hidden = 64 * integers((), 1, draw.one(8, 80), seed=seed + 1)
+        args = inputs(1, int(length), int(hidden), (draw.one(3, 16), 1), draw.one(64, 128, 256))
+        trains = draw.one(False, True)
 
-        def count_changes(_, count):
-            again = layer(jax.lax.optimization_barrier((x, count))[0], *rest)
-            return count + sum((a != b).sum() for a, b in zip(again, first, strict=True))
+        def call(x, weights, weight, positions):
+            results, pullback = jax.vjp(lambda weight: layer(x, weights, weight, positions), weight)
+            return (*results, *pullback(results)) if trains else results
 
-        first = layer(x, *rest)
-        return int(jax.lax.fori_loop(0, 500, count_changes, 0))
+        @jax.jit
+        def count_changes(x, *rest):
+            def again(_, count):
+                results = call(jax.lax.optimization_barrier((x, count))[0], *rest)
+                return count + sum((a != b).sum() for a, b in zip(results, first, strict=True))
 
+            first = call(x, *rest)
+            return jax.lax.fori_loop(0, 400, again, 0)
+
+        return int(count_changes(*args))
+
+    square = jnp.asarray(normal((2048, 2048), "bfloat16"))
     with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(launch_often, range(8))) == [0] * 8
+        jobs = [pool.submit(launch_often, first_seed + i) for i in range(8)]
+        while wait(jobs, timeout=0.002).not_done:
+            (square @ square).block_until_ready()
+    assert [job.result() for job in jobs] == [0] * 8
 
 
 RAW = dict(weight=np.int64(1), first=np.int64(0), run=np.int64(64), stride=np.int64(64), result=np.int64(0))

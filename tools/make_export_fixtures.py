@@ -8,6 +8,7 @@ import argparse
 import functools
 import pathlib
 import sys
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
@@ -26,20 +27,32 @@ def main() -> None:
     jax.config.update("jax_traceback_in_locations_limit", 0)  # keeps local paths out of the files
 
     sys.path.insert(0, str(pathlib.Path(__file__).parents[1] / "tests"))
-    from export_programs import PROGRAMS, VARIANTS, allowing_dtypes_of, path_of, results_path, shardings_for
+    import export_programs as programs
 
-    for program, args in PROGRAMS.items():
-        function = jax.jit(functools.partial(program, "native"))
-        with allowing_dtypes_of(program):
-            if not results_path(program).exists():
-                np.savez(results_path(program), *(np.float64(leaf) for leaf in jax.tree.leaves(function(*args))))
-            for platform, device_count in VARIANTS:
-                path = path_of(program, platform, device_count)
-                if path.exists():
-                    continue
-                placed = jax.device_put(args, shardings_for(args, jax.devices("cpu")[:device_count]))
-                export = jax.export.export(function, platforms=[platform], disabled_checks=jax_rope.export_checks())
-                print(f"{path.name}: {path.write_bytes(export(*placed).serialize())} bytes")
+    def store_results(program: Callable[..., object], option: object, args: Sequence[object]) -> None:
+        if not (path := programs.results_path(program)).exists():
+            results = jax.jit(functools.partial(program, option))(*args)
+            np.savez(path, *(np.float64(leaf) for leaf in jax.tree.leaves(results)))
+
+    def store(
+        program: Callable[..., object], option: object, args: Sequence[object], platform: str, device_count: int
+    ) -> None:
+        if not (path := programs.path_of(program, platform, device_count)).exists():
+            function = jax.jit(functools.partial(program, option))
+            export = jax.export.export(function, platforms=[platform], disabled_checks=jax_rope.export_checks())
+            print(f"{path.name}: {path.write_bytes(export(*args).serialize())} bytes")
+
+    for program, args in programs.PROGRAMS.items():
+        with programs.allowing_dtypes_of(program):
+            store_results(program, "native", args)
+            for platform, device_count in programs.VARIANTS:
+                placed = jax.device_put(args, programs.shardings_for(args, jax.devices("cpu")[:device_count]))
+                store(program, "native", placed, platform, device_count)
+
+    # No CPU runs the fused kernel, so its results are those of XLA's matmul, before any rounding to 16 bits.
+    args = programs.FUSED_ARGUMENTS
+    store_results(programs.fused_projection, False, (*jax.tree.map(np.float32, args[:2]), *args[2:]))
+    store(programs.fused_projection, True, args, "cuda", 1)
 
 
 if __name__ == "__main__":
