@@ -18,23 +18,34 @@ struct Epilogue {
   const Launch& launch;
   const BlockTile& tile;
   const PairTable<kHeadDim>& table;
-  Outbox<kDType, Tiling>& outbox;
+  const Outbox<Tiling>& outbox;
   const Projection& projection = launch.problem.projections[tile.projection];
   const Rotation& rotation = launch.problem.rotation;
 
-  __device__ __forceinline__ void run(int32_t token, const Positions& positions) const {
+  // Returns the results, for the caller to send when that suits the tensor cores.
+  __device__ __forceinline__ Parcels<Tiling> run(int32_t token, const Positions& positions) const {
     const bool whole_head = projection.rotates && 2 * rotation.pair_distance == kHeadDim;
     if (projection.bias.data) add_bias();
-    if (projection.saved.data) save(token);
+    Parcels<Tiling> saved{};
+    if (projection.saved.data) {
+      saved = pack_saved(token);
+      outbox.send(saved.first);
+      if (Tiling::kTakesTurns) outbox.send(saved.second);  // There are no registers to hold it.
+    }
     multiply(projection.multiplier * (whole_head ? table.scale : 1));
-    outbox.flush();
+    if (!Tiling::kTakesTurns) outbox.send(saved.second);
+
     const Rotator<Tiling::kColumns, kHeadDim> rotator{fragment, rotation, table, positions};
+    if (whole_head && !rotation.axes) {
+      rotator.template halves<kHeadDim / 2, false>(1);
+      return pack_results(token);  // Before the paths join, which would move every value back to its register.
+    }
     if (whole_head) {
-      rotation.axes ? rotator.template halves<kHeadDim / 2, true>(1) : rotator.template halves<kHeadDim / 2, false>(1);
+      rotator.template halves<kHeadDim / 2, true>(1);
     } else if (projection.rotates) {
       rotate_otherwise(rotator);
     }
-    outbox.put(fragment.values, launch.results[tile.projection], token, [&](int panel) { return panel_column(panel); });
+    return pack_results(token);
   }
 
  private:
@@ -45,33 +56,49 @@ struct Epilogue {
     return smaller(tile.column + head * kHeadDim, projection.result.width - kHeadDim);
   }
 
-  // Calls `body(value, row, entry)` on every value of a head, with its channel's entry among those from `first` on.
+  // Calls `body` with a function that reads a vector's entries for this lane's two channels, in an octet from `first`.
   template <class Body>
-  __device__ __forceinline__ void for_channels(int head, const Vector& vector, int32_t first, const Body& body) const {
-    const auto with = [&](const auto* pairs, const auto& widen) {
-      pairs += static_cast<uint32_t>(first) / 2 + lane_in_quad();
-      unrolled<kHeadOctets>([&](int octet) {
-        const float2 entries = widen(__ldg(pairs + kQuad * octet));
-        unrolled<4>([&](int i) { body(fragment(head, octet, i / 2, i % 2), i / 2, i % 2 ? entries.y : entries.x); });
-      });
+  __device__ __forceinline__ static void with_reader(const Vector& vector, const Body& body) {
+    const auto load = [&](auto pair, uint32_t first, int octet) {
+      return __ldg(reinterpret_cast<const decltype(pair)*>(vector.data) + (first / 2 + lane_in_quad()) + kQuad * octet);
     };
-    if (vector.is_float32) return with(reinterpret_cast<const float2*>(vector.data), [](float2 pair) { return pair; });
-    with(reinterpret_cast<const uint32_t*>(vector.data), [](uint32_t bits) {
+    if (vector.is_float32) return body([&](int32_t first, int octet) { return load(float2{}, first, octet); });
+    body([&](int32_t first, int octet) {
       constexpr auto widen = kDType == DType::kBF16 ? from_bf16 : from_f16;
+      const uint32_t bits = load(uint32_t{}, first, octet);
       return float2{widen(bits), widen(bits >> 16)};
     });
   }
 
-  __device__ __forceinline__ void add_bias() const {
-    unrolled<kHeads>([&](int head) {
-      const int32_t first = projection.columns[head_column(head)];
-      for_channels(head, projection.bias, first, [](float& value, int, float bias) { value += bias; });
+  // Calls `body(value, row, entry)` on every value of a head.
+  template <class Reader, class Body>
+  __device__ __forceinline__ void for_channels(int head, const Reader& read, int32_t first, const Body& body) const {
+    unrolled<kHeadOctets>([&](int octet) {
+      const float2 entries = read(first, octet);
+      unrolled<4>([&](int i) { body(fragment(head, octet, i / 2, i % 2), i / 2, i % 2 ? entries.y : entries.x); });
     });
   }
 
+  __device__ __forceinline__ void add_bias() const {
+    with_reader(projection.bias, [&](const auto& read) {
+      unrolled<kHeads>([&](int head) {
+        const int32_t first = projection.columns[head_column(head)];
+        for_channels(head, read, first, [](float& value, int, float bias) { value += bias; });
+      });
+    });
+  }
+
+  __device__ __forceinline__ Parcels<Tiling> pack_results(int32_t token) const {
+    const auto column_of = [&](int panel) { return panel_column(panel); };
+    const auto parcels = pack<kDType, Tiling>(fragment.values, launch.results[tile.projection], token, column_of);
+    if (Tiling::kX == 0) outbox.send(parcels.first);
+    if (Tiling::kTakesTurns) outbox.send(parcels.second);
+    return parcels;
+  }
+
   // A copy to a column outside the matrix is dropped.
-  __device__ __forceinline__ void save(int32_t token) const {
-    outbox.put(fragment.values, launch.saved[tile.projection], token, [&](int panel) {
+  __device__ __forceinline__ Parcels<Tiling> pack_saved(int32_t token) const {
+    return pack<kDType, Tiling>(fragment.values, launch.saved[tile.projection], token, [&](int panel) {
       const int32_t column = panel_column(panel);
       return column < projection.result.width ? projection.saved_shift + projection.columns[column] : projection.saved.width;
     });
@@ -89,22 +116,28 @@ struct Epilogue {
     return inverse_root(sum * (1.0f / kHeadDim) + projection.norm.eps);
   }
 
-  // Applies the norm, if there is one, and `factor`.
+  // Applies the norm, if there is one, and `factor`. No branch lies between the heads, so their latencies overlap.
   __device__ __forceinline__ void multiply(float factor) const {
     const Norm& norm = projection.norm;
-    unrolled<kHeads>([&](int head) {
-      float of_row[2] = {factor, factor};
-      if (norm.present) unrolled<2>([&](int row) { of_row[row] *= inverse_rms_of(head, row); });
-      const float offsets[2] = {norm.weight_offset * of_row[0], norm.weight_offset * of_row[1]};
-      if (norm.weight.data) {
-        for_channels(head, norm.weight, norm.weight_per_head ? head_column(head) : 0,
-                     [&](float& value, int row, float weight) { value *= fmaf(weight, of_row[row], offsets[row]); });
-      }
-      // As an `else`, this would make the compiler spill registers.
-      if (__any_sync(~0u, !norm.weight.data && (norm.present || factor != 1))) {
-        unrolled<4 * kHeadOctets>([&](int i) { fragment(head, i / 4, i / 2 % 2, i % 2) *= of_row[i / 2 % 2]; });
-      }
-    });
+    if (norm.weight.data) {
+      with_reader(norm.weight, [&](const auto& read) {
+        float of_row[kHeads][2];
+        unrolled<2 * kHeads>([&](int i) { of_row[i / 2][i % 2] = factor * inverse_rms_of(i / 2, i % 2); });
+        unrolled<kHeads>([&](int head) {
+          const float offsets[2] = {norm.weight_offset * of_row[head][0], norm.weight_offset * of_row[head][1]};
+          for_channels(head, read, norm.weight_per_head ? head_column(head) : 0,
+                       [&](float& value, int row, float weight) { value *= fmaf(weight, of_row[head][row], offsets[row]); });
+        });
+      });
+    }
+    // As an `else`, this would make the compiler spill registers.
+    if (__any_sync(~0u, !norm.weight.data && (norm.present || factor != 1))) {
+      unrolled<2 * kHeads>([&](int i) {
+        const int head = i / 2, row = i % 2;
+        const float of_row = norm.present ? factor * inverse_rms_of(head, row) : factor;
+        unrolled<2 * kHeadOctets>([&](int j) { fragment(head, j / 2, row, j % 2) *= of_row; });
+      });
+    }
   }
 
   // Models that turn a part of each head nearly all turn its first half or quarter.
@@ -118,7 +151,8 @@ struct Epilogue {
     } else if (front_halves && distance == kHeadDim / 8) {
       rotator.template halves<kHeadDim / 8, true>(table.scale);
     } else {
-      rotator.by_exchange(table.scale, outbox.drain().exchange);
+      outbox.drain();
+      rotator.by_exchange(table.scale, outbox.staging.exchange);
     }
   }
 };

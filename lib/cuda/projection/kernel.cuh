@@ -42,7 +42,7 @@ __device__ __forceinline__ void consume(const Launch& launch, Pipeline<PingPongT
   constexpr int kSlabs = PingPong::kSlabs;
   const Cluster cluster;
   const int32_t warpgroup = warp / kWarps, tiles = launch.schedule.tiles();
-  Outbox<kDType, PingPong> outbox(shared.staging[warp]);
+  const Outbox<PingPong> outbox{shared.staging[warp]};
   if (warpgroup) pipeline.skip_tile();
   for (int32_t number = cluster.index + warpgroup * cluster.count; number < tiles; number += kConsumers * cluster.count) {
     const BlockTile tile = block_tile<PingPong>(launch, number, cluster.rank);
@@ -61,11 +61,6 @@ __device__ __forceinline__ void consume(const Launch& launch, Pipeline<PingPongT
     if (probe) launch.clocks[2] = clock64();
 #endif
 
-    if constexpr (X == 1) {
-      unrolled<kSlabs>([&](int slab) {
-        if (slab < tile.slabs) Epilogue<kDType, kHeadDim, PingPong>{{sums[slab]}, launch, tile, shared.table, outbox}.run(token + slab * kSlabRows, positions[slab]);
-      });
-    } else
     // Moving each slab into the first's registers keeps one copy of the epilogue in the instruction cache.
 #pragma unroll 1
     for (int slab = 0; slab < tile.slabs; ++slab) {
@@ -92,10 +87,12 @@ __device__ __forceinline__ void consume(const Launch& launch, Pipeline<Cooperati
                                         SharedMemory<kHeadDim, CooperativeT<X>>& shared, int warp) {
   using Cooperative = CooperativeT<X>;
   const Cluster cluster;
-  const int32_t slab = warp / kWarps, chores_step = smaller(launch.chores + 4 * slab, pipeline.steps - 1);
+  const int32_t slab = warp / kWarps, last = pipeline.steps - 1;
+  const int32_t chores_step = smaller(launch.chores + launch.gap * slab, last), send1 = smaller(launch.send1 + launch.gap * slab, last), send2 = smaller(launch.send2 + launch.gap * slab, last);
   const bool staggers = launch.lag && pipeline.steps > Cooperative::kStages;
   const int32_t yield_step = staggers && slab ? pipeline.steps - 1 - launch.lag : 0;
-  Outbox<kDType, Cooperative> outbox(shared.staging[warp]);
+  const Outbox<Cooperative> outbox{shared.staging[warp]};
+  Parcels<Cooperative> results;
   for (int32_t number = cluster.index; number < launch.schedule.tiles(); number += cluster.count) {
     const bool has_slab = slab < launch.schedule.height(number);
     BlockTile tile;
@@ -103,11 +100,12 @@ __device__ __forceinline__ void consume(const Launch& launch, Pipeline<Cooperati
     float sums[1][Cooperative::kColumns / 2];
     const auto chores = [&](int32_t step) {
       if (step == yield_step) sync_named_barrier<kConsumerThreads>(kTurn);
+      if (X == 1 && step == send1) outbox.send(results.first);
+      if (step == send2) outbox.send(results.second);
       if (step != chores_step) return;
       tile = block_tile<Cooperative>(launch, number, cluster.rank);
       tile.token += slab * kSlabRows + warp % kWarps * kWarpRows;
       positions = Positions::read(launch.problem, tile.token);
-      outbox.flush();
     };
     pipeline.template multiply_tile<kDType>(sums, slab, has_slab, chores, [&] {
       if (staggers && !slab) arrive_at_named_barrier<kConsumerThreads>(kTurn);
@@ -117,12 +115,13 @@ __device__ __forceinline__ void consume(const Launch& launch, Pipeline<Cooperati
     if (probe) launch.clocks[2] = clock64();
 #endif
     const Epilogue<kDType, kHeadDim, Cooperative> epilogue{{sums[0]}, launch, tile, shared.table, outbox};
-    if (has_slab) epilogue.run(tile.token, positions);
+    results = has_slab ? epilogue.run(tile.token, positions) : Parcels<Cooperative>{};
 #ifdef TRIAL
     if (probe) launch.clocks[3] = clock64();
 #endif
   }
-  outbox.flush();
+  if (X == 1) outbox.send(results.first);
+  outbox.send(results.second);
   outbox.drain();
 }
 
@@ -135,6 +134,9 @@ __global__ void __cluster_dims__(kClusterBlocks, 1, 1) __launch_bounds__(kThread
   const int warp = __shfl_sync(~0u, threadIdx.x / kWarp, 0);  // Tells the compiler that the lanes agree on it.
 
   if (threadIdx.x == 0) shared.barriers.init(), shared.table.scale = launch.problem.rotation.scale;
+  if (launch.prefetch && warp == kConsumerThreads / kWarp && lane_id() < launch.problem.count) {
+    prefetch_map(launch.x), prefetch_map(launch.weights[lane_id()]), prefetch_map(launch.results[lane_id()]);
+  }
   __syncthreads();
   if (launch.clocks && threadIdx.x == 0 && blockIdx.x == 0) launch.clocks[0] = clock64();
   sync_cluster();

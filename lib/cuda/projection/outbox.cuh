@@ -5,87 +5,79 @@
 
 namespace jax_rope::projection {
 
-// A warp's own shared memory.
+// A warp's own shared memory. Its boxes take half of a fragment.
 template <class Tiling>
 union Staging {
-  uint4 boxes[Tiling::kBoxes][kWarpRows][kPanelColumns / kOctet];
+  static constexpr int kBoxes = Tiling::kColumns / kPanelColumns / 2;
+
+  uint4 boxes[kBoxes][kWarpRows][kPanelColumns / kOctet];
   Exchange<Tiling::kColumns> exchange;
 };
 
-// The boxes take half of a fragment. Where the tensor cores would stand idle until those copies have left, the other
-// half waits in registers for `flush`.
-template <DType kDType, class Tiling>
-class Outbox {
- public:
-  __device__ __forceinline__ explicit Outbox(Staging<Tiling>& staging) : staging_(staging) {}
+// Half of a rounded fragment, and where it goes. With no matrix it is empty.
+template <class Tiling>
+struct Parcel {
+  static constexpr int kBoxes = Staging<Tiling>::kBoxes, kStores = kPanelColumns / kOctet / 2;
 
-  // `column_of` gives each panel's column in the matrix.
-  template <class ColumnOf>
-  __device__ __forceinline__ void put(const float (&values)[Tiling::kColumns / 2], const CUtensorMap& matrix,
-                                      int32_t token, const ColumnOf& column_of) {
-    unrolled<kPanels>([&](int number) {
-      Panel panel;
-      panel.column = column_of(number);
-      unrolled<kPanelPairs>([&](int i) {
-        const int first = 2 * (number * kPanelPairs + i);
-        panel.pairs[i / 4][i % 4] = round_pair(values[first], values[first + 1]);
-      });
-      if (kHolds && number >= Tiling::kBoxes) {
-        held_[number % Tiling::kBoxes] = panel;
-      } else {
-        send(panel, number % Tiling::kBoxes, matrix, token);
-      }
+  uint32_t pairs[kBoxes][kStores][4];
+  int32_t columns[kBoxes], token;
+  const CUtensorMap* matrix = nullptr;
+};
+
+template <class Tiling>
+struct Parcels {
+  Parcel<Tiling> first, second;
+};
+
+template <DType kDType>
+__device__ __forceinline__ uint32_t round_pair(float low, float high) {
+  if constexpr (kDType == DType::kBF16) return bit_cast<uint32_t>(__floats2bfloat162_rn(low, high));
+  return bit_cast<uint32_t>(__floats2half2_rn(low, high));
+}
+
+// `column_of` gives each panel's column in the matrix.
+template <DType kDType, class Tiling, class ColumnOf>
+__device__ __forceinline__ Parcels<Tiling> pack(const float (&values)[Tiling::kColumns / 2], const CUtensorMap& matrix,
+                                                int32_t token, const ColumnOf& column_of) {
+  constexpr int kBoxes = Parcel<Tiling>::kBoxes, kPairs = 4 * Parcel<Tiling>::kStores;
+  Parcels<Tiling> parcels;
+  unrolled<2 * kBoxes>([&](int panel) {
+    Parcel<Tiling>& parcel = panel < kBoxes ? parcels.first : parcels.second;
+    parcel.matrix = &matrix, parcel.token = token, parcel.columns[panel % kBoxes] = column_of(panel);
+    unrolled<kPairs>([&](int i) {
+      const int first = 2 * (panel * kPairs + i);
+      parcel.pairs[panel % kBoxes][i / 4][i % 4] = round_pair<kDType>(values[first], values[first + 1]);
     });
-    if (kHolds) matrix_ = &matrix, token_ = token;
-  }
+  });
+  return parcels;
+}
 
-  // Must follow each `put`, before the next.
-  __device__ __forceinline__ void flush() {
-    if (!kHolds || !matrix_) return;
-    unrolled<Tiling::kBoxes>([&](int box) { send(held_[box], box, *matrix_, token_); });
-    matrix_ = nullptr;
-  }
+template <class Tiling>
+struct Outbox {
+  Staging<Tiling>& staging;
 
-  // Waits until no copy reads the shared memory, and lends it.
-  __device__ __forceinline__ Staging<Tiling>& drain() {
-    if (elect_one()) wait_for_box_reads<0>();
+  // Waits until no copy reads the staging. The same lane is elected every time, and it alone knows of the copies.
+  __device__ __forceinline__ void drain() const {
+    if (elect_one()) wait_for_box_reads();
     __syncwarp();
-    return staging_;
   }
 
- private:
-  static constexpr int kPanels = Tiling::kColumns / kPanelColumns, kPanelPairs = kWarpRows * kPanelColumns / kWarp / 2;
-  static constexpr bool kHolds = !Tiling::kTakesTurns && Tiling::kX != 1;
-  static_assert(kPanels == 2 * Tiling::kBoxes);
-
-  struct Panel {
-    uint32_t pairs[kPanelPairs / 4][4];
-    int32_t column;
-  };
-
-  __device__ __forceinline__ static uint32_t round_pair(float low, float high) {
-    if constexpr (kDType == DType::kBF16) return bit_cast<uint32_t>(__floats2bfloat162_rn(low, high));
-    return bit_cast<uint32_t>(__floats2half2_rn(low, high));
-  }
-
-  // The same lane is elected every time, and it alone knows of the copies.
-  __device__ __forceinline__ void send(const Panel& panel, int box, const CUtensorMap& matrix, int32_t token) {
-    if (elect_one()) wait_for_box_reads<Tiling::kBoxes - 1>();
-    __syncwarp();
+  // It first waits for the parcel before, so there had best be other work between the two.
+  __device__ __forceinline__ void send(const Parcel<Tiling>& parcel) const {
+    constexpr int kBoxes = Parcel<Tiling>::kBoxes, kStores = Parcel<Tiling>::kStores;
+    if (!parcel.matrix) return;
+    drain();
     const int row = lane_id() % kWarpRows;
-    unrolled<kPanelPairs / 4>([&](int i) {
-      const int octet = 2 * i + lane_id() / kWarpRows;
-      store_matrices(&staging_.boxes[box][row][octet ^ row % 8], panel.pairs[i]);  // Swizzled as the copy expects.
+    unrolled<kBoxes * kStores>([&](int i) {
+      const int box = i / kStores, store = i % kStores, octet = 2 * store + lane_id() / kWarpRows;
+      store_matrices(&staging.boxes[box][row][octet ^ row % 8], parcel.pairs[box][store]);  // The copy's swizzle.
     });
     publish_to_bulk_copies();
     __syncwarp();
-    if (elect_one()) store_box(matrix, token, panel.column, staging_.boxes[box]);
+    if (!elect_one()) return;
+    unrolled<kBoxes>([&](int box) { store_box(*parcel.matrix, parcel.token, parcel.columns[box], staging.boxes[box]); });
+    commit_box_stores();
   }
-
-  Staging<Tiling>& staging_;
-  Panel held_[Tiling::kBoxes];
-  const CUtensorMap* matrix_ = nullptr;
-  int32_t token_ = 0;
 };
 
 }  // namespace jax_rope::projection

@@ -108,6 +108,12 @@ struct Pipeline {
     release(previous);
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) pin_registers(sums[slab]);
+    // Left undefined, the other slabs would keep their registers all the way from the tile before.
+#pragma unroll
+    for (int slab = kSlabs; slab < Tiling::kWarpgroupSlabs; ++slab) {
+#pragma unroll
+      for (float& sum : sums[slab]) sum = 0;
+    }
   }
 
  private:
@@ -118,9 +124,9 @@ struct Pipeline {
     const uint64_t weight = matrix_descriptor(shared_address(stage.weight), sizeof(stage.weight[0]));
     wgmma_fence();
 #pragma unroll
-    for (int i = 0; i < kSlabs * 4; ++i) {
-      {
-        const int slab = Tiling::kX == 2 ? i / 4 : i % max(kSlabs, 1), depth = kDepth * (Tiling::kX == 2 ? i % 4 : i / max(kSlabs, 1));
+    for (int depth = 0; depth < kStepDepth; depth += kDepth) {
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
         wgmma<kDType>(sums[slab], advance_descriptor(x, slab * sizeof(stage.x[0]) + depth * sizeof(uint16_t)),
                       advance_descriptor(weight, depth * sizeof(stage.weight[0][0])), accumulate || depth > 0);
       }

@@ -9,7 +9,7 @@ namespace jax_rope::projection {
 namespace {
 
 long long* g_clocks;
-int g_lag = 3, g_chores = 3, g_band = 2048;
+int g_lag = 3, g_chores = 3, g_band = 2048, g_send1 = 3, g_send2 = 3, g_gap = 4, g_prefetch = 1;
 
 // The driver's, found at run time so that the module loads where there is none.
 decltype(&cuTensorMapEncodeTiled) find_encoder() {
@@ -56,7 +56,7 @@ template <DType kDType, int kHeadDim, class Tiling>
 cudaError_t launch_with(const Problem& problem, int32_t clusters, cudaStream_t stream) {
   Launch launch{};
   launch.problem = problem;
-  launch.clocks = g_clocks, launch.lag = g_lag, launch.chores = g_chores;
+  launch.clocks = g_clocks, launch.lag = g_lag, launch.chores = g_chores, launch.send1 = g_send1, launch.send2 = g_send2, launch.gap = g_gap, launch.prefetch = g_prefetch;
   launch.schedule = schedule_for<Tiling>(problem, clusters);
   launch.x = matrix_map(problem.x, problem.tokens, problem.hidden, kSlabRows / (Tiling::kTakesTurns ? kClusterBlocks : 1));
   for (int32_t& first : launch.first_tile) first = INT_MAX;

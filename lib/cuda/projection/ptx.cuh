@@ -84,6 +84,10 @@ __device__ __forceinline__ void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
+__device__ __forceinline__ void prefetch_map(const CUtensorMap& matrix) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&matrix) : "memory");
+}
+
 // Starts copying a box of a matrix. What lies outside the matrix arrives as zeros.
 __device__ __forceinline__ void load_box(void* target, const CUtensorMap& matrix, int row, int column, Mbarrier& done) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
@@ -109,14 +113,12 @@ __device__ __forceinline__ void store_box(const CUtensorMap& matrix, int row, in
                :
                : "l"(&matrix), "r"(column), "r"(row), "r"(shared_address(source))
                : "memory");
-  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
-// Waits until this thread's stores, but for the latest few, have read their boxes.
-template <int kStillReading>
-__device__ __forceinline__ void wait_for_box_reads() {
-  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kStillReading) : "memory");
-}
+__device__ __forceinline__ void commit_box_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until this thread's committed stores have read their boxes.
+__device__ __forceinline__ void wait_for_box_reads() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 // Lets a later `store_box` see what this thread has written to shared memory.
 __device__ __forceinline__ void publish_to_bulk_copies() {

@@ -21,7 +21,7 @@ template <int X>
 struct PingPongT {
   static constexpr int kX = X;
   static constexpr bool kTakesTurns = true;
-  static constexpr int kColumns = 128, kSlabs = 3, kWarpgroupSlabs = 3, kStages = 5, kBoxes = 1;
+  static constexpr int kColumns = 128, kSlabs = 3, kWarpgroupSlabs = 3, kStages = 5;
   static constexpr int kCellRows = kSlabRows, kCellTiles = kClusterBlocks;
   static constexpr double kStepCycles = 790, kTileCycles = 1500, kLaunchCycles = 9000;
 };
@@ -31,7 +31,7 @@ template <int X>
 struct CooperativeT {
   static constexpr int kX = X;
   static constexpr bool kTakesTurns = false;
-  static constexpr int kColumns = 256, kSlabs = 2, kWarpgroupSlabs = 1, kStages = 4, kBoxes = 2;
+  static constexpr int kColumns = 256, kSlabs = 2, kWarpgroupSlabs = 1, kStages = 4;
   static constexpr int kCellRows = kClusterBlocks * kSlabRows, kCellTiles = 1;
   static constexpr double kStepCycles = 985, kTileCycles = 5000, kLaunchCycles = 3000;
 };
@@ -45,7 +45,7 @@ struct Launch {
   Schedule schedule;
   int32_t first_tile[kMaxProjections];  // Along the columns. Each projection starts a new tile.
   long long* clocks;
-  int32_t lag, chores;
+  int32_t lag, chores, send1, send2, gap, prefetch;
 };
 
 // The main loop needs two. A step past the hidden width reads zeros.
