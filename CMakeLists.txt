@@ -48,8 +48,21 @@ function(add_extension name)
 endfunction()
 
 add_extension(_cpu lib/cpu/module.cc lib/cpu/handlers.cc lib/cpu/gpu_plan.cc lib/cpu/positions.cc lib/cpu/rotate.cc)
-# Neither flag changes a result. They let loops that compare floats or take square roots vectorise.
-target_compile_options(_cpu PRIVATE -fno-math-errno -fno-trapping-math)
+
+function(add_cpu_passes instruction_set)
+  add_library(${instruction_set} OBJECT lib/cpu/passes.cc)
+  target_compile_definitions(${instruction_set} PRIVATE JAX_ROPE_ISA=${instruction_set})
+  # Neither flag changes a result. They let loops that compare floats or take square roots vectorise.
+  target_compile_options(${instruction_set} PRIVATE -fno-math-errno -fno-trapping-math ${ARGN})
+  target_link_libraries(${instruction_set} PRIVATE calls)
+  target_link_libraries(_cpu PRIVATE ${instruction_set})
+endfunction()
+
+add_cpu_passes(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_cpu_passes(avx2 -mavx2 -mfma -mf16c)
+  add_cpu_passes(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+endif()
 
 string(TOLOWER "$ENV{JAX_ROPE_CPU_ONLY}" cpu_only)
 if(cpu_only MATCHES "^(1|true|on|yes|y|t)$" OR JAX_ROPE_SANITIZE OR NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
@@ -73,15 +86,17 @@ if(NOT CMAKE_CUDA_COMPILER)
   message(FATAL_ERROR "No nvcc was found. Point CUDACXX at one, or set JAX_ROPE_CPU_ONLY=1.")
 endif()
 
-# Machine code for each family from Ampere on that this nvcc knows, and PTX for later ones.
+# Machine code for each family from Ampere on that this nvcc knows. PTX of the newest serves later families, and that of
+# the oldest serves Jetsons, which run no other GPU's machine code.
 if(NOT CMAKE_CUDA_ARCHITECTURES AND "$ENV{CUDAARCHS}" STREQUAL "")
   execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --list-gpu-code OUTPUT_VARIABLE known COMMAND_ERROR_IS_FATAL ANY)
   string(REGEX MATCHALL "([89]|[1-9][0-9])0" CMAKE_CUDA_ARCHITECTURES "${known}")
   list(REMOVE_DUPLICATES CMAKE_CUDA_ARCHITECTURES)
   list(SORT CMAKE_CUDA_ARCHITECTURES COMPARE NATURAL)
+  list(POP_FRONT CMAKE_CUDA_ARCHITECTURES oldest)
   list(POP_BACK CMAKE_CUDA_ARCHITECTURES newest)
   list(TRANSFORM CMAKE_CUDA_ARCHITECTURES APPEND -real)
-  list(APPEND CMAKE_CUDA_ARCHITECTURES ${newest})
+  list(APPEND CMAKE_CUDA_ARCHITECTURES ${oldest} ${newest})
 endif()
 set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
@@ -90,7 +105,7 @@ enable_language(CUDA)
 message(STATUS "CUDA architectures: ${CMAKE_CUDA_ARCHITECTURES}")
 
 add_extension(_cuda lib/cuda/module.cc lib/cuda/handlers.cc lib/cuda/rotate.cc lib/cuda/forward.cu
-              lib/cuda/backward.cu lib/cuda/totals.cu lib/cuda/general.cu lib/cuda/positions.cu)
+              lib/cuda/backward.cu lib/cuda/totals.cu lib/cuda/general.cu lib/cuda/positions.cu lib/cuda/probe.cu)
 target_include_directories(_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_options(_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>)
 # This copy of the CUDA runtime must not stand in for JAX's own.

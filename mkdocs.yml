@@ -7,11 +7,14 @@ theme:
 
 nav:
   - Home: index.md
+  - install.md
   - guide.md
   - layers.md
   - caches.md
   - recipes.md
+  - drop-in.md
   - models.md
+  - families.md
   - sharding.md
   - porting.md
   - accuracy.md

@@ -23,6 +23,7 @@ from jax_rope._canonical.projection import QKV
 from jax_rope._canonical.qkv import QkvArguments
 from jax_rope._canonical.weights import aligned, checked_linear, flattened, heads_in_place, read_heads
 from jax_rope._jax.staged import Target, staged, tangents_of
+from jax_rope._ops import projection_costs as costs
 from jax_rope._ops.products import Linear, can_join, joined_product, plain_products, separate_products
 from jax_rope._specs.norms import AnyNorm
 from jax_rope._specs.rope import Rope
@@ -109,11 +110,17 @@ class _Step:
     layout: Layout
     implementation: str | None
     fuse: bool | None
+    joined: bool = False
+    """Whether XLA's matmul joins the weights even when nothing is saved."""
     saved: tuple[tuple[int, ...], ...] = ()
     """For each product to save, its weights: one, or all three joined."""
 
     def fusion(self, inputs: _Inputs) -> Fusion:
         return Fusion(*inputs, self.options, self.layout)
+
+    def joins(self, linear: Linear, *, training: bool) -> bool:
+        one_width = len(set(read_heads(linear, self.options, self.layout).widths)) == 1
+        return one_width and can_join(linear) and costs.joining_pays(linear, training=training)
 
     def rotate(self, products: Sequence[Array], arguments: QkvArguments) -> tuple[Array, ...]:
         rank = len(self.layout.letters) - 2
@@ -121,7 +128,7 @@ class _Step:
         return rotate_projections([placed], arguments, ("x @ weights",), self.options, self.layout, self.implementation)
 
     def unfused(self, inputs: _Inputs) -> _Outputs:
-        joined = self.saved == _JOINED
+        joined = self.saved == _JOINED if self.saved else self.joined
         products = (joined_product if joined else separate_products)(inputs.linear)
         return self.rotate(products, inputs.arguments), [products[first] for first, *_ in self.saved]
 
@@ -158,25 +165,10 @@ def _project(step: _Step, inputs: _Inputs) -> tuple[Array, ...]:
     obstacle = step.fusion(inputs).obstacle()
     if step.fuse:
         _refuse(obstacle)
-    worthwhile = step.fuse or (step.fuse is None and not obstacle and _fusing_pays(inputs))
-    if not worthwhile or 0 in linear.x.shape:
+    hopper_here = step.fuse is None and not obstacle and not native.why_no_projection(["cuda"], jax.local_devices())
+    if not (step.fuse or (hopper_here and costs.fusing_pays(inputs.linear))) or 0 in linear.x.shape:
         step = dataclasses.replace(step, fuse=False)
-    return _run(step, inputs)[0]
-
-
-def _fusing_pays(inputs: _Inputs) -> bool:
-    devices = jax.local_devices()
-    return not native.why_no_projection(["cuda"], devices)
-
-
-def _joining_pays(step: _Step, linear: Linear) -> bool:
-    """One packed gradient makes the backward matmuls faster, at the price of copying the weights and their gradient."""
-    if len(linear.weights) == 1 or len(set(read_heads(linear, step.options, step.layout).widths)) > 1:
-        return False
-    hidden, elements = linear.x.shape[-1], sum(weight.size for weight in linear.weights)
-    if jax.export.is_symbolic_dim(elements):
-        return False
-    return linear.tokens_on_device >= 2 * hidden and can_join(linear)
+    return _run(dataclasses.replace(step, joined=step.joins(inputs.linear, training=False)), inputs)[0]
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -191,7 +183,7 @@ def _run_jvp(step: _Step, primals: tuple[_Inputs], tangents: tuple[_Inputs]) -> 
     So the transpose is the backward kernel and then XLA's matmuls. The forward work repeated here is dead code.
     """
     ((linear, arguments),), (changes,) = primals, tangents
-    joined = step.saved == _JOINED or (not step.saved and _joining_pays(step, linear))
+    joined = step.saved == _JOINED if step.saved else step.joins(linear, training=True)
     groups = _JOINED if joined else tuple((i,) for i in range(len(linear.weights)))
     angles_move = any(change is not None for change in _changes(changes.arguments.angles))
 

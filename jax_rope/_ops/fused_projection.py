@@ -118,6 +118,9 @@ def _launch(tokens: PerToken, layer: Layer) -> FusedResults:
     def by_axis(array: Array | None) -> int | None:
         return None if array is None else operand(jnp.moveaxis(array, -1, 0))
 
+    def norm_section(norm: Norm) -> Section:
+        return {"eps": norm.eps, "weight_offset": norm.weight_offset, "weight": vector(norm.weight)}
+
     def result(width: int) -> int:
         widths.append(width)
         return len(widths) - 1
@@ -139,7 +142,7 @@ def _launch(tokens: PerToken, layer: Layer) -> FusedResults:
             "first": output.first * width,
             "run": output.run * width,
             "stride": output.stride * width,
-            "norm": norm and {"eps": norm.eps, "weight_offset": norm.weight_offset, "weight": vector(norm.weight)},
+            "norm": None if norm is None else norm_section(norm),
             "rotates": output.rotates,
             "multiplier": output.multiplier,
             "result": result(runs * output.run * width),

@@ -21,12 +21,6 @@ class Linear:
     weights: tuple[Array, ...]
     biases: tuple[Array | None, ...]
 
-    @property
-    def tokens_on_device(self) -> int:
-        """As far as types tell. A symbolic count is taken to be large."""
-        tokens = math.prod(self.x.shape[:-1])
-        return 2**31 if jax.export.is_symbolic_dim(tokens) else tokens // shards(self.x, mesh.spec_of(self.x)[:-1])
-
 
 def shards(array: Array, spec: Sequence[mesh.MeshAxes]) -> int:
     return math.prod(mesh.mesh_of(array).shape[axis] for axis in mesh.axes_in(spec))
@@ -54,7 +48,9 @@ def separate_products(linear: Linear) -> list[Array]:
 
 
 def can_join(linear: Linear) -> bool:
-    """Whether joining these flat weights is sure to need no communication."""
+    """Whether there are flat weights to join, and doing so is sure to need no communication."""
+    if len(linear.weights) == 1:
+        return False
     device_mesh = mesh.mesh_of(linear)
     if device_mesh.empty:  # The `in_shardings` of `jit` leave no mark on types.
         return jax.device_count() == 1

@@ -1,6 +1,6 @@
 // What happens to a fragment between the product and its store: bias, norm, rotation and multiplier.
 //
-// Every instruction here costs time, even beside another warpgroup's product, so the factors are gathered into one.
+// Every instruction here takes about a cycle from the tensor cores, even while another warpgroup feeds them.
 #pragma once
 
 #include "cuda/projection/outbox.cuh"
@@ -90,10 +90,7 @@ struct Epilogue {
 
   __device__ __forceinline__ Parcels<Tiling> pack_results(int32_t token) const {
     const auto column_of = [&](int panel) { return panel_column(panel); };
-    const auto parcels = pack<kDType, Tiling>(fragment.values, launch.results[tile.projection], token, column_of);
-    if (Tiling::kX == 0) outbox.send(parcels.first);
-    if (Tiling::kTakesTurns) outbox.send(parcels.second);
-    return parcels;
+    return pack<kDType, Tiling>(fragment.values, launch.results[tile.projection], token, column_of);
   }
 
   // A copy to a column outside the matrix is dropped.

@@ -6,6 +6,7 @@
 
 namespace jax_rope::projection {
 
+constexpr int kWarps = kWarpgroup / kWarp;
 constexpr int kThreads = (kConsumers + 1) * kWarpgroup, kConsumerThreads = kConsumers * kWarpgroup;
 
 // The swizzled parts come first, since they must start at multiples of 1024 bytes.
@@ -32,13 +33,10 @@ __device__ __forceinline__ void produce(const Launch& launch, Pipeline<Tiling> p
   }
 }
 
-constexpr int kWarps = kWarpgroup / kWarp;
-
 // Each warpgroup takes every other tile, and finishes it while the other multiplies the next.
-template <DType kDType, int kHeadDim, int X>
-__device__ __forceinline__ void consume(const Launch& launch, Pipeline<PingPongT<X>> pipeline,
-                                        SharedMemory<kHeadDim, PingPongT<X>>& shared, int warp) {
-  using PingPong = PingPongT<X>;
+template <DType kDType, int kHeadDim>
+__device__ __forceinline__ void consume(const Launch& launch, Pipeline<PingPong> pipeline,
+                                        SharedMemory<kHeadDim, PingPong>& shared, int warp) {
   constexpr int kSlabs = PingPong::kSlabs;
   const Cluster cluster;
   const int32_t warpgroup = warp / kWarps, tiles = launch.schedule.tiles();
@@ -51,21 +49,20 @@ __device__ __forceinline__ void consume(const Launch& launch, Pipeline<PingPongT
     unrolled<kSlabs>([&](int slab) { positions[slab] = Positions::read(launch.problem, token + slab * kSlabRows); });
 
     float sums[kSlabs][PingPong::kColumns / 2];
-    if (number != cluster.index) sync_named_barrier<kConsumerThreads>(kTurn + warpgroup);
-    pipeline.template multiply_tile<kDType>(sums, 0, tile.slabs, [](int32_t) {}, [&] {
+    const auto pass_turn = [&] {
       if (number + cluster.count < tiles) arrive_at_named_barrier<kConsumerThreads>(kTurn + 1 - warpgroup);
-    });
+    };
+    if (number != cluster.index) sync_named_barrier<kConsumerThreads>(kTurn + warpgroup);
+    pipeline.multiply_tile<kDType>(sums, 0, tile.slabs, [](int32_t) {}, pass_turn);
     pipeline.skip_tile();
-#ifdef TRIAL
-    const bool probe = launch.clocks && threadIdx.x == 0 && blockIdx.x == 0 && number == 2 * cluster.count;
-    if (probe) launch.clocks[2] = clock64();
-#endif
 
     // Moving each slab into the first's registers keeps one copy of the epilogue in the instruction cache.
 #pragma unroll 1
     for (int slab = 0; slab < tile.slabs; ++slab) {
       const Epilogue<kDType, kHeadDim, PingPong> epilogue{{sums[0]}, launch, tile, shared.table, outbox};
-      epilogue.run(token + slab * kSlabRows, positions[0]);
+      const Parcels<PingPong> results = epilogue.run(token + slab * kSlabRows, positions[0]);
+      outbox.send(results.first);
+      outbox.send(results.second);
       unrolled<kSlabs - 1>([&](int done) {
         if (done != slab) return;
         positions[0] = positions[done + 1];
@@ -73,54 +70,48 @@ __device__ __forceinline__ void consume(const Launch& launch, Pipeline<PingPongT
         pin_registers(sums[0]);
       });
     }
-#ifdef TRIAL
-    if (probe) launch.clocks[3] = clock64();
-#endif
   }
   outbox.drain();
 }
 
-// Each warpgroup takes one slab of every tile. The tensor cores idle during the epilogue, so whatever can wait is done
-// during the next product: by one warpgroup at a time, while the other keeps them busy.
-template <DType kDType, int kHeadDim, int X>
-__device__ __forceinline__ void consume(const Launch& launch, Pipeline<CooperativeT<X>> pipeline,
-                                        SharedMemory<kHeadDim, CooperativeT<X>>& shared, int warp) {
-  using Cooperative = CooperativeT<X>;
+// Each warpgroup takes one slab of every tile. So that the tensor cores seldom wait for both at once, the first runs
+// ahead through a tile's last steps, and whatever can wait is done during the next product, by one at a time.
+template <DType kDType, int kHeadDim>
+__device__ __forceinline__ void consume(const Launch& launch, Pipeline<Cooperative> pipeline,
+                                        SharedMemory<kHeadDim, Cooperative>& shared, int warp) {
+  static_assert(Cooperative::kSlabs == 2, "with two, every piece is as high as `max_height` says");
   const Cluster cluster;
-  const int32_t slab = warp / kWarps, last = pipeline.steps - 1;
-  const int32_t chores_step = smaller(launch.chores + launch.gap * slab, last), send1 = smaller(launch.send1 + launch.gap * slab, last), send2 = smaller(launch.send2 + launch.gap * slab, last);
-  const bool staggers = launch.lag && pipeline.steps > Cooperative::kStages;
-  const int32_t yield_step = staggers && slab ? pipeline.steps - 1 - launch.lag : 0;
+  const int32_t slab = warp / kWarps;
+  const auto own_step = [&](int32_t step) { return smaller(step + 2 * slab, pipeline.steps - 1); };
+  const int32_t first_send = own_step(2), second_send = own_step(6), locate = own_step(9);
+  // The second holds one stage while it waits, and the first runs through the others. A tile with fewer steps than
+  // that would let the first reach the barrier twice.
+  const int32_t yield = pipeline.steps - Cooperative::kStages;
   const Outbox<Cooperative> outbox{shared.staging[warp]};
   Parcels<Cooperative> results;
   for (int32_t number = cluster.index; number < launch.schedule.tiles(); number += cluster.count) {
-    const bool has_slab = slab < launch.schedule.height(number);
     BlockTile tile;
     Positions positions;
-    float sums[1][Cooperative::kColumns / 2];
-    const auto chores = [&](int32_t step) {
-      if (step == yield_step) sync_named_barrier<kConsumerThreads>(kTurn);
-      if (X == 1 && step == send1) outbox.send(results.first);
-      if (step == send2) outbox.send(results.second);
-      if (step != chores_step) return;
-      tile = block_tile<Cooperative>(launch, number, cluster.rank);
-      tile.token += slab * kSlabRows + warp % kWarps * kWarpRows;
-      positions = Positions::read(launch.problem, tile.token);
+    const auto meanwhile = [&](int32_t step) {
+      if (step == first_send) outbox.send(results.first);
+      if (step == second_send) outbox.send(results.second);
+      if (step == locate) {
+        tile = block_tile<Cooperative>(launch, number, cluster.rank);
+        tile.token += slab * kSlabRows + warp % kWarps * kWarpRows;
+        positions = Positions::read(launch.problem, tile.token);
+      }
+      if (slab && step == yield) sync_named_barrier<kConsumerThreads>(kTurn);
     };
-    pipeline.template multiply_tile<kDType>(sums, slab, has_slab, chores, [&] {
-      if (staggers && !slab) arrive_at_named_barrier<kConsumerThreads>(kTurn);
-    });
-#ifdef TRIAL
-    const bool probe = launch.clocks && threadIdx.x == 0 && blockIdx.x == 0 && number == 2 * cluster.count;
-    if (probe) launch.clocks[2] = clock64();
-#endif
+    const auto pass_turn = [&] {
+      if (!slab && yield > 0) arrive_at_named_barrier<kConsumerThreads>(kTurn);
+    };
+    const bool has_slab = slab < launch.schedule.max_height(number);
+    float sums[1][Cooperative::kColumns / 2];
+    pipeline.multiply_tile<kDType>(sums, slab, has_slab, meanwhile, pass_turn);
     const Epilogue<kDType, kHeadDim, Cooperative> epilogue{{sums[0]}, launch, tile, shared.table, outbox};
     results = has_slab ? epilogue.run(tile.token, positions) : Parcels<Cooperative>{};
-#ifdef TRIAL
-    if (probe) launch.clocks[3] = clock64();
-#endif
   }
-  if (X == 1) outbox.send(results.first);
+  outbox.send(results.first);
   outbox.send(results.second);
   outbox.drain();
 }
@@ -134,11 +125,7 @@ __global__ void __cluster_dims__(kClusterBlocks, 1, 1) __launch_bounds__(kThread
   const int warp = __shfl_sync(~0u, threadIdx.x / kWarp, 0);  // Tells the compiler that the lanes agree on it.
 
   if (threadIdx.x == 0) shared.barriers.init(), shared.table.scale = launch.problem.rotation.scale;
-  if (launch.prefetch && warp == kConsumerThreads / kWarp && lane_id() < launch.problem.count) {
-    prefetch_map(launch.x), prefetch_map(launch.weights[lane_id()]), prefetch_map(launch.results[lane_id()]);
-  }
   __syncthreads();
-  if (launch.clocks && threadIdx.x == 0 && blockIdx.x == 0) launch.clocks[0] = clock64();
   sync_cluster();
   if (warp >= kConsumerThreads / kWarp) {
     shrink_registers<24>();
@@ -150,7 +137,6 @@ __global__ void __cluster_dims__(kClusterBlocks, 1, 1) __launch_bounds__(kThread
     consume<kDType>(launch, pipeline, shared, warp);
   }
   sync_cluster();  // A block's barriers must outlive the other's arrivals at them.
-  if (launch.clocks && threadIdx.x == 0 && blockIdx.x == 0) launch.clocks[1] = clock64();
 }
 
 }  // namespace jax_rope::projection

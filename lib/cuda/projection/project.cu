@@ -8,9 +8,6 @@
 namespace jax_rope::projection {
 namespace {
 
-long long* g_clocks;
-int g_lag = 3, g_chores = 3, g_band = 2048, g_send1 = 3, g_send2 = 3, g_gap = 4, g_prefetch = 1;
-
 // The driver's, found at run time so that the module loads where there is none.
 decltype(&cuTensorMapEncodeTiled) find_encoder() {
   void* function = nullptr;
@@ -37,27 +34,26 @@ CUtensorMap matrix_map(const char* data, uint64_t rows, uint64_t columns, uint32
 }
 
 template <class Tiling>
-Schedule schedule_for(const Problem& problem, int32_t clusters) {
-  const int32_t kBandTokens = g_band;
+Plan plan_for(const Problem& problem, int32_t clusters) {
+  constexpr int32_t kBandTokens = 2048;
   int32_t tiles = 0;
   for (int i = 0; i < problem.count; ++i) tiles += ceil_div(problem.projections[i].result.width, Tiling::kColumns);
   return plan_schedule(ceil_div(problem.tokens, Tiling::kCellRows), ceil_div(tiles, Tiling::kCellTiles), Tiling::kSlabs,
-                       clusters, kBandTokens / (Tiling::kCellRows * Tiling::kSlabs));
+                       clusters, kBandTokens / Tiling::kCellRows);
 }
 
-// In cycles. The constants were fitted on an H100.
+// In microseconds. The constants were fitted on an H100.
 template <class Tiling>
 double estimate(const Problem& problem, int32_t clusters) {
-  const double per_tile = Tiling::kStepCycles * count_steps(problem) + Tiling::kTileCycles;
-  return schedule_for<Tiling>(problem, clusters).time(clusters) * per_tile + Tiling::kLaunchCycles;
+  const double per_tile = Tiling::kStepTime * count_steps(problem) + Tiling::kTileTime;
+  return plan_for<Tiling>(problem, clusters).time * per_tile + Tiling::kLaunchTime;
 }
 
 template <DType kDType, int kHeadDim, class Tiling>
 cudaError_t launch_with(const Problem& problem, int32_t clusters, cudaStream_t stream) {
   Launch launch{};
   launch.problem = problem;
-  launch.clocks = g_clocks, launch.lag = g_lag, launch.chores = g_chores, launch.send1 = g_send1, launch.send2 = g_send2, launch.gap = g_gap, launch.prefetch = g_prefetch;
-  launch.schedule = schedule_for<Tiling>(problem, clusters);
+  launch.schedule = plan_for<Tiling>(problem, clusters).schedule;
   launch.x = matrix_map(problem.x, problem.tokens, problem.hidden, kSlabRows / (Tiling::kTakesTurns ? kClusterBlocks : 1));
   for (int32_t& first : launch.first_tile) first = INT_MAX;
   for (int32_t i = 0, tiles = 0; i < problem.count; ++i) {
@@ -98,7 +94,6 @@ cudaError_t launch_for_heads(const Problem& problem, int32_t clusters, cudaStrea
 
 }  // namespace
 
-#ifndef TRIAL
 cudaError_t project(const Problem& problem, cudaStream_t stream) {
   int device, major, multiprocessors;
   cudaError_t error = cudaGetDevice(&device);
@@ -113,6 +108,5 @@ cudaError_t project(const Problem& problem, cudaStream_t stream) {
   if (problem.dtype == DType::kBF16) return launch_for_heads<DType::kBF16>(problem, clusters, stream);
   return launch_for_heads<DType::kF16>(problem, clusters, stream);
 }
-#endif
 
 }  // namespace jax_rope::projection

@@ -84,10 +84,6 @@ __device__ __forceinline__ void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-__device__ __forceinline__ void prefetch_map(const CUtensorMap& matrix) {
-  asm volatile("prefetch.tensormap [%0];" ::"l"(&matrix) : "memory");
-}
-
 // Starts copying a box of a matrix. What lies outside the matrix arrives as zeros.
 __device__ __forceinline__ void load_box(void* target, const CUtensorMap& matrix, int row, int column, Mbarrier& done) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"

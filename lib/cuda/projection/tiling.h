@@ -17,35 +17,26 @@ constexpr int kPanelColumns = 64;  // The 128 bytes that a bulk copy swizzles.
 constexpr int kStepDepth = 64;     // How much of the hidden width one stage of the pipeline holds.
 
 // The warpgroups take turns, so that one finishes its tile while the other multiplies. The blocks share x.
-template <int X>
-struct PingPongT {
-  static constexpr int kX = X;
+struct PingPong {
   static constexpr bool kTakesTurns = true;
   static constexpr int kColumns = 128, kSlabs = 3, kWarpgroupSlabs = 3, kStages = 5;
   static constexpr int kCellRows = kSlabRows, kCellTiles = kClusterBlocks;
-  static constexpr double kStepCycles = 790, kTileCycles = 1500, kLaunchCycles = 9000;
+  static constexpr double kStepTime = 0.50, kTileTime = 1.3, kLaunchTime = 6;
 };
 
 // The warpgroups each take a slab of one wide tile, which moves fewer bytes. The blocks share the weight.
-template <int X>
-struct CooperativeT {
-  static constexpr int kX = X;
+struct Cooperative {
   static constexpr bool kTakesTurns = false;
   static constexpr int kColumns = 256, kSlabs = 2, kWarpgroupSlabs = 1, kStages = 4;
   static constexpr int kCellRows = kClusterBlocks * kSlabRows, kCellTiles = 1;
-  static constexpr double kStepCycles = 985, kTileCycles = 5000, kLaunchCycles = 3000;
+  static constexpr double kStepTime = 0.65, kTileTime = 1.6, kLaunchTime = 4;
 };
-
-using PingPong = PingPongT<0>;
-using Cooperative = CooperativeT<0>;
 
 struct Launch {
   CUtensorMap x, weights[kMaxProjections], results[kMaxProjections], saved[kMaxProjections];
   Problem problem;
   Schedule schedule;
   int32_t first_tile[kMaxProjections];  // Along the columns. Each projection starts a new tile.
-  long long* clocks;
-  int32_t lag, chores, send1, send2, gap, prefetch;
 };
 
 // The main loop needs two. A step past the hidden width reads zeros.
