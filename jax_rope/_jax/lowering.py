@@ -30,12 +30,8 @@ def register(primitive: Primitive) -> None:
 def _lower(
     ctx: mlir.LoweringRuleContext, *values: ir.Value, op: Op[OperandsT], tree: Structure, platform: str | None
 ) -> list[ir.Value]:
-<<<<<<< HEAD
-    types, devices = tree.unflatten(ctx.avals_in), count_devices(ctx)
-=======
     avals_in, avals_out = cast("tuple[Sequence[ShapedArray], ...]", (ctx.avals_in, ctx.avals_out))
     types, devices = tree.unflatten(avals_in), count_devices(ctx)
->>>>>>> main
     device_mesh = mesh.mesh_of(types)
     symbolic = any(jax.export.is_symbolic_dim(size) for aval in (*avals_in, *avals_out) for size in aval.shape)
     function: Callable[[OperandsT], Results]
@@ -76,11 +72,7 @@ def _use_kernel(implementation: str | None, platform: str | None) -> bool:
     return native.usable_or_warn(platform)
 
 
-<<<<<<< HEAD
-def count_devices(ctx: Any) -> int:
-=======
 def count_devices(ctx: mlir.LoweringRuleContext) -> int:
->>>>>>> main
     """Count the devices that the compiler may still split this operation over."""
     context = ctx.module_context.axis_context
     if isinstance(context, mlir.SPMDAxisContext):

@@ -6,7 +6,7 @@ Transformations see the portable implementation, so the others need no derivativ
 import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Generic, TypeVar, cast
 
 import jax
 from jax import Array
@@ -27,7 +27,7 @@ FlatFunction = Callable[..., list[Array]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Target:
+class Target(Generic[In]):
     """What a call is being compiled for."""
 
     platforms: Sequence[str]
@@ -35,26 +35,30 @@ class Target:
     """Those that may run it. Empty where they are unknown, as in an export."""
     partitioned: bool
     """Whether the compiler may split the call over devices, in a way that its types do not show."""
-    mapped: Any
+    mapped: In
     """For each operand, in the operands' structure, whether a `vmap` maps it."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Choice:
     portable: FlatFunction
-    choose: Callable[[Target], FlatFunction | None]
+    choose: Callable[[Target[Sequence[bool]]], FlatFunction | None]
     mapped: Sequence[bool]
 
 
-def staged(portable: Callable[[In], Out], choose: Callable[[Target], Callable[[In], Out] | None], operands: In) -> Out:
+def staged(
+    portable: Callable[[In], Out], choose: Callable[[Target[In]], Callable[[In], Out] | None], operands: In
+) -> Out:
     """Return `portable(operands)`, computed by the function that `choose` returns, if it returns one."""
     leaves, tree = flatten_tree(operands)
 
     def flat(function: Callable[[In], Out]) -> FlatFunction:
         return lambda *values: jax.tree.leaves(function(tree.unflatten(values)))
 
-    def choose_flat(target: Target) -> FlatFunction | None:
-        function = choose(dataclasses.replace(target, mapped=tree.unflatten(target.mapped)))
+    def choose_flat(target: Target[Sequence[bool]]) -> FlatFunction | None:
+        function = choose(
+            Target(target.platforms, target.accelerators, target.partitioned, tree.unflatten(target.mapped))
+        )
         return function and flat(function)
 
     results = _bind(_Choice(flat(portable), choose_flat, [False] * len(leaves)), leaves)
@@ -70,7 +74,7 @@ def tangents_of(function: Callable[[In], Out], primals: In, changes: Sequence[Ar
 
 def _of_some(
     function: Callable[[In], Out], operands: In, chosen: Sequence[int]
-) -> tuple[Callable[..., Out], list[Any]]:
+) -> tuple[Callable[..., Out], list[Array]]:
     """Return `function` as one of the chosen leaves alone, and those leaves."""
     leaves, tree = flatten_tree(operands)
 
@@ -97,7 +101,7 @@ def _batch(
     if all(dim is None for dim in dims):
         return _staged.bind(*args, choice=choice, types=types), [None] * len(types)
 
-    def choose(target: Target) -> FlatFunction | None:
+    def choose(target: Target[Sequence[bool]]) -> FlatFunction | None:
         function = choice.choose(target)
         return function and jax.vmap(function, tuple(dims))
 
@@ -106,14 +110,14 @@ def _batch(
 
 
 def _jvp(
-    primals: Sequence[Array], tangents: Sequence[Any], *, choice: _Choice, types: Sequence[ShapedArray]
+    primals: Sequence[Array], tangents: Sequence[Array | ad.Zero], *, choice: _Choice, types: Sequence[ShapedArray]
 ) -> tuple[list[Array], list[Array]]:
     changes = [None if isinstance(tangent, ad.Zero) else tangent for tangent in tangents]
     _, results = tangents_of(lambda leaves: choice.portable(*leaves), list(primals), changes)
     return _staged.bind(*primals, choice=choice, types=types), results
 
 
-def _transpose(cotangents: Sequence[Any], *args: Any, choice: _Choice, **_: object) -> list[Array | None]:
+def _transpose(cotangents: Sequence[Array | ad.Zero], *args: Any, choice: _Choice, **_: object) -> list[Array | None]:
     linear = [i for i, arg in enumerate(args) if ad.is_undefined_primal(arg)]
     point = [zeros_if_type(arg.aval) if i in linear else arg for i, arg in enumerate(args)]
     function, values = _of_some(lambda leaves: choice.portable(*leaves), point, linear)

@@ -23,15 +23,10 @@ std::string load_error(int device) {
 
 NB_MODULE(_cuda, module) {
   jax_rope::export_handlers(module);
-<<<<<<< HEAD
 #ifdef JAX_ROPE_HOPPER
   module.attr("handlers")[nanobind::make_tuple("project", 1)] = jax_rope::capsule_of(JaxRopeProject);
 #endif
-  module.def("why_unusable", why_unusable);
-  module.def("variant", [] { return "CUDA " + dotted(CUDART_VERSION); });
-=======
   module.attr("runtime_version") = CUDART_VERSION;
   module.def("driver_version", driver_version);
   module.def("load_error", load_error);
->>>>>>> main
 }

@@ -6,20 +6,16 @@
 
 namespace jax_rope::projection {
 
-// A frequency in turns, as a 64-bit binary fraction. Its product with a position wraps, which removes whole turns
-// exactly. That takes two integer instructions, where `exact_cos_sin` takes a dozen in float64.
-struct alignas(8) Turns {
+// `Turns` cut down for an epilogue: int32 positions alone, and the hardware's sine and cosine in place of series.
+struct alignas(8) QuickTurns {
   int32_t low, high;  // `low` is signed too, so that negative positions need no correction.
 
-  __device__ __forceinline__ static Turns of(double frequency) {
-    constexpr double kHigh = 0x1.45f306dc9c883p-3, kLow = -0x1.6b01ec5417056p-57;  // Their sum is 1 / 2 pi.
-    const double turns = frequency * kHigh, error = fma(frequency, kHigh, -turns) + frequency * kLow;
-    const auto fraction = [](double value) -> uint64_t { return __double2ll_rn((value - rint(value)) * 0x1p64); };
-    const uint64_t fixed = fraction(turns) + fraction(error);
-    return {static_cast<int32_t>(fixed), static_cast<int32_t>((fixed + (1u << 31)) >> 32)};
+  __device__ __forceinline__ static QuickTurns of(float frequency) {
+    const uint64_t fraction = Turns(frequency).fraction();
+    return {static_cast<int32_t>(fraction), static_cast<int32_t>((fraction + (1u << 31)) >> 32)};
   }
 
-  // Within half a turn of zero, the hardware's sine and cosine are off by less than 1e-6.
+  // Within half a turn of zero, they are off by less than 1e-6.
   __device__ __forceinline__ PairCoefficients<float> at(int32_t position, float scale) const {
     constexpr float kRadians = 0x1.921fb54442d18p+2 * 0x1p-32;
     const int32_t phase = static_cast<uint32_t>(position) * high + __mulhi(position, low);
@@ -35,18 +31,18 @@ struct alignas(4) Link {
 
 template <int kHeadDim>
 struct alignas(16) PairTable {
-  Turns turns[kHeadDim / 2];
+  QuickTurns turns[kHeadDim / 2];
   Link links[kHeadDim / 2];
   uint8_t axes[kHeadDim / 2];
-  float scale;  // NaN if a frequency is not finite, which `Turns` cannot show.
+  float scale;  // NaN if a frequency is NaN or too large, which `QuickTurns` cannot show.
 
   // `scale` must be set first.
   __device__ __forceinline__ void fill(const Rotation& rotation, int thread) {
     if (thread >= kHeadDim / 2) return;
     const bool is_pair = 2 * thread < rotation.dim;
     const float frequency = is_pair ? rotation.frequencies[thread] : 0;
-    turns[thread] = Turns::of(frequency);
-    if (!isfinite(frequency)) atomicExch(&scale, NAN);
+    turns[thread] = QuickTurns::of(frequency);
+    if (!(fabsf(frequency) < kLargestAngle)) atomicExch(&scale, NAN);
     // The axes are in device memory, so no handler has checked them.
     axes[thread] = is_pair && rotation.axes ? smaller<uint32_t>(rotation.axes[thread], rotation.axis_count - 1) : 0;
 

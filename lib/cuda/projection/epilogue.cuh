@@ -97,7 +97,8 @@ struct Epilogue {
   __device__ __forceinline__ Parcels<Tiling> pack_saved(int32_t token) const {
     return pack<kDType, Tiling>(fragment.values, launch.saved[tile.projection], token, [&](int panel) {
       const int32_t column = panel_column(panel);
-      return column < projection.result.width ? projection.saved_shift + projection.columns[column] : projection.saved.width;
+      return column < projection.result.width ? projection.saved_shift + projection.columns[column]
+                                              : projection.saved.width;
     });
   }
 
@@ -122,8 +123,9 @@ struct Epilogue {
         unrolled<2 * kHeads>([&](int i) { of_row[i / 2][i % 2] = factor * inverse_rms_of(i / 2, i % 2); });
         unrolled<kHeads>([&](int head) {
           const float offsets[2] = {norm.weight_offset * of_row[head][0], norm.weight_offset * of_row[head][1]};
-          for_channels(head, read, norm.weight_per_head ? head_column(head) : 0,
-                       [&](float& value, int row, float weight) { value *= fmaf(weight, of_row[head][row], offsets[row]); });
+          for_channels(
+              head, read, norm.weight_per_head ? head_column(head) : 0,
+              [&](float& value, int row, float weight) { value *= fmaf(weight, of_row[head][row], offsets[row]); });
         });
       });
     }

@@ -42,7 +42,8 @@ __device__ __forceinline__ void consume(const Launch& launch, Pipeline<PingPong>
   const int32_t warpgroup = warp / kWarps, tiles = launch.schedule.tiles();
   const Outbox<PingPong> outbox{shared.staging[warp]};
   if (warpgroup) pipeline.skip_tile();
-  for (int32_t number = cluster.index + warpgroup * cluster.count; number < tiles; number += kConsumers * cluster.count) {
+  for (int32_t number = cluster.index + warpgroup * cluster.count; number < tiles;
+       number += kConsumers * cluster.count) {
     const BlockTile tile = block_tile<PingPong>(launch, number, cluster.rank);
     const int32_t token = tile.token + warp % kWarps * kWarpRows;
     Positions positions[kSlabs];

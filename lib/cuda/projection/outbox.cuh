@@ -75,7 +75,8 @@ struct Outbox {
     publish_to_bulk_copies();
     __syncwarp();
     if (!elect_one()) return;
-    unrolled<kBoxes>([&](int box) { store_box(*parcel.matrix, parcel.token, parcel.columns[box], staging.boxes[box]); });
+    unrolled<kBoxes>(
+        [&](int box) { store_box(*parcel.matrix, parcel.token, parcel.columns[box], staging.boxes[box]); });
     commit_box_stores();
   }
 };

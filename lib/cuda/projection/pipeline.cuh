@@ -87,7 +87,8 @@ struct Pipeline {
   // Multiplies `slabs` slabs of a tile, from `first_slab`. While the tensor cores work, it calls `after_step` on each
   // step but the first, and `issued` after the last.
   template <DType kDType, int kSlabs = Tiling::kWarpgroupSlabs, class Sums, class Callback, class Issued>
-  __device__ __forceinline__ void multiply_tile(Sums& sums, int first_slab, int slabs, const Callback& after_step, const Issued& issued) {
+  __device__ __forceinline__ void multiply_tile(Sums& sums, int first_slab, int slabs, const Callback& after_step,
+                                                const Issued& issued) {
     if constexpr (kSlabs > (Tiling::kTakesTurns ? 1 : 0)) {  // A branch between the instructions would serialise them.
       if (slabs < kSlabs) return multiply_tile<kDType, kSlabs - 1>(sums, first_slab, slabs, after_step, issued);
     }

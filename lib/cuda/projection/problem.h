@@ -53,7 +53,7 @@ struct TokenValues {
 };
 
 struct Rotation {
-  int32_t start, dim;  // The span is `dim` channels from `start`.
+  int32_t start, dim;         // The span is `dim` channels from `start`.
   int32_t pair_distance = 1;  // From a channel to its partner.
   float scale;
   const float* frequencies;

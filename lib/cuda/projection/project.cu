@@ -26,8 +26,8 @@ CUtensorMap matrix_map(const char* data, uint64_t rows, uint64_t columns, uint32
   const cuuint64_t sizes[] = {columns, rows}, row_bytes[] = {columns * sizeof(uint16_t)};
   const cuuint32_t box[] = {kPanelColumns, box_rows}, steps[] = {1, 1};
   CUtensorMap map;
-  const CUresult result = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<char*>(data), sizes, row_bytes, box,
-                                 steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+  const CUresult result = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<char*>(data), sizes, row_bytes,
+                                 box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                                  CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS) throw std::runtime_error("cuTensorMapEncodeTiled gave error " + std::to_string(result));
   return map;
@@ -54,11 +54,14 @@ cudaError_t launch_with(const Problem& problem, int32_t clusters, cudaStream_t s
   Launch launch{};
   launch.problem = problem;
   launch.schedule = plan_for<Tiling>(problem, clusters).schedule;
-  launch.x = matrix_map(problem.x, problem.tokens, problem.hidden, kSlabRows / (Tiling::kTakesTurns ? kClusterBlocks : 1));
+  launch.x =
+      matrix_map(problem.x, problem.tokens, problem.hidden, kSlabRows / (Tiling::kTakesTurns ? kClusterBlocks : 1));
   for (int32_t& first : launch.first_tile) first = INT_MAX;
   for (int32_t i = 0, tiles = 0; i < problem.count; ++i) {
     const Projection& projection = problem.projections[i];
-    const auto map_of = [&](const Output& output) { return matrix_map(output.data, problem.tokens, output.width, kWarpRows); };
+    const auto map_of = [&](const Output& output) {
+      return matrix_map(output.data, problem.tokens, output.width, kWarpRows);
+    };
     launch.weights[i] = matrix_map(projection.weight, problem.hidden, projection.weight_width, kStepDepth);
     launch.results[i] = map_of(projection.result);
     if (projection.saved.data) launch.saved[i] = map_of(projection.saved);
@@ -101,8 +104,10 @@ cudaError_t project(const Problem& problem, cudaStream_t stream) {
   if (!error) error = cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device);
   if (error) return error;
   if (major != 9) {
-    throw std::invalid_argument("this program was made with fuse_matmul=True, which needs a Hopper GPU, and this one has "
-                                "compute capability " + std::to_string(major) + ".x. Make it again with fuse_matmul=None");
+    throw std::invalid_argument(
+        "this program was made with fuse_matmul=True, which needs a Hopper GPU, and this one has "
+        "compute capability " +
+        std::to_string(major) + ".x. Make it again with fuse_matmul=None");
   }
   const int32_t clusters = multiprocessors / kClusterBlocks;
   if (problem.dtype == DType::kBF16) return launch_for_heads<DType::kBF16>(problem, clusters, stream);

@@ -19,7 +19,7 @@ struct Rotator {
   template <int kDistance, bool kHasAxes>
   __device__ __forceinline__ void halves(float scale) const {
     struct alignas(16) Neighbours {
-      Turns of_side[2];
+      QuickTurns of_side[2];
     };
     unrolled<kDistance / kOctet>([&](int octet) {
       const int first = kOctet * octet + 2 * lane_in_quad();
@@ -55,7 +55,8 @@ struct Rotator {
     unrolled<4>([&](int i) {
       const int row = i / 2, side = i % 2;
       near_span([&](int octet) {
-        unrolled<kHeads>([&](int head) { exchange[head * kHeadOctets + octet][lane_id()] = fragment(head, octet, row, side); });
+        unrolled<kHeads>(
+            [&](int head) { exchange[head * kHeadOctets + octet][lane_id()] = fragment(head, octet, row, side); });
       });
       __syncwarp();
       near_span([&](int octet) {
@@ -73,7 +74,8 @@ struct Rotator {
   }
 
  private:
-  __device__ __forceinline__ static void apply(const PairCoefficients<float>& turn, float& a, float& b, bool in_span = true) {
+  __device__ __forceinline__ static void apply(const PairCoefficients<float>& turn, float& a, float& b,
+                                               bool in_span = true) {
     const float first = turn.a(a, b), second = turn.b(b, a);
     a = select(in_span, first, a);
     b = select(in_span, second, b);

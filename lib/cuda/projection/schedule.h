@@ -52,7 +52,8 @@ inline Plan plan_schedule(int32_t rows, int32_t columns, int32_t max_height, int
   for (int32_t height = max_height; height > 0; --height) {
     const int32_t tile_rows = ceil_div(rows, height), tiles = tile_rows * columns, last_wave = tiles % clusters;
     for (int32_t piece = height; piece > 0 && last_wave * ceil_div(height, piece) <= clusters; --piece) {
-      const Schedule schedule{tile_rows, columns, height, band_cells / height, tiles - last_wave, ceil_div(height, piece), piece};
+      const Schedule schedule{
+          tile_rows, columns, height, band_cells / height, tiles - last_wave, ceil_div(height, piece), piece};
       const double time = tiles / clusters * time_of(height) + (last_wave ? time_of(piece) : 0);
       if (time < best.time) best = {schedule, time};
     }
