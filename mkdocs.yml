@@ -10,6 +10,7 @@ nav:
   - install.md
   - guide.md
   - layers.md
+  - projection.md
   - caches.md
   - recipes.md
   - drop-in.md

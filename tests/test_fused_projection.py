@@ -70,7 +70,7 @@ def test_it_saves_only_what_the_norms_need():
         [(_, results)] = fused_calls(to_train, *args)
         return results[:-3]
 
-    args = inputs(length=8)
+    args = inputs(length=8, hidden=8192)  # Too wide to be joined.
     assert saved(*args) == ["2x8x256", "2x8x128"]
     assert saved(*args, q_norm=None) == ["2x8x128"]
     assert saved(*args, q_norm=None, k_norm=None) == []
@@ -143,7 +143,7 @@ def test_true_says_where_it_cannot_run():
 
 SMALL = dict(fuse_matmul=True, dtype="bfloat16", d=128, e=128, s=75, norm=Norm())
 CASES = {
-    "three weights, apart": dict(s=9, repeats=3),
+    "three weights, apart": dict(s=9, e=4096, repeats=3),
     "three weights, joined": dict(s=300, bias="qv", repeats=3),
     "one token": dict(b=1, s=1, e=64, heads=(1, 1), d=64, dtype="float16", positions=None, offset=np.int32(2**31 - 1)),
     "no norm": dict(norm=None, s=300, scale=1.3, flat=False, bias="k", bias_dtype="float32"),
@@ -151,7 +151,7 @@ CASES = {
         packing="concat", bias="qkv", norm=Norm("bfloat16", weight_offset=1.0), layout="sbhd", positions=None
     ),
     "grouped": dict(packing="grouped", heads=(9, 3), d=64, bias="qkv", norm=Norm(shape="hd"), layout="shd"),
-    "a gate": dict(gate=True, d=256, dim=64, span="front", axes=(0, 1, 2, 0) * 8, bias="q", s=200),
+    "a gate": dict(gate=True, d=256, dim=64, span="front", axes=(0, 1, 2, 0) * 8, bias="q", s=200, e=2048),
     "packed, with a gate": dict(gate=True, packing="concat", heads=(3, 1), d=64, q_multiplier=0.3, dtype="float16"),
     "interleaved, at the back": dict(pairing="interleaved", dim=20, span="back", scale=0.7, offset=np.int32([5, -9])),
     "interleaved axes": dict(pairing="interleaved", axes=(0,) * 8 + (1,) * 28 + (3,) * 28, v_norm=Norm(weight=None)),
@@ -251,6 +251,15 @@ def test_none_picks_it_and_the_backward_pass_is_one_kernel_and_two_matmuls():
     lowered = jax.jit(with_vjp(function)).lower(jax.eval_shape(function, *floats), *floats)
     assert re.findall(r"@(jax_rope_\w+_v\d)", lowered.as_text()) == [FUSED, "jax_rope_rotate_v2"]
     assert lowered.as_text().count("dot_general") == 2
+
+
+@hopper
+def test_none_leaves_a_long_narrow_matmul_of_few_tokens_to_cublas():
+    def is_fused(length):
+        lowered = jax.jit(functools.partial(layer, fuse_matmul=None)).lower(*inputs(1, length, 8192, (8, 1), 128))
+        return FUSED in lowered.as_text()
+
+    assert (is_fused(1), is_fused(1024)) == (False, True)
 
 
 @hopper

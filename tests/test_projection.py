@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from checks import Norm, Table, named
-from helpers import assert_all_close, assert_refused, compile_for, integers, kernel_calls, normal, with_vjp
+from helpers import assert_all_close, assert_refused, compile_for, integers, kernel_calls, normal, spec, with_vjp
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.test_util import check_grads
@@ -44,7 +44,7 @@ def one_device():
 @pytest.mark.parametrize("name", ["three weights", "with heads, some biases", "a gate and other norms", "tables"])
 def test_joined_weights_give_the_same(name):
     with one_device():
-        check_projection(**CASES[name], e=8)
+        check_projection(**CASES[name], e=8, s=100)
 
 
 def layer(x, weights, weight, positions=None, **options):
@@ -71,18 +71,22 @@ def matmuls_for_cuda(function, *args):
     return re.findall(r"dot_general.*-> tensor<([\dx]+)x\w+>", text), "optimization_barrier" in text
 
 
-def test_only_many_tokens_in_training_join_the_weights():
+def test_the_weights_are_joined_where_that_pays():
     pytest.importorskip("jax_rope._cuda")
 
     def gradients(*args):
         return jax.grad(lambda *args: sum((y * y).sum() for y in layer(*args)), (0, 1))(*args)
 
-    with one_device():
-        assert matmuls_for_cuda(layer, *inputs(length=64)) == (["2x64x32", "2x64x16", "2x64x16"], True)
-        shapes, apart = matmuls_for_cuda(gradients, *inputs(length=2))
-        assert (len(shapes), apart) == (9, True)
-        shapes, apart = matmuls_for_cuda(gradients, *inputs(length=64))
-        assert (sorted(shapes), apart) == (["2x64x16", "2x64x64", "64x16"], False)
+    def plan(function, tokens, kv_width=1024):
+        weights = spec(4096, 4096), spec(4096, kv_width), spec(4096, kv_width)
+        with one_device():
+            shapes, apart = matmuls_for_cuda(function, spec(1, tokens, 4096), weights, spec(8))
+        return len(shapes), apart
+
+    assert plan(layer, 64) == plan(layer, 16384) == plan(layer, 64, kv_width=128) == (3, True)
+    assert plan(layer, 16384, kv_width=128) == (1, False)
+    assert plan(gradients, 64) == (9, True)
+    assert plan(gradients, 16384) == (3, False)
 
 
 @pytest.mark.parametrize("length", [2, 64])
@@ -94,7 +98,7 @@ def test_x_and_the_weights_are_saved_once(length):
     assert sum(each.size for each in saved) <= x.size + sum(each.size for each in weights) + products + 3 * weight.size
 
 
-@pytest.mark.parametrize("length", [2, 16])
+@pytest.mark.parametrize("length", [2, 70])
 def test_derivatives_of_second_order_in_both_modes(length, x64):
     with one_device():
         check_grads(jax.jit(layer), inputs(1, length, 8, "float64"), order=2)
@@ -123,7 +127,7 @@ PLANS = {  # The specs of x and of each weight.
 def test_sharding_adds_no_collective_to_three_matmuls(plan, mode):
     mesh, args = make_mesh(mode), (*inputs(4, 32), integers((4, 32)))
     x_spec, weight_spec = PLANS[plan]
-    shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), (x_spec, (weight_spec,) * 3, P(), P(*x_spec[:2])))
+    shardings = jax.tree.map(lambda each: NamedSharding(mesh, each), (x_spec, (weight_spec,) * 3, P(), P(*x_spec[:2])))
 
     def step(function):
         return lambda *args: to_train(lambda *floats: function(*floats, args[-1]))(*args[:-1])
@@ -147,14 +151,14 @@ def test_sharding_adds_no_collective_to_three_matmuls(plan, mode):
 def test_explicit_axes_gather_a_sequence_that_shares_the_heads_axis():
     mesh, args = make_mesh("explicit"), inputs()
     specs = P("data", "heads"), (P(None, "heads"),) * 3, P()
-    placed = jax.device_put(args, jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs))
+    placed = jax.device_put(args, jax.tree.map(lambda each: NamedSharding(mesh, each), specs))
     compiled = compile_for(layer, *placed)
     assert [kind for kind, _ in collectives(compiled)] == ["all-gather"]
     with jax.default_device(jax.devices("cpu")[0]):
         assert_all_close(compiled(*placed), three_matmuls(*args))
 
 
-@pytest.mark.parametrize("length", [2, 32])
+@pytest.mark.parametrize("length", [2, 40])
 def test_inside_shard_map(length):
     args = inputs(length=length)
     specs = P("data"), (P(None, "heads"),) * 3, P()

@@ -135,7 +135,7 @@ class _Step:
     def fused(self, inputs: _Inputs) -> _Outputs:
         return self.fusion(inputs).run(self.saved)
 
-    def choose(self, target: Target) -> Callable[[_Inputs], _Outputs] | None:
+    def choose(self, target: Target[_Inputs]) -> Callable[[_Inputs], _Outputs] | None:
         obstacle = native.why_no_projection(target.platforms, target.accelerators)
         if target.partitioned:
             obstacle = obstacle or "XLA cannot split it over Auto mesh axes, only under shard_map or Explicit axes"

@@ -117,15 +117,17 @@ def _jvp(
     return _staged.bind(*primals, choice=choice, types=types), results
 
 
-def _transpose(cotangents: Sequence[Array | ad.Zero], *args: Any, choice: _Choice, **_: object) -> list[Array | None]:
+def _transpose(
+    cotangents: Sequence[Array | ad.Zero], *args: Array | ad.UndefinedPrimal, choice: _Choice, **_: object
+) -> list[Array | None]:
     linear = [i for i, arg in enumerate(args) if ad.is_undefined_primal(arg)]
-    point = [zeros_if_type(arg.aval) if i in linear else arg for i, arg in enumerate(args)]
+    point = [zeros_if_type(arg.aval) if isinstance(arg, ad.UndefinedPrimal) else arg for arg in args]
     function, values = _of_some(lambda leaves: choice.portable(*leaves), point, linear)
     pulled = jax.vjp(function, *values)[1](list(map(ad.instantiate_zeros, cotangents)))
     return list(map(dict(zip(linear, pulled, strict=True)).get, range(len(args))))
 
 
-def _lower(ctx: Any, *values: ir.Value, choice: _Choice, **_: object) -> list[ir.Value]:
+def _lower(ctx: mlir.LoweringRuleContext, *values: ir.Value, choice: _Choice, **_: object) -> list[ir.Value]:
     module, device_mesh = ctx.module_context, mesh.mesh_of(ctx.avals_in)
     several = count_devices(ctx) > 1
     explicit = several and bool(device_mesh.explicit_axes) and not device_mesh.auto_axes
@@ -133,7 +135,8 @@ def _lower(ctx: Any, *values: ir.Value, choice: _Choice, **_: object) -> list[ir
     accelerators = [device for device in module.backend.devices() if device.platform != "cpu"] if known else []
     chosen = choice.choose(Target(module.platforms, accelerators, several and not explicit, choice.mapped))
     if not (chosen and explicit):  # The compiler then infers the sharding of what lies between operands and results.
-        ctx = ctx.replace(avals_in=[ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in])
+        types = cast("Sequence[ShapedArray]", ctx.avals_in)
+        ctx = ctx.replace(avals_in=[ShapedArray(aval.shape, aval.dtype) for aval in types])
         device_mesh = AbstractMesh((), ())
     with jax.sharding.use_abstract_mesh(device_mesh):
         results = mlir.lower_fun(chosen or choice.portable)(ctx, *values)

@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -165,7 +164,9 @@ def _launch(tokens: PerToken, layer: Layer) -> FusedResults:
 
 
 @_launch.def_vmap
-def _launch_mapped(size: int, mapped: Sequence[Any], tokens: PerToken, layer: Layer) -> tuple[FusedResults, Any]:
+def _launch_mapped(
+    size: int, mapped: Sequence[PerToken | Layer], tokens: PerToken, layer: Layer
+) -> tuple[FusedResults, FusedResults]:
     """Mapped tokens are only more tokens. Mapped weights take a launch each."""
     if any(jax.tree.leaves(mapped[1])):
 

@@ -38,7 +38,7 @@ def separate_products(linear: Linear) -> list[Array]:
     def copies(x: Array) -> list[Array]:
         return [x] * len(linear.weights)
 
-    def choose(target: Target) -> Callable[[Array], list[Array]] | None:
+    def choose(target: Target[Array]) -> Callable[[Array], list[Array]] | None:
         # Where x may have to be gathered, each copy would be.
         if target.partitioned or not {"cuda", "rocm"} & set(target.platforms):
             return None

@@ -21,7 +21,8 @@ def joining_pays(linear: Linear, *, training: bool) -> bool:
     """Joining copies the weights, and their gradient. It saves launches, and passes over x and its gradient."""
     tokens, hidden, widths = _sizes(linear)
     bound_by_x = min(widths) < 512  # Wider matmuls hide the time to read it again.
-    return (training or bound_by_x) and hidden * (sum(widths) - tokens) < 3_000_000
+    launches = 3_000_000 if jax.default_backend() == "gpu" else 0  # In elements that could be copied meanwhile.
+    return (training or bound_by_x) and hidden * (sum(widths) - tokens) < launches
 
 
 def _sizes(linear: Linear) -> tuple[int, int, list[int]]:
