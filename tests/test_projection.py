@@ -43,8 +43,10 @@ def one_device():
 
 @pytest.mark.parametrize("name", ["three weights", "with heads, some biases", "a gate and other norms", "tables"])
 def test_joined_weights_give_the_same(name):
+    # Over this many tokens, the CPU's own bfloat16 matmul is off by a few percent.
+    dtype = {"dtype": "float32"} if name == "three weights" else {}
     with one_device():
-        check_projection(**CASES[name], e=8, s=100)
+        check_projection(**CASES[name] | dtype, e=8, s=100)
 
 
 def layer(x, weights, weight, positions=None, **options):
@@ -146,6 +148,18 @@ def test_sharding_adds_no_collective_to_three_matmuls(plan, mode):
         assert sum(moved) <= sum(allowed), (kind, moved, allowed)
     placed = jax.device_put(args, shardings)
     assert_all_close(ours(*placed), plain(*placed), tolerance=2e-5)
+
+
+def test_biases_follow_their_weights_under_explicit_axes():
+    def biased(x, weights, weight, bias):
+        return layer(x, weights, weight, bias=(bias, None, None))
+
+    mesh, args = make_mesh("explicit"), (*inputs(), normal((32,)))
+    specs = P("data", "seq"), (P(None, "heads"),) * 3, P(), P()
+    with jax.default_device(jax.devices("cpu")[0]):
+        wanted = jax.jit(to_train(biased))(*args)
+    with jax.set_mesh(mesh):
+        assert_all_close(jax.jit(to_train(biased))(*jax.device_put(args, specs)), wanted, tolerance=2e-5)
 
 
 def test_explicit_axes_gather_a_sequence_that_shares_the_heads_axis():

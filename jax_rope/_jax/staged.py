@@ -131,8 +131,8 @@ def _lower(ctx: mlir.LoweringRuleContext, *values: ir.Value, choice: _Choice, **
     module, device_mesh = ctx.module_context, mesh.mesh_of(ctx.avals_in)
     several = count_devices(ctx) > 1
     explicit = several and bool(device_mesh.explicit_axes) and not device_mesh.auto_axes
-    known = module.backend is not None and not module.lowering_parameters.for_export
-    accelerators = [device for device in module.backend.devices() if device.platform != "cpu"] if known else []
+    backend = None if module.lowering_parameters.for_export else module.backend
+    accelerators = [] if backend is None else [device for device in backend.devices() if device.platform != "cpu"]
     chosen = choice.choose(Target(module.platforms, accelerators, several and not explicit, choice.mapped))
     if not (chosen and explicit):  # The compiler then infers the sharding of what lies between operands and results.
         types = cast("Sequence[ShapedArray]", ctx.avals_in)

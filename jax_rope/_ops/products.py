@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
 from jax_rope._jax import mesh
 from jax_rope._jax.staged import Target, staged
@@ -60,7 +61,7 @@ def can_join(linear: Linear) -> bool:
 
 def joined_product(linear: Linear) -> list[Array]:
     def bias_or_zeros(bias: Array | None, weight: Array) -> Array:
-        return jnp.zeros(weight.shape[1:], weight.dtype) if bias is None else bias.astype(weight.dtype)
+        return jnp.zeros(weight.shape[1:], _wide(weight)) if bias is None else bias.astype(_wide(weight))
 
     has_bias = bool(jax.tree.leaves(linear.biases))
     bias = jnp.concatenate(list(map(bias_or_zeros, linear.biases, linear.weights))) if has_bias else None
@@ -72,4 +73,11 @@ def _product(x: Array, weight: Array, bias: Array | None) -> Array:
     is_split = any(mesh.spec_of(x) + mesh.spec_of(weight))
     sharding = NamedSharding(mesh.mesh_of((x, weight)), PartitionSpec(*spec)) if is_split else None
     product = jnp.tensordot(x, weight, 1, out_sharding=sharding)
-    return product if bias is None else product + lax.expand_dims(bias.astype(x.dtype), range(x.ndim - 1))
+    if bias is None:
+        return product
+    # Broadcast before it is rounded, so that its gradient is summed in float32 at least.
+    return product + jnp.broadcast_to(bias.astype(_wide(x)), product.shape, out_sharding=sharding).astype(x.dtype)
+
+
+def _wide(array: Array) -> DTypeLike:
+    return jnp.float64 if array.dtype == jnp.float64 else jnp.float32
