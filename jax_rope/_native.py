@@ -4,13 +4,14 @@ import functools
 import importlib
 import re
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
 import jax
 
 # Exported programs hold these names, so every version stays registered and keeps its meaning. Calls use the last.
-_VERSIONS = {"rotate": (1, 2), "packed_positions": (1,), "grid_positions": (1,)}
+_VERSIONS = {"rotate": (1, 2), "packed_positions": (1,), "grid_positions": (1,), "project": (1,)}
 _XLA_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
 PLATFORMS = tuple(_XLA_PLATFORMS)
 
@@ -23,6 +24,7 @@ def _all_names(*, partitioned: bool) -> list[str]:
     return [
         target_name(target, partitioned=partitioned, version=version)
         for target, versions in _VERSIONS.items()
+        if not partitioned or target != "project"  # XLA's batch partitioner cannot split a matmul.
         for version in versions
     ]
 
@@ -133,6 +135,17 @@ def _why_not_on(module: ModuleType, gpu: jax.Device) -> str | None:
 
 def _dotted(version: int) -> str:
     return f"{version // 1000}.{version % 1000 // 10}"
+
+
+def why_no_projection(platforms: Sequence[str], accelerators: Sequence[jax.Device]) -> str | None:
+    """Return the reason that the fused projection cannot run on these, or None if nothing is known against it."""
+    if list(platforms) != ["cuda"]:
+        return f"it runs on Hopper GPUs, and this program is for {', '.join(platforms)}"
+    if others := {each.device_kind for each in accelerators if getattr(each, "compute_capability", None) != "9.0"}:
+        return f"it runs on Hopper GPUs, of compute capability 9.0, and not on {', '.join(sorted(others))}"
+    if isinstance(_cuda, ModuleType) and ("project", 1) not in _cuda.handlers:
+        return "this build left it out; reinstall jax_rope with 90 among CUDAARCHS"
+    return why_unusable("cuda")
 
 
 def status(platform: str) -> str:

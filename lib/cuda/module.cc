@@ -23,6 +23,9 @@ std::string load_error(int device) {
 
 NB_MODULE(_cuda, module) {
   jax_rope::export_handlers(module);
+#ifdef JAX_ROPE_HOPPER
+  module.attr("handlers")[nanobind::make_tuple("project", 1)] = jax_rope::capsule_of(JaxRopeProject);
+#endif
   module.attr("runtime_version") = CUDART_VERSION;
   module.def("driver_version", driver_version);
   module.def("load_error", load_error);
