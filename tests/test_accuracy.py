@@ -8,9 +8,9 @@ import numpy as np
 import oracle
 import pytest
 from checks import named
-from helpers import PAIRINGS, assert_close, assert_same_bits, integers, normal, run, with_vjp
+from helpers import PAIRINGS, allowing, assert_close, assert_same_bits, integers, normal, run, with_vjp
 
-from jax_rope import RMSNorm, Rope, apply_rope, apply_rope_qkv, apply_rope_tables
+from jax_rope import LayerNorm, RMSNorm, Rope, apply_rope, apply_rope_qkv, apply_rope_tables
 
 pytestmark = pytest.mark.optimized  # A fused multiply-add could change the roundings that exact angles rest on.
 
@@ -78,6 +78,101 @@ def test_cos_and_sin_are_within_2e_6(implementation, case):
 )
 def test_64_bit_operands_are_not_rounded(implementation, x64, case):
     assert_angles_are_exact(implementation, **case)
+
+
+@pytest.mark.parametrize(
+    ("position_dtype", "dtype"),
+    [("int32", "float32"), ("float32", "float32"), ("int64", "float32"), ("float64", "float64")],
+)
+def test_an_angle_is_exact_below_2_to_the_50_and_nan_from_there(implementation, position_dtype, dtype):
+    largest = 30 if position_dtype == "int32" else 62
+    positions = np.exp2(np.linspace(0, largest, 254)) * np.resize([1, -1], 254)
+    positions = np.append(positions, [2**30, 2**30 - 64]).astype(position_dtype)
+    inv_freq = np.append(np.exp2(np.linspace(-10, 40, 31)) * np.resize([1, 1, -1], 31), 2**20).astype(np.float32)
+    x = np.zeros((1, 256, 1, 64), dtype)
+    x[..., :32] = 1
+
+    def program(x, positions, inv_freq):
+        return with_vjp(lambda x: apply_rope(x, positions, inv_freq=inv_freq, implementation=implementation))(x, x)
+
+    with allowing(position_dtype):
+        y, (dx,) = run(implementation, program, x, positions, inv_freq, kernels=2)
+    too_large = np.tile(np.abs(oracle.f64(positions)[:, None] * inv_freq) >= 2.0**50, 2)[:, None]
+    for actual, transpose in ((y, False), (dx, True)):
+        expected = oracle.rotate(x, positions, inv_freq=inv_freq, transpose=transpose)
+        np.testing.assert_allclose(actual, np.where(too_large, np.nan, expected), rtol=0, atol=2e-6)
+
+
+NORMS = {
+    "RMSNorm": (RMSNorm, oracle.rms_norm, oracle.rms_norm_vjp),
+    "LayerNorm": (LayerNorm, oracle.layer_norm, oracle.layer_norm_vjp),
+}
+
+
+def tokens_of_size(sizes, dtype="float32"):
+    return (normal((1, len(sizes), 2, 64), "float64") * np.reshape(sizes, (-1, 1, 1))).astype(jnp.dtype(dtype))
+
+
+def normed(implementation, kind, **fields):
+    norm = NORMS[kind][0](**fields)
+    return lambda x: apply_rope(x, rope=Rope.identity(), norm=norm, implementation=implementation)
+
+
+@pytest.mark.parametrize(("eps", "smallest", "over"), [(1e-6, -30, "head"), (0.0, -15, "head"), (1e-6, 0, "all_heads")])
+@pytest.mark.parametrize("kind", NORMS)
+def test_a_norm_and_its_derivatives_are_right_over_its_whole_range(implementation, kind, eps, smallest, over):
+    """Cotangents are small, as a mean loss makes them. With no weight the Jacobian is symmetric."""
+    x = tokens_of_size(10.0 ** np.arange(smallest, 19))
+    change = normal(x.shape, seed=1) * np.float32(1e-9)
+    op = normed(implementation, kind, eps=eps, over=over)
+
+    def program(x, change):
+        y, (dx,) = with_vjp(op)(change, x)
+        return y, dx, jax.jvp(op, (x,), (change,))[1]
+
+    _, forward, backward = NORMS[kind]
+    derivative = backward(x, change, eps=eps, over=over)[0]
+    expected = forward(x, eps=eps, over=over), derivative, derivative
+    for actual, wanted in zip(run(implementation, program, x, change, kernels=2), expected, strict=True):
+        for token in range(x.shape[1]):
+            assert_close(actual[:, token], wanted[:, token])
+
+
+@pytest.mark.parametrize("kind", NORMS)
+def test_a_norms_second_derivative_scales_with_its_input(implementation, kind):
+    """With no `eps`, the gradient at c x is that at x over c. So is its change along c v."""
+    sizes = np.float32([1, 2.0**-48, 2.0**58]).reshape(-1, 1, 1)
+    x, direction, cotangent = (np.repeat(normal((1, 1, 2, 64), seed=seed), 3, 1) for seed in range(3))
+    op = normed(implementation, kind, eps=0.0)
+
+    def program(x, direction):
+        return jax.jvp(lambda x: with_vjp(op)(cotangent, x)[1][0], (x,), (direction,))[1]
+
+    found = run(implementation, program, x * sizes, direction * sizes, kernels=0) * sizes
+    assert np.abs(found[:, 0]).max() > 0.1
+    assert_close(found, np.broadcast_to(found[:, :1], found.shape))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "eps"),
+    [("float32", 4e18, 1e-6), ("bfloat16", 1e30, 1e-6), ("float64", 1e160, 1e-6), ("float32", 1e-25, 0.0)],
+)
+@pytest.mark.parametrize("kind", NORMS)
+def test_a_head_whose_squares_leave_the_range_is_nan_and_spoils_no_other(implementation, kind, dtype, size, eps):
+    x = tokens_of_size([1, size], dtype)
+    x[0, 1, 1] = x[0, 0, 1]
+    spoiled = np.zeros(x.shape, bool)
+    spoiled[0, 1, 0] = True
+    op = normed(implementation, kind, eps=eps)
+
+    def program(x, change):
+        return with_vjp(op)(change, x), jax.jvp(op, (x,), (change,))[1]
+
+    with allowing(dtype):
+        results = run(implementation, program, x, normal(x.shape, dtype, seed=1), kernels=2)
+    for actual in map(oracle.f64, jax.tree.leaves(results)):
+        # Squares that vanish are a division by zero, which may give an infinity too.
+        np.testing.assert_array_equal(np.isnan(actual) if eps else ~np.isfinite(actual), spoiled)
 
 
 @pytest.mark.parametrize("pairing", PAIRINGS)

@@ -16,6 +16,7 @@ from jax.typing import ArrayLike
 _LIMB_BITS = 12  # Two limbs multiply exactly in float32.
 _LIMB_MASK = (1 << _LIMB_BITS) - 1
 _TURNS_PER_RADIAN = (0x28B, 0xE60, 0xDB9, 0x391, 0x054, 0xA7F)  # 1 / 2π in base 4096.
+_LARGEST_ANGLE = 2.0**50  # As in lib/math/pair_math.h.
 
 
 def exact_cos_sin(
@@ -23,6 +24,7 @@ def exact_cos_sin(
 ) -> tuple[Array, Array]:
     """Return cos and sin of `(positions + offset) * frequencies`, float64 if any of them has 64 bits.
 
+    An angle of 2**50 radians or more gives NaN, as its whole turns cannot be removed.
     Broadcasting to `shape` in here makes each gradient a single sum, and so a single all-reduce on a mesh.
     """
     terms = (positions,) if offset is None else (positions, offset)
@@ -41,12 +43,13 @@ def _widen(array: Array, shape: tuple | None) -> Array:
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _cos_sin(shape: tuple | None, frequencies: Array, terms: tuple[Array, ...]) -> tuple[Array, Array]:
     if frequencies.dtype == np.float64:
-        cos, sin = _cos_sin_float64(frequencies, sum(terms[1:], terms[0]))
+        positions = sum(terms[1:], terms[0])
+        cos, sin = _cos_sin_float64(frequencies, jnp.where(_in_range(frequencies, terms), positions, math.nan))
         return _widen(cos, shape), _widen(sin, shape)
     limbs = _turns_per_position(frequencies)
     phases = [_phase(_pieces(term), limbs) for term in terms]
     angle = sum(phases[1:], phases[0]).astype(np.float32) * (2 * math.pi / 2**32)
-    angle = jnp.where(_finite(frequencies, *terms), angle, math.nan) + _zero_with_derivatives(frequencies, terms)
+    angle = jnp.where(_in_range(frequencies, terms), angle, math.nan) + _zero_with_derivatives(frequencies, terms)
     return _widen(jnp.cos(angle), shape), _widen(jnp.sin(angle), shape)
 
 
@@ -75,11 +78,9 @@ def _zero_with_derivatives(frequencies: Array, terms: tuple[Array, ...]) -> Arra
     )
 
 
-def _finite(*arrays: Array) -> Array:
-    finite = jnp.isfinite(arrays[0])
-    for array in arrays[1:]:
-        finite &= jnp.isfinite(array)
-    return finite
+def _in_range(frequencies: Array, terms: tuple[Array, ...]) -> Array:
+    """False too where an operand is not finite."""
+    return jnp.abs(sum(term.astype(frequencies.dtype) for term in terms) * frequencies) < _LARGEST_ANGLE
 
 
 def halves(value: Array) -> tuple[Array, Array]:

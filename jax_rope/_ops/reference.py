@@ -1,8 +1,11 @@
 """The norm and the rotation in plain `jax.numpy`, on canonical operands."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
+from functools import partial
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -123,8 +126,32 @@ def _cos_sin(rotation: Rotation, x: Array) -> CosSin:
     return cos.astype(dtype) * rotation.scale, sin.astype(dtype) * rotation.scale
 
 
+def _covered_axes(rotation: Rotation, norm: Norm) -> tuple[int, ...]:
+    return (rotation.head_axis, INNER, -1) if norm.all_heads else (-1,)
+
+
 def _mean(rotation: Rotation, norm: Norm, values: Array) -> Array:
-    return jnp.mean(values, (rotation.head_axis, INNER, -1) if norm.all_heads else -1, keepdims=True)
+    return jnp.mean(values, _covered_axes(rotation, norm), keepdims=True)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _unit(axes: tuple[int, ...], eps: float, values: Array) -> tuple[Array, Array]:
+    """Return the values over their root mean square, and its inverse."""
+    inverse = lax.rsqrt(jnp.mean(values * values, axes, keepdims=True) + eps)
+    # Squares that overflowed would make the head silently all zeros. With no `eps`, they may also vanish.
+    inverse *= jnp.where((inverse > 0) & (inverse < math.inf), 1.0, math.nan)
+    return values * inverse, inverse
+
+
+@_unit.defjvp
+def _unit_jvp(
+    axes: tuple[int, ...], eps: float, primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+    """The rule of `rsqrt` cubes the inverse, which leaves float32's range long before the squares do."""
+    unit, inverse = _unit(axes, eps, *primals)
+    change = tangents[0] * inverse
+    radial = jnp.mean(unit * change, axes, keepdims=True)
+    return (unit, inverse), (change - unit * radial, -inverse * radial)
 
 
 def _times_weight(norm: Norm, values: Array) -> Array:
@@ -138,7 +165,8 @@ def _normalise(rotation: Rotation, norm: Norm, heads: Array) -> Array:
     if norm.centered:  # The second step takes off what rounding left of a large mean.
         heads -= lax.stop_gradient(_mean(rotation, norm, heads))
         heads -= _mean(rotation, norm, heads)
-    heads = _times_weight(norm, heads * lax.rsqrt(_mean(rotation, norm, heads * heads) + norm.eps))
+    unit, _ = _unit(_covered_axes(rotation, norm), norm.eps, heads)
+    heads = _times_weight(norm, unit)
     return heads if norm.bias is None else heads + norm.bias.astype(heads.dtype)
 
 
