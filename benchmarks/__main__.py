@@ -22,34 +22,15 @@ import jax
 
 from . import results, tables
 from .clocks import describe
-from .runner import Options
+from .runner import Options, measure
 
 # In running order. JAX never returns memory to the card, so the large suites come after the peers.
-GPU_SUITES = (
-    "core",
-    "compat",
-    "peers",
-    "steps",
-    "caches",
-    "decoding",
-    "layers",
-    "projection",
-    "overhead",
-    "accuracy",
-    "sweep",
-)
+_LARGE_SUITES = ("steps", "caches", "decoding", "layers", "projection", "sweep")
+GPU_SUITES = ("core", "compat", "peers", *_LARGE_SUITES, "overhead", "accuracy")
 CPU_SUITES = ("cpu", "overhead", "accuracy")
 SUITES = tuple(dict.fromkeys(GPU_SUITES + CPU_SUITES))
 
 _PACKAGES = ("jax", "jaxlib", "jax_rope", "torch", "triton", "liger-kernel")
-_DEVICE_TIME = "median device time of a call, from the profiler; contenders take turns"
-_WALL_TIME = "median wall time of a call; contenders take turns"
-_OTHER_METHODS = {
-    "decoding": _WALL_TIME,
-    "projection": f"{_DEVICE_TIME}; back to back, wall time of a loop of calls",
-    "overhead": "wall time: the median of the traces and calls, and one compilation",
-    "accuracy": "largest difference from extended precision, over random positions in each octave",
-}
 
 
 def _device_name(device: jax.Device) -> str:
@@ -74,7 +55,6 @@ def _new_result(suite: str, device: jax.Device, options: Options) -> results.Res
         "platform": device.platform,
         "date": datetime.date.today().isoformat(),
         "versions": versions,
-        "method": _OTHER_METHODS.get(suite, _WALL_TIME if device.platform == "cpu" else _DEVICE_TIME),
         "smoke": options.smoke,
         "complete": False,
         "rows": [],
@@ -89,22 +69,22 @@ def run_suite(suite: str, options: Options, folder: Path) -> results.Result:
     earlier = results.load(path) if options.only and path.exists() else {"rows": [], "complete": True}
     rows = {row["job"]: row for row in earlier["rows"]}
 
-    def record(row: results.Row) -> None:
-        result["rows"].append(row)
-        rows[row["job"]] = row
-        results.save(result | {"rows": list(rows.values())}, folder)
+    def save(complete: bool) -> None:
+        rows.update((row["job"], row) for row in result["rows"])
+        if result["rows"]:
+            results.save(result | {"rows": list(rows.values()), "complete": complete}, folder)
 
     try:
         with jax.default_device(device):
-            for row in importlib.import_module(f"{__package__}.suites.{suite}").run(options):
-                record(row)
+            module = importlib.import_module(f"{__package__}.suites.{suite}")
+            for row in module.run(options) if hasattr(module, "run") else measure(module.jobs(options.size), options):
+                result["rows"].append(row)
+                save(complete=False)
+        result["complete"] = True
     except Exception as error:
         traceback.print_exc()
-        record({"job": "the suite", "error": describe(error)})
-    else:
-        result["complete"] = True
-        if result["rows"]:
-            results.save(result | {"rows": list(rows.values()), "complete": earlier["complete"]}, folder)
+        result["rows"].append({"job": "the suite", "error": describe(error)})
+    save(result["complete"] and earlier["complete"])
     return result
 
 
@@ -114,36 +94,30 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--only", default="", metavar="REGEX", help="run the jobs whose names match")
     parser.add_argument("--out", type=Path, metavar="DIR", help="default: benchmarks/results")
     parser.add_argument("--smoke", action="store_true", help="tiny shapes, to check that everything runs")
-    parser.add_argument("--tuning", action="store_true", help="skip jax.numpy, and list each kernel's own time")
     arguments = parser.parse_args(argv)
     fitting = SUITES if arguments.smoke or jax.default_backend() != "cpu" else CPU_SUITES
     for suite in arguments.suites:
-        if suite not in SUITES:
-            parser.error(f"no suite {suite!r}: choose from {', '.join(SUITES)}")
         if suite not in fitting:
-            parser.error(f"{suite} needs a GPU: run the cpu suite, or add --smoke")
+            parser.error(f"no suite {suite!r} runs here: choose from {', '.join(fitting)}. Others need a GPU")
     try:
         re.compile(arguments.only)
     except re.error as error:
         parser.error(f"--only is not a regular expression: {error}")
 
     default = GPU_SUITES if jax.default_backend() != "cpu" and not arguments.smoke else fitting
-    options = Options(arguments.smoke, arguments.only, arguments.tuning)
-    folder = arguments.out or (Path(tempfile.mkdtemp()) if options.smoke or options.tuning else results.RESULTS)
+    options = Options(arguments.smoke, arguments.only)
+    folder = arguments.out or (Path(tempfile.mkdtemp()) if options.smoke else results.RESULTS)
     rows = []
     for suite in sorted(set(arguments.suites or default), key=SUITES.index):
         start = time.perf_counter()
         result = run_suite(suite, options, folder)
         if result["rows"]:
             print(f"## {suite} ({time.perf_counter() - start:.0f} s)\n\n{tables.render(result)}\n", flush=True)
-            if options.tuning:
-                print(f"{tables.kernel_list(result)}\n", flush=True)
         rows += result["rows"]
     if not rows:
         parser.error(f"no job's name matches {arguments.only!r}")
-    checks = [check["met"] for row in rows for check in row.get("checks", ())]
     failed = sum(bool(results.problems(row)) for row in rows)
-    print(f"{sum(checks)} of {len(checks)} targets met; {failed} jobs had a failure; results are in {folder}")
+    print(f"{failed} of {len(rows)} jobs had a failure; results are in {folder}")
     return int(failed > 0)
 
 

@@ -13,6 +13,7 @@ from .timing import Arrays, Function
 
 Array = jax.Array
 Spelling = Callable[[Array, Array, Array], Array]
+MERGE = 2  # patches on each side of a vision token
 
 
 # Tables with one column for each pair.
@@ -74,13 +75,8 @@ def wide_pair_flip(x: Array, cos: Array, sin: Array) -> Array:
     return (x * cos + partners.reshape(x.shape) * sin).astype(x.dtype)
 
 
-def roll(x: Array, cos: Array, sin: Array) -> Array:
-    first = np.arange(x.shape[-1]) % 2 == 0
-    return (x * cos + jnp.where(first, -jnp.roll(x, -1, -1), jnp.roll(x, 1, -1)) * sin).astype(x.dtype)
-
-
 PER_PAIR = {"half": (split, flip, doubled_tables), "interleaved": (strided, pair_flip, complex_product)}
-PER_CHANNEL = {"half": (rotate_half, wide_flip, wide_split), "interleaved": (wide_pair_flip, roll)}
+PER_CHANNEL = {"half": (rotate_half, wide_flip, wide_split), "interleaved": (wide_pair_flip,)}
 
 
 def within(turned: slice, spelling: Spelling, *, update: bool = False) -> Spelling:
@@ -110,28 +106,19 @@ def cos_sin(model: Model, positions: Array, inv_freq: Array) -> tuple[Array, Arr
     return jnp.cos(angles), jnp.sin(angles)
 
 
-def segment_of(starts: Array, tokens: int, method: str) -> Array:
-    """For each token, the index of the last of `starts` at or before it."""
-    if method == "cumsum":
-        return jnp.cumsum(jnp.zeros(tokens, jnp.int32).at[starts[1:]].add(1, mode="drop"))
-    return jnp.searchsorted(starts, jnp.arange(tokens), side="right", method=method) - 1
+def packed_positions(cu_seqlens: Array, tokens: int) -> Array:
+    index = jnp.arange(tokens)
+    return index - cu_seqlens[jnp.searchsorted(cu_seqlens, index, side="right", method="scan_unrolled") - 1]
 
 
-SEARCHES = ("scan_unrolled", "compare_all", "cumsum")
-
-
-def packed_positions(cu_seqlens: Array, tokens: int, method: str) -> Array:
-    return jnp.arange(tokens) - cu_seqlens[segment_of(cu_seqlens, tokens, method)]
-
-
-def grid_positions(grid_thw: Array, merge: int, tokens: int, method: str) -> Array:
+def grid_positions(grid_thw: Array, tokens: int, search: str = "scan_unrolled") -> Array:
     sizes = grid_thw.prod(-1)
     starts = jnp.cumsum(sizes) - sizes
-    grid = segment_of(starts, tokens, method)
+    grid = jnp.searchsorted(starts, jnp.arange(tokens), side="right", method=search) - 1
     height, width = grid_thw[grid, 1], grid_thw[grid, 2]
-    block, inner = jnp.divmod((jnp.arange(tokens) - starts[grid]) % (height * width), merge * merge)
-    block_row, block_column = jnp.divmod(block, width // merge)
-    return jnp.stack([block_row * merge + inner // merge, block_column * merge + inner % merge])
+    block, inner = jnp.divmod((jnp.arange(tokens) - starts[grid]) % (height * width), MERGE * MERGE)
+    block_row, block_column = jnp.divmod(block, width // MERGE)
+    return jnp.stack([block_row * MERGE + inner // MERGE, block_column * MERGE + inner % MERGE])
 
 
 def split_qkv(model: Model, qkv: Array) -> list[Array]:
@@ -146,33 +133,29 @@ def store(cache: Array, rows: Array, token: Array) -> Array:
 
 
 def spell(case: Case, spelling: Spelling, tables: str, update: bool, inputs: Arrays) -> tuple[Array, ...]:
-    """The whole of a case. `tables` is the prefix of ready-made tables, or "positions" to work them out."""
+    """The whole of a case. `tables` is the prefix of ready-made tables."""
     model = case.model
     q, k, *v = split_qkv(model, inputs["qkv"]) if case.packed else (inputs["q"], inputs["k"])
     if case.norm:
         q, k = rms_norm(q, inputs["q_weight"]), rms_norm(k, inputs["k_weight"])
-    if tables == "positions":
-        cos, sin = cos_sin(model, inputs["positions"], inputs["inv_freq"])
-    else:
-        cos, sin = inputs[f"{tables}cos"], inputs[f"{tables}sin"]
-    cos, sin = (jnp.expand_dims(table, case.layout.index("h")) for table in (cos, sin))
+    cos, sin = (jnp.expand_dims(inputs[tables + name], case.layout.index("h")) for name in ("cos", "sin"))
     q, k = (within(model.turned(x.shape[-1]), spelling, update=update)(x, cos, sin) for x in (q, k))
     if not case.cache_rows:
         return q, k, *v
     return q, *(store(inputs[name], inputs["cache_index"], new) for name, new in (("k_cache", k), ("v_cache", *v)))
 
 
+def choices(pairing: str, *, few: bool = False) -> list[tuple[Spelling, str]]:
+    """Each spelling with the prefix of its tables; with `few`, the three that are most often fastest."""
+    per_pair, per_channel = PER_PAIR[pairing][: 2 if few else 3], PER_CHANNEL[pairing][: 1 if few else 2]
+    return [(spelling, "") for spelling in per_pair] + [(spelling, "wide_") for spelling in per_channel]
+
+
 def spellings(case: Case, *, few: bool = False) -> dict[str, Function]:
-    """Every spelling of a case by name; with `few`, one of each family, all on ready-made tables."""
-    per_pair, per_channel = PER_PAIR[case.model.pairing], PER_CHANNEL[case.model.pairing]
-    choices = [(spelling, "", False) for spelling in (per_pair[:2] if few else per_pair)]
-    choices += [(spelling, "wide_", False) for spelling in per_channel[: 1 if few else 2]]
-    if case.model.span:
-        choices += [(spelling, tables, True) for spelling, tables, _ in choices[: 1 if few else 3]]
-    if not few:
-        choices.append((per_pair[0], "positions", False))
-
-    def name(spelling: Spelling, tables: str, update: bool) -> str:
-        return spelling.__name__ + "+set" * update + "+positions" * (tables == "positions")
-
-    return {f"jnp/{name(*choice)}": functools.partial(spell, case, *choice) for choice in choices}
+    """Every spelling of a case by name."""
+    updates = (False, True) if case.inplace and case.model.span else (False,)
+    return {
+        f"jnp/{spelling.__name__}{'+set' * update}": functools.partial(spell, case, spelling, tables, update)
+        for spelling, tables in choices(case.model.pairing, few=few)
+        for update in updates
+    }

@@ -122,15 +122,6 @@ def complete(samples: list[Sample]) -> list[Sample]:
     return [sample for sample in samples if len(sample) == usual]
 
 
-def kernel_times(samples: list[Sample]) -> dict[str, float]:
-    """Mean microseconds a call by kernel name, longest first."""
-    totals: Counter[str] = Counter()
-    for sample in samples:
-        for kernel in sample:
-            totals[kernel.name[:100]] += (kernel.end_us - kernel.start_us) / len(samples)
-    return {name: round(us, 2) for name, us in totals.most_common()}
-
-
 def summarise(samples: list[Sample]) -> dict[str, Any]:
     """The median time, the interquartile range as a share of it, and on a device the kernels a call."""
     samples = complete(samples)

@@ -80,18 +80,19 @@ def rope_of(model: Model) -> Rope:
     return Rope(model.rotary_dim, **fields)
 
 
+def frequencies(model: Model) -> Computed:
+    return constant(_inv_freq(model), "float32")
+
+
 def rope_inputs(model: Model, token_shape: tuple[int, int], dtype: str) -> dict[str, Input]:
-    """Positions for jax_rope, and for the baselines the frequencies and ready-made tables too.
+    """Positions for jax_rope, and for the baselines ready-made tables.
 
     `cos` and `sin` have a float32 column for each pair; `wide_cos` and `wide_sin` have one for each
     channel, in the activations' dtype.
     """
     axes = model.sections or model.axial
     position_shape = (len(axes), *token_shape) if axes else token_shape
-    inputs: dict[str, Input] = {
-        "positions": Computed(position_shape, "int32", _positions, (position_shape,)),
-        "inv_freq": constant(_inv_freq(model), "float32"),
-    }
+    inputs: dict[str, Input] = {"positions": Computed(position_shape, "int32", _positions, (position_shape,))}
     for name, function in (("cos", np.cos), ("sin", np.sin)):
         table = Computed((*token_shape, model.rotary_dim // 2), "float32", _table, (function, model, position_shape))
         inputs[name] = table

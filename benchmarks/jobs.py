@@ -1,8 +1,9 @@
 """What a job is, and the programs that time it."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +12,17 @@ import numpy as np
 import jax_rope
 
 from . import baselines
+from .clocks import Sample, summarise
 from .inputs import Input, Noise, constant, nbytes, rope_inputs, rope_of
+from .results import BACKWARD, FORWARD, INFERENCE, TRAINING
 from .shapes import Case
-from .targets import BACKWARD, FORWARD, Target
 from .timing import Arrays, Function, Program
 
 _COTANGENT_SEED = 100
+_COPIES: dict[str, Function] = {
+    "copy/memcpy": lambda inputs: (jnp.copy(inputs["source"]),),
+    "copy/negate_float32": lambda inputs: (-inputs["source"],),
+}
 
 
 @dataclass(frozen=True)
@@ -30,27 +36,34 @@ class Job:
     differentiated: tuple[str, ...] = ()  # none: there is no backward pass
     donated: tuple[str, ...] = ()
     moved_bytes: Mapping[str, int] = field(default_factory=dict)  # read plus written, at the least
-    targets: tuple[Target, ...] = ()
     rounds: int = 5
     case: Case | None = None
     not_donating: tuple[str, ...] = ()  # contenders that donation would only cost a copy
-    rivals: Mapping[str, Program] = field(default_factory=dict)  # forward programs with inputs of their own
+    rivals: Mapping[str, "Job"] = field(default_factory=dict)  # each one's "ours" contends, on inputs of its own
+    whole_layer: bool = False  # it has cuBLAS's matmuls, and is timed to infer and to train, forward pass included
+    by_wall: bool = False
+    summary: Callable[[list[Sample]], dict[str, Any]] = summarise
 
     def programs(self) -> dict[tuple[str, str], Program]:
         """By phase and contender."""
+        first, second = (INFERENCE, TRAINING) if self.whole_layer else (FORWARD, BACKWARD)
         inputs = tuple(self.inputs.items())
         cotangents = self._cotangents() if self.differentiated else {}
-        programs = {(FORWARD, name): program for name, program in self.rivals.items()}
+        programs = {}
         for name, function in self.contenders.items():
             donated = () if name in self.not_donating else self.donated
-            programs[FORWARD, name] = Program(function, inputs, donated)
+            programs[first, name] = Program(function, inputs, donated, self.whole_layer)
             if self.differentiated:
-                backward = functools.partial(_pullback, function, self.differentiated, tuple(cotangents))
+                backward = functools.partial(self._pull_back, function, tuple(cotangents))
                 donated = tuple(cotangents) if donated else ()
-                programs[BACKWARD, name] = Program(backward, (*inputs, *cotangents.items()), donated)
+                programs[second, name] = Program(backward, (*inputs, *cotangents.items()), donated, self.whole_layer)
+        for name, job in self.rivals.items():
+            programs |= {(phase, name): program for (phase, key), program in job.programs().items() if key == "ours"}
         for phase, moved in self.moved_bytes.items():
             if phase == FORWARD or self.differentiated:
-                programs |= {(phase, name): program for name, program in _copies(moved).items()}
+                # Equal programs are compiled once, so jobs that move as many bytes share their copies.
+                source = (("source", Noise((moved // 8,), "float32", 0)),)
+                programs |= {(phase, name): Program(copy, source) for name, copy in _COPIES.items()}
         return programs
 
     def _cotangents(self) -> dict[str, Input]:
@@ -60,61 +73,26 @@ class Job:
             for index, output in enumerate(jax.eval_shape(self.contenders["ours"], shapes))
         }
 
+    def _pull_back(self, function: Function, cotangents: tuple[str, ...], inputs: Arrays) -> tuple[jax.Array, ...]:
+        """Where nothing uses the forward outputs, the compiler drops the work that made them."""
 
-def _pullback(
-    function: Function, differentiated: tuple[str, ...], cotangents: tuple[str, ...], inputs: Arrays
-) -> tuple[jax.Array, ...]:
-    """Gradients alone. Nothing uses the forward outputs, so the compiler drops the work that made them."""
+        def of_differentiated(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+            return function({**inputs, **dict(zip(self.differentiated, arrays, strict=True))})
 
-    def of_differentiated(*arrays: jax.Array) -> tuple[jax.Array, ...]:
-        return function({**inputs, **dict(zip(differentiated, arrays, strict=True))})
-
-    _, pullback = jax.vjp(of_differentiated, *(inputs[name] for name in differentiated))
-    return pullback(tuple(inputs[name] for name in cotangents))
-
-
-def _negate(inputs: Arrays) -> tuple[jax.Array, ...]:
-    return (-inputs["source"],)
-
-
-def _memcpy(inputs: Arrays) -> tuple[jax.Array, ...]:
-    return (jnp.copy(inputs["source"]),)
-
-
-def _copies(moved_bytes: int) -> dict[str, Program]:
-    """Ways to read half of these bytes and write the other half."""
-    words, halves = (
-        (("source", Noise((moved_bytes // 2 // width,), dtype, 0)),)
-        for dtype, width in (("float32", 4), ("bfloat16", 2))
-    )
-    return {
-        "copy/memcpy": Program(_memcpy, words),
-        "copy/negate_float32": Program(_negate, words),
-        "copy/negate_bfloat16": Program(_negate, halves),
-    }
+        outputs, pullback = jax.vjp(of_differentiated, *(inputs[name] for name in self.differentiated))
+        gradients = pullback(tuple(inputs[name] for name in cotangents))
+        return (*outputs, *gradients) if self.whole_layer else gradients
 
 
 def ours(case: Case, inputs: Arrays) -> tuple[jax.Array, ...]:
     """A case in jax_rope. "native" makes a missing kernel an error, where the default would time XLA."""
     model, positions, rope = case.model, inputs["positions"], rope_of(case.model)
-    q_norm, k_norm = (jax_rope.RMSNorm(inputs[f"{x}_weight"]) if case.norm else None for x in "qk")
+    norms = tuple(jax_rope.RMSNorm(inputs[f"{x}_weight"]) if case.norm else None for x in "qk")
     if not case.packed:
-        return jax_rope.apply_rope(
-            (inputs["q"], inputs["k"]),
-            positions,
-            rope,
-            layout=case.layout,
-            norm=(q_norm, k_norm) if case.norm else None,
-            inplace=case.inplace,
-            implementation="native",
-        )
-    options = {
-        "num_heads": model.heads,
-        "num_kv_heads": model.kv_heads,
-        "q_norm": q_norm,
-        "k_norm": k_norm,
-        "implementation": "native",
-    }
+        options = {"layout": case.layout, "norm": norms, "inplace": case.inplace, "implementation": "native"}
+        return jax_rope.apply_rope((inputs["q"], inputs["k"]), positions, rope, **options)
+    options = {"num_heads": model.heads, "num_kv_heads": model.kv_heads, "implementation": "native"}
+    options |= {"q_norm": norms[0], "k_norm": norms[1]}
     if not case.cache_rows:
         return jax_rope.apply_rope_qkv(inputs["qkv"], positions, rope, **options)
     caches = inputs["k_cache"], inputs["v_cache"]
@@ -123,9 +101,7 @@ def ours(case: Case, inputs: Arrays) -> tuple[jax.Array, ...]:
     )
 
 
-def case_job(
-    name: str, about: str, case: Case, *targets: Target, backward: bool = True, few_spellings: bool = False
-) -> Job:
+def case_job(name: str, about: str, case: Case, *, backward: bool = True, few_spellings: bool = False) -> Job:
     model = case.model
     arrays: dict[str, Input] = {
         key: Noise(shape, case.dtype, seed) for seed, (key, shape) in enumerate(case.activations.items())
@@ -152,7 +128,6 @@ def case_job(
         differentiated,
         donated,
         {FORWARD: moved, BACKWARD: moved + read_again},
-        targets,
         case=case,
         not_donating=tuple(key for key in spellings if case.inplace and not key.endswith("+set")),
     )

@@ -1,19 +1,23 @@
-"""Draw the charts, and rewrite the tables in the docs and the README, from the result files."""
+"""Rewrite the tables in the docs and the README, and draw the chart of errors, from the result files."""
 
 import argparse
 import re
 from pathlib import Path
 
-from . import charts, results, tables
+from matplotlib.figure import Figure
+
+from . import results, tables
 from .results import Result
 
-_CHARTS = {
-    "core": ("headline.png", charts.headline),
-    "sweep": ("sweep.png", charts.sweep),
-    "accuracy": ("accuracy.png", charts.accuracy),
-}
-_DECODE_JOBS = ("decode", "decode-cache")
 _NO_RESULT = "No result has been recorded."
+# The README's rows: a suite, a pattern for its jobs, their title, and the rival that is their floor.
+_HEADLINE = (
+    ("core", "qkv-norm", "Qwen3 8B: norm on each head", "copy"),
+    ("steps", ".*(?<!-tables)", "{}", "copy"),
+    ("projection", r"matmul/\d+", "`project_qkv`, {}", "matmul"),
+    ("core", "decode-cache", "{}", "copy"),
+    ("decoding", ".*", "decode loop, {}", "neither"),
+)
 
 
 def _between_markers(text: str, name: str, content: str) -> str:
@@ -21,41 +25,43 @@ def _between_markers(text: str, name: str, content: str) -> str:
     return re.sub(pattern, lambda found: f"{found[1]}\n\n{content}\n\n{found[2]}", text, flags=re.DOTALL)
 
 
-def _headline(core: Result) -> str:
-    rows = charts.headline_rows(core) + [r for r in core["rows"] if r["job"] in _DECODE_JOBS and "times" in r]
-    lines = [
-        [
-            tables.title(row),
-            *(tables.by_phase(row, name) for name in ("ours", "jnp")),
-            tables.ratios(row, "jnp", "ours"),
-            "-" if row["job"] in _DECODE_JOBS else tables.ratios(row, "copy", "ours", "{:.0%}"),
-        ]
-        for row in rows
-    ]
-    header = ["forward / backward", "jax_rope µs", "fastest jnp µs", "speed-up", "of a copy's rate"]
-    return f"{tables.table(header, lines)}\n\n{tables.caption(core)}"
+def _headline(found: list[Result]) -> str:
+    rows, captions = [], []
+    for suite, jobs, title, floor in _HEADLINE:
+        result = next((result for result in found if result["suite"] == suite), None)
+        captions.append(tables.caption(result) if result else f"No result has been recorded for `{suite}`.")
+        for row in tables.measured(result) if result else ():
+            if re.fullmatch(jobs, row["job"]):
+                rows.append(row | {"about": title.format(row["about"]), "floor": tables.figure(floor)(row)})
+    columns = tables.BESIDE_JNP | {"floor µs": lambda row: row["floor"]}
+    return f"{tables.listing('forward / backward', rows, columns)}\n\n{' '.join(dict.fromkeys(captions))}"
+
+
+def _draw_errors(result: Result, path: Path) -> None:
+    figure = Figure((7, 4), layout="constrained")
+    axes = figure.subplots()
+    for row in tables.measured(result):
+        axes.loglog(row["positions_below"], row["max_error"], label=row["about"])
+    axes.set(xlabel="position", ylabel="largest error in cos and sin", title=f"Llama 3 frequencies, {result['device']}")
+    axes.grid(alpha=0.25)
+    axes.legend(frameon=False)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=130, metadata={"Software": None})
 
 
 def write(found: list[Result], root: Path) -> None:
-    """Every device gets its tables. A chart shows the most recent GPU, or the CPU where there is none."""
+    """Every device gets its tables. The README and the chart show the most recent GPU, or else the CPU."""
     found = sorted(found, key=lambda result: (result["platform"] != "cpu", result["date"]), reverse=True)
-    page = root / "docs" / "benchmarks.md"
+    page, readme = root / "docs" / "benchmarks.md", root / "README.md"
     text = page.read_text(encoding="utf-8")
     for suite in re.findall(r"<!-- (\w+) -->", text):
         matching = [result for result in found if result["suite"] == suite]
-        parts = [tables.render(result) for result in matching] or [_NO_RESULT]
-        if matching and suite in _CHARTS:
-            name, draw = _CHARTS[suite]
-            draw(matching[0], root / "docs" / "images" / name)
-            parts.insert(0, f"![Chart of the {suite} results](images/{name})")
-        text = _between_markers(text, suite, "\n\n".join(parts))
+        text = _between_markers(text, suite, "\n\n".join(map(tables.render, matching)) or _NO_RESULT)
+        if matching and suite == "accuracy":
+            _draw_errors(matching[0], root / "docs" / "images" / "accuracy.png")
     page.write_text(text, encoding="utf-8")
-
-    readme = root / "README.md"
-    core = next((result for result in found if result["suite"] == "core"), None)
-    if core and readme.exists():
-        text = _between_markers(readme.read_text(encoding="utf-8"), "headline", _headline(core))
-        readme.write_text(text, encoding="utf-8")
+    text = _between_markers(readme.read_text(encoding="utf-8"), "headline", _headline(found))
+    readme.write_text(text, encoding="utf-8")
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -1,4 +1,8 @@
-"""Result files: one for each suite and kind of device, with one row a line."""
+"""Result files: one for each suite and kind of device, with one row a line.
+
+A row's times are `times[phase][contender]`. Contenders named `jnp/split` and `jnp/flip` are both the rival `jnp`,
+which is as fast as the faster of them in each phase.
+"""
 
 import json
 import re
@@ -6,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 Row = dict[str, Any]
-Result = dict[str, Any]  # suite, device, platform, date, versions, method, smoke, complete and rows
+Result = dict[str, Any]  # suite, device, platform, date, versions, smoke, complete and rows
 
 RESULTS = Path(__file__).parent / "results"
+FORWARD, BACKWARD, INFERENCE, TRAINING = "forward", "backward", "inference", "training"
 
 
 def path_of(result: Result, folder: Path) -> Path:
@@ -29,6 +34,17 @@ def save(result: Result, folder: Path) -> None:
 
 def load(path: Path) -> Result:
     return json.loads(path.read_text(encoding="utf-8"))
+
+
+def fastest(row: Row, phase: str, rival: str) -> dict[str, Any]:
+    """The rival's best timing in a phase, or nothing if it has none."""
+    timings = [timing for name, timing in row["times"].get(phase, {}).items() if name.partition("/")[0] == rival]
+    return min((timing for timing in timings if "us" in timing), key=lambda timing: timing["us"], default={})
+
+
+def ratio(row: Row, phase: str, above: str, below: str) -> float | None:
+    top, bottom = (fastest(row, phase, name).get("us") for name in (above, below))
+    return top / bottom if top and bottom else None
 
 
 def problems(row: Row) -> list[str]:

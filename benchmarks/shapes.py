@@ -53,6 +53,7 @@ class Size:
     decode_batch: int
     cache_rows: int
     dtype: str = "bfloat16"
+    smoke: bool = False
 
     @property
     def seq(self) -> int:
@@ -60,7 +61,7 @@ class Size:
 
 
 FULL = Size(batch=4, side=64, decode_batch=64, cache_rows=1024)
-TINY = Size(batch=2, side=4, decode_batch=3, cache_rows=8)
+TINY = Size(batch=2, side=4, decode_batch=3, cache_rows=8, smoke=True)
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,11 @@ class Program:
     function: Function
     inputs: tuple[tuple[str, Input], ...]
     donated: tuple[str, ...] = ()
+    library_matmuls: bool = False  # every matmul is cuBLAS's, so none hides part of a rotation
+
+    @property
+    def options(self) -> dict[str, bool]:
+        return {"xla_gpu_enable_triton_gemm": False} if self.library_matmuls else {}
 
     def lower(self) -> jax.stages.Lowered:
         def program(donated: Sequence[jax.Array], kept: Arrays) -> tuple[jax.Array, ...]:
@@ -80,7 +85,7 @@ def current_device() -> jax.Device:
     return jax.config.jax_default_device or jax.devices()[0]
 
 
-def compile_all(programs: Iterable[Program], options: dict[str, Any] | None = None) -> Executables:
+def compile_all(programs: Iterable[Program]) -> Executables:
     """Trace here and compile on all cores. Nothing still runs on return: autotuning uses the GPU."""
     executables: Executables = {}
     pending: dict[Program, Future] = {}
@@ -88,7 +93,7 @@ def compile_all(programs: Iterable[Program], options: dict[str, Any] | None = No
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for program in dict.fromkeys(programs):
             try:
-                pending[program] = pool.submit(program.lower().compile, options)
+                pending[program] = pool.submit(program.lower().compile, program.options)
             except Exception as error:
                 executables[program] = error
             for _, array in program.inputs:

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from .clocks import RUN_LENGTH, WARM_UPS, AttributionError, Clock, DeviceClock, Kernel, describe, summarise
+from .results import BACKWARD, FORWARD
 from .shapes import Case, Model
-from .targets import BACKWARD, FORWARD
 
 Tensor = torch.Tensor
 Tensors = dict[str, Tensor]
@@ -51,12 +51,8 @@ SPELLINGS = {"half": (split, rotate_half), "interleaved": (strided, rotate_every
 def spell(case: Case, spelling: Spelling, mutate: bool) -> Callable[[Tensors], tuple[Tensor, ...]]:
     """The whole of a case, in layout bshd, with tables `[B or 1, S, 1, columns]`."""
     model, packed, norm, cached = case.model, case.packed, case.norm, bool(case.cache_rows)
-    heads, head_dim, rotary_dim = (
-        [model.heads, model.kv_heads, model.kv_heads],
-        model.head_dim,
-        model.rotary_dim,
-    )
-    back = model.span == "back"
+    heads = [model.heads, model.kv_heads, model.kv_heads]
+    head_dim, rotary_dim, back = model.head_dim, model.rotary_dim, model.span == "back"
 
     def turn(x: Tensor, weight: str, a: Tensors) -> Tensor:
         if norm:
@@ -94,12 +90,7 @@ def _inputs(case: Case, device: str) -> tuple[Tensors, Tensors]:
         arrays |= {f"{x}_weight": torch.randn(model.head_dim, device=device) for x in "qk"}
     angles = 6.3 * torch.rand(*case.token_shape, 1, model.rotary_dim // 2, device=device)
     wide = torch.cat([angles, angles], -1) if model.pairing == "half" else angles.repeat_interleave(2, -1)
-    rest = {
-        "cos": angles.cos(),
-        "sin": angles.sin(),
-        "wide_cos": wide.cos().to(dtype),
-        "wide_sin": wide.sin().to(dtype),
-    }
+    rest = dict(cos=angles.cos(), sin=angles.sin(), wide_cos=wide.cos().to(dtype), wide_sin=wide.sin().to(dtype))
     if case.cache_rows:
         rest |= {f"{x}_cache": torch.randn(case.cache_shape, dtype=dtype, device=device) for x in "kv"}
         rest["cache_index"] = torch.arange(case.batch, device=device) * 13 % case.cache_rows

@@ -4,7 +4,6 @@ Nothing here depends on how long anything takes.
 """
 
 import contextlib
-import functools
 import json
 import runpy
 import shutil
@@ -22,12 +21,13 @@ ROOT = Path(__file__).parents[1]
 sys.path.append(str(ROOT))  # last, so that an installed jax_rope is still the one tested
 
 from benchmarks import __main__ as command  # noqa: E402
-from benchmarks import clocks, inputs, results, tables, targets, timing  # noqa: E402
+from benchmarks import clocks, inputs, results, tables, timing  # noqa: E402
+from benchmarks.attention import LAYERS  # noqa: E402
 from benchmarks.clocks import AttributionError, Kernel  # noqa: E402
 from benchmarks.jobs import ours  # noqa: E402
 from benchmarks.runner import Options, measure  # noqa: E402
-from benchmarks.shapes import LLAMA, TINY, Case  # noqa: E402
-from benchmarks.suites import caches, compat, core, decoding, layers, steps, sweep  # noqa: E402
+from benchmarks.shapes import FULL, MODELS, TINY  # noqa: E402
+from benchmarks.suites import caches, compat, core, decoding, layers, projection, steps, sweep  # noqa: E402
 
 # The baselines are written as people write them.
 pytestmark = pytest.mark.standard_promotion
@@ -36,7 +36,7 @@ SIZE = replace(TINY, dtype="float32")
 CORE = {job.name: job for job in core.jobs(SIZE)}
 STEPS = {job.name: job for job in steps.jobs(SIZE)}
 CACHES = {job.name: job for job in caches.jobs(SIZE)}
-JOBS = CORE | STEPS | {job.name: job for job in (*compat.jobs(SIZE), *sweep.jobs((5,), ("float32",)))}
+JOBS = CORE | STEPS | {job.name: job for job in (*compat.jobs(SIZE), *sweep.jobs(SIZE))}
 JOBS["decode/latent"] = CACHES["decode/latent"]
 
 
@@ -59,23 +59,42 @@ def test_every_spelling_equals_the_library(name):
     programs = JOBS[name].programs()
     expected = {phase: outputs(program) for (phase, key), program in programs.items() if key == "ours"}
     rivals = [(phase, key) for phase, key in programs if key.startswith("jnp/")]
-    assert len(rivals) >= 3 * len(expected)
+    assert len(rivals) >= 2 * len(expected)
     for phase, key in rivals:
         assert_same_results(outputs(programs[phase, key]), expected[phase], f"{key}, {phase}")
 
 
-@pytest.mark.parametrize("packed", [True, False])
-def test_every_stack_of_layers_equals_the_librarys(packed):
-    case = Case(replace(LLAMA, heads=4, kv_heads=2, head_dim=16), 2, 6, "float32", packed=packed, norm=True)
-    attend = functools.partial(jax.nn.dot_product_attention, is_causal=True)
+WHOLE_LAYERS = {job.name: job for suite in (layers, projection) for job in suite.jobs(SIZE)}
+
+
+@pytest.mark.parametrize("name", ["packed-norm", "separate-norm", "stack/64", "size/64/8/norm"])
+def test_every_training_step_equals_the_librarys_but_those_without_rope(name):
     with jax.default_matmul_precision("highest"):
-        found = {
-            name: outputs(layers.stack(case, rotate, 2, attend)[layers.TRAINING])
-            for name, rotate in layers.contenders(case).items()
-        }
+        programs = WHOLE_LAYERS[name].programs()
+        found = {key: outputs(program) for (phase, key), program in programs.items() if phase == "training"}
     expected = found.pop("ours")
-    for name, actual in found.items():
-        assert_same_results(actual, expected, name, 1e-4)
+    assert len(expected) > len(WHOLE_LAYERS[name].differentiated)  # the results, as well as the gradients
+    assert {"jnp/split", "jnp/rotate_half"} <= set(found)
+    for key, actual in found.items():
+        if key in ("neither", "apart"):
+            assert not np.allclose(actual[0], expected[0], atol=1e-2)
+        else:
+            assert_same_results(actual, expected, key, 1e-4)
+
+
+def test_the_bare_matmul_is_as_large_as_the_projection_and_a_loop_of_calls_equals_one():
+    alone, repeated = (WHOLE_LAYERS[name].programs() for name in ("matmul/64", "matmul/64/repeated"))
+    [product] = outputs(alone["inference", "matmul"])
+    assert product.size == sum(x.size for x in outputs(alone["inference", "ours"]))
+    for key, program in repeated.items():
+        assert_same_results(outputs(program), outputs(alone[key]), key)
+
+
+def test_the_sweep_gives_every_model_every_dtype_and_layout():
+    cases = [job.case for job in sweep.jobs(FULL)]
+    for model in MODELS.values():
+        own = [case for case in cases if case.model == model]
+        assert [len({getattr(case, field) for case in own}) for field in ("seq", "dtype", "layout")] == [5, 3, 2]
 
 
 def test_every_decode_loop_equals_the_librarys_but_the_one_without_rope():
@@ -119,14 +138,6 @@ def test_a_steps_copy_moves_the_bytes_that_it_moves(name):
     read = inputs.nbytes(*(job.inputs[key] for key in (*step.inputs, *["wide_cos", "wide_sin"] * step.tables)))
     forward = read + inputs.nbytes(*results)
     assert job.moved_bytes == {"forward": forward, "backward": forward + inputs.nbytes(*results[: 2 + step.v_norm])}
-
-
-def test_tuning_times_no_jnp_spelling_and_drops_its_targets():
-    [row] = measure([replace(CORE["decode"], rounds=1)], Options(tuning=True))
-    assert {name.partition("/")[0] for name in row["times"]["forward"]} == {"ours", "copy"}
-    assert [check["target"] for check in row["checks"]] == ["≤1 kernels", "≤1024 temp bytes"]
-    listed = tables.kernel_list({"rows": [row]}).splitlines()[2:]
-    assert len(listed) == (jax.default_backend() != "cpu")
 
 
 @pytest.mark.parametrize("name", CORE)
@@ -178,7 +189,6 @@ def test_a_failure_loses_neither_other_jobs_nor_other_contenders():
     assert results.problems(rows["half"]) == ["ValueError: planted"]
     assert results.problems(rows["decode"]) == ["jnp/broken, forward: ValueError: planted"]
     assert rows["decode"]["times"]["forward"]["ours"]["us"] > 0
-    assert rows["decode"]["checks"][0] == targets.verdict("≥1.5x jnp", ("forward",), None, False)
 
 
 class FakeDevice:
@@ -263,35 +273,53 @@ def test_a_layers_time_leaves_out_matmuls_and_attention():
         Kernel("cudnn_generated_fort_native_sdpa", 460, 1260),
     ]
     summary = layers.per_layer([sample] * 3)
-    assert (summary["us"], summary["step_us"]) == (48 / layers.LAYERS, 1248 / layers.LAYERS)
-    assert list(summary["kernel_us"]) == [sample[1].name, "Memset"]
+    assert (summary["us"], summary["step_us"]) == (48 / LAYERS, 1248 / LAYERS)
 
 
-def test_targets_take_the_fastest_rival_in_each_direction():
+def test_a_table_takes_the_fastest_rival_in_each_direction():
     times = {
-        "forward": {"ours": {"us": 10, "kernels": 1}, "jnp/a": {"us": 9.8}, "jnp/b": {"us": 50}},
-        "backward": {"ours": {"us": 10, "kernels": 2}, "jnp/a": {"us": 90}, "jnp/b": {"us": 30.2}},
+        "forward": {"ours": {"us": 10}, "jnp/a": {"us": 9.8}, "jnp/b": {"us": 50}},
+        "backward": {"ours": {"us": 10}, "jnp/a": {"us": 90}, "jnp/b": {"us": 30.2}, "jnp/c": {"error": "planted"}},
     }
-    assert targets.Speedup("jnp", 1.99).check(times)["met"]
-    assert not targets.Speedup("jnp", 2.01).check(times)["met"]
-    assert not targets.Cost("jnp", 1.01, ("forward",)).check(times)["met"]
-    assert targets.Cost("jnp", 1.01, ("forward",), slack_us=0.3).check(times)["met"]
-    assert not targets.Limit("kernels", 1).check(times)["met"]
-    missed = targets.Speedup("jnp", 1, ("forward",)).check(times)
-    assert tables.verdicts([missed]) == "**missed** ≥1x jnp (forward 0.98x)"
+    text = tables.listing("job", [{"job": "a", "about": "a job", "times": times}], tables.BESIDE_JNP)
+    assert text.splitlines()[-1] == "| a job | 10.0 / 10.0 | 9.80 / 30.2 | 0.98x / 3.02x |"
 
 
-def test_a_smoke_run_becomes_tables_and_charts(tmp_path):
+def test_prefill_rows_become_a_range_for_each_dtype_that_names_the_slowest_layout():
+    def row(layout, kind, us):
+        job = CACHES[f"prefill/{layout}/{kind}"]
+        return {"job": job.name, "about": job.about, "times": {"forward": {"ours": {"us": us}, "copy/a": {"us": 9}}}}
+
+    rows = [row("bshd", "int8", 10), row("hpsd", "int8", 18), row("bshd", "quantized-int8", 12)]
+    result = {"suite": "caches", "device": "", "date": "", "versions": {}, "smoke": False, "complete": True}
+    lines = tables.render(result | {"rows": rows}).splitlines()[-2:]
+    assert [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines] == [
+        ["int8", "2", "50% to 90%", "`hpsd`, 18.0 µs"],
+        ["Quantized int8", "1", "75% to 75%", "`bshd`, 12.0 µs"],
+    ]
+
+
+def test_the_published_tables_are_those_of_the_stored_results():
+    page = (ROOT / "docs" / "benchmarks.md").read_text(encoding="utf-8")
+    stored = list(results.RESULTS.glob("*.json"))
+    assert stored
+    for path in stored:
+        assert tables.render(results.load(path)) in page, f"{path.name}: run `python -m benchmarks.report`"
+
+
+def test_a_smoke_run_becomes_tables_and_a_chart(tmp_path):
     pytest.importorskip("matplotlib")
     from benchmarks import report
 
     folder = tmp_path / "results"
-    only = "^qkv$|^phi-2/bfloat16/bshd|^native$|^float32$|^eager$"
+    only = "^qkv-norm$|^gemma-4$|^matmul/|^tiny$|^decode/hpsd/q|^phi-2/|^native$|^float32$|^eager$"
+    suites = ["core", "steps", "caches", "decoding", "projection", "sweep", "accuracy", "overhead"]
     arguments = ["--smoke", "--out", str(folder), "--only"]
-    assert command.main(["core", "sweep", "accuracy", "overhead", *arguments, only]) == 0
+    assert command.main([*suites, *arguments, only]) == 0
     assert command.main(["core", *arguments, "^decode$"]) == 0
     found = [json.loads(path.read_text(encoding="utf-8")) for path in sorted(folder.iterdir())]
-    assert [row["job"] for row in found[1]["rows"]] == ["qkv", "decode"]
+    assert [result["suite"] for result in found] == sorted(suites)
+    assert [row["job"] for row in found[2]["rows"]] == ["qkv-norm", "decode"]
     with pytest.raises(SystemExit):
         report.main(["--results", str(folder)])  # it never publishes a smoke run
 
@@ -304,9 +332,10 @@ def test_a_smoke_run_becomes_tables_and_charts(tmp_path):
     assert all(tables.render(result) in text for result in found)
     assert all(f"<!-- {suite} -->" in text for suite in command.SUITES)
     assert headline.startswith("before\n") and headline.endswith("after\n")
-    assert "split QKV and rotate" in headline and "stale" not in headline
+    assert all(title in headline for title in ("Qwen3", "Gemma-4", "`project_qkv`", "decode loop"))
+    assert "stale" not in headline
     images = {path.name for path in (tmp_path / "docs" / "images").iterdir()}
-    assert images == {"headline.png", "sweep.png", "accuracy.png"}
+    assert images == {"accuracy.png"}
     report.write(found, tmp_path)
     assert page.read_text(encoding="utf-8") == text
 

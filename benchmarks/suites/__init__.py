@@ -1,1 +1,1 @@
-"""One module for each suite. Each has `run(options)`, which yields result rows as they are measured."""
+"""Each suite has `jobs(size)` for the runner to time, or `run(options)` to yield rows by its own method."""

@@ -9,14 +9,11 @@ import numpy as np
 import jax_rope
 
 from .. import baselines
-from ..clocks import describe
 from ..inputs import rope_of
 from ..results import Row
 from ..runner import Options
 from ..shapes import LLAMA
-from ..targets import FORWARD, verdict
 
-_BOUND = 2e-6
 _OCTAVES = 31
 
 
@@ -41,19 +38,7 @@ def run(options: Options) -> Iterator[Row]:
         "float32": ("usual float32 recipe", lambda p: baselines.cos_sin(LLAMA, p, inv_freq)),
     }
     for name, (about, recipe) in recipes.items():
-        if not options.wants(name):
-            continue
-        row = {"job": name, "about": about}
-        try:
+        if options.wants(name):
             measured = np.stack(jax.jit(recipe)(positions.astype(np.int32)))
-        except Exception as error:
-            yield row | {"error": describe(error)}
-            continue
-        errors = np.abs(measured - exact).reshape(2, _OCTAVES, -1).max((0, 2))
-        worst = errors.max()
-        check = verdict(f"error ≤{_BOUND:g}", (FORWARD,), f"{worst:.1e}", bool(worst <= _BOUND))
-        yield row | {
-            "positions_below": ends.ravel().tolist(),
-            "max_error": [float(f"{error:.3g}") for error in errors],
-            "checks": [] if name == "float32" else [check],
-        }
+            errors = [float(f"{error:.3g}") for error in np.abs(measured - exact).reshape(2, _OCTAVES, -1).max((0, 2))]
+            yield {"job": name, "about": about, "positions_below": ends.ravel().tolist(), "max_error": errors}

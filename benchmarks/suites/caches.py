@@ -14,16 +14,12 @@ import jax_rope
 from .. import baselines
 from ..inputs import Input, Noise, constant, nbytes, rope_inputs, rope_of
 from ..jobs import Job
-from ..results import Row
-from ..runner import Options, measure
+from ..results import FORWARD
 from ..shapes import LLAMA, MODELS, Size
-from ..targets import FORWARD, Cost, Limit, Speedup
-from ..timing import Arrays, Program
+from ..timing import Arrays
 
 LAYOUTS = ("bshd", "bhsd", "shbd", "lbshd", "bl2shd", "pshd", "ps(h2)d", "psh2d", "hpsd", "p2hsd")
 _LAYERS, _PAGE = 2, 16
-_FORWARD = (FORWARD,)
-_ONE_KERNEL = Limit("kernels", 1, _FORWARD)
 
 
 @dataclass(frozen=True)
@@ -109,9 +105,7 @@ class Write:
 def _decode_job(write: Write) -> Job:
     """Its rival is the default layout, paged or not as this one is, in the activations' dtype."""
     default = replace(write, layout="pshd" if write.paged else "bshd", stored=write.dtype, quantized=False)
-    rival = Program(default, tuple(default.inputs().items()), tuple(default.caches()))
-    targets = (Cost("default", 1.3 if write.quantized else 1.15, _FORWARD), _ONE_KERNEL)
-    return replace(write.job("decode"), rivals={"default": rival}, targets=targets, rounds=10)
+    return replace(write.job("decode"), rivals={"default": default.job("decode")}, rounds=10)
 
 
 def _prefill_job(write: Write) -> Job:
@@ -119,7 +113,7 @@ def _prefill_job(write: Write) -> Job:
     per_token = LLAMA.heads * LLAMA.head_dim * jnp.dtype(write.dtype).itemsize + 2 * LLAMA.kv_heads * stored_head
     job = write.job("prefill")
     moved = nbytes(job.inputs["qkv"]) + write.batch * write.seq * per_token
-    return replace(job, moved_bytes={FORWARD: moved}, targets=(Speedup("copy", 0.9, _FORWARD), _ONE_KERNEL), rounds=3)
+    return replace(job, moved_bytes={FORWARD: moved}, rounds=3)
 
 
 _DEEPSEEK, _LATENT = MODELS["deepseek-v3"], 512
@@ -154,22 +148,12 @@ def latent_job(size: Size) -> Job:
     }
     rivals = {
         f"jnp/{spelling.__name__}{'+set' * update}": functools.partial(_latent_by_hand, spelling, tables, update)
-        for spelling, tables in (
-            (baselines.strided, ""),
-            (baselines.pair_flip, ""),
-            (baselines.wide_pair_flip, "wide_"),
-        )
+        for spelling, tables in baselines.choices(_DEEPSEEK.pairing)
         for update in (False, True)
     }
-    return Job(
-        "decode/latent",
-        "decode, DeepSeek-V3's latent cache",
-        arrays | rope_inputs(_DEEPSEEK, (batch, 1), size.dtype),
-        {"ours": _latent, **rivals},
-        donated=("cache",),
-        targets=(Speedup("jnp", 2, _FORWARD), _ONE_KERNEL),
-        rounds=10,
-    )
+    arrays |= rope_inputs(_DEEPSEEK, (batch, 1), size.dtype)
+    about = "decode, DeepSeek-V3's latent cache"
+    return Job("decode/latent", about, arrays, {"ours": _latent, **rivals}, donated=("cache",), rounds=10)
 
 
 def jobs(size: Size) -> Iterator[Job]:
@@ -183,7 +167,3 @@ def jobs(size: Size) -> Iterator[Job]:
     for kind in [(size.dtype, False), *small]:
         for layout in LAYOUTS:
             yield _prefill_job(Write(layout, size.batch, size.seq, size.seq, size.dtype, *kind))
-
-
-def run(options: Options) -> Iterator[Row]:
-    return measure(jobs(options.size), options)

@@ -1,7 +1,7 @@
 """Tables, packed sequences, vision grids and everything in `jax_rope.compat`."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import jax
@@ -12,23 +12,19 @@ import jax_rope
 from jax_rope.compat import apex, boostr, llmc, wall_x
 
 from .. import baselines
-from ..baselines import PER_CHANNEL, PER_PAIR, SEARCHES, Spelling
-from ..inputs import Input, Noise, constant, nbytes, rope_inputs, rope_of
+from ..baselines import MERGE, PER_CHANNEL, PER_PAIR, Spelling
+from ..inputs import Input, Noise, constant, frequencies, nbytes, rope_of
 from ..jobs import Job, case_job
-from ..results import Row
-from ..runner import Options, measure
+from ..results import BACKWARD, FORWARD
 from ..shapes import LLAMA, MODELS, Case, Size
-from ..targets import BOTH, FORWARD, Limit, each_direction, no_slower_than
 from ..timing import Arrays, Function
 
 Array = jax.Array
 Outputs = tuple[Array, ...]
 
 _NATIVE = {"implementation": "native"}
-_NEAR_THE_FLOOR = each_direction("copy", 0.90)
 _H, _K, _D = LLAMA.heads, LLAMA.kv_heads, LLAMA.head_dim
 _SECTIONS = (16, 24, 24)
-_MERGE = 2
 
 
 def _job(
@@ -36,32 +32,20 @@ def _job(
     about: str,
     activations: Mapping[str, Input],
     others: Mapping[str, Input],
-    table_bytes: int,
     ours: Function,
-    rivals: Mapping[str, Function],
+    spell: Callable[[Spelling, Arrays], Outputs],
+    spellings: Sequence[Spelling] = PER_CHANNEL["half"],
+    table_bytes: int | None = None,
 ) -> Job:
-    """`table_bytes` counts the entries that the job uses, each once."""
-    moved = dict.fromkeys(BOTH, 2 * nbytes(*activations.values()) + table_bytes)
-    inputs, contenders = {**activations, **others}, {"ours": ours, **rivals}
-    return Job(name, about, inputs, contenders, tuple(activations), (), moved, _NEAR_THE_FLOOR)
+    """`table_bytes` counts the entries that the job uses, each once. By default that is all of `others`."""
+    moved = 2 * nbytes(*activations.values()) + (nbytes(*others.values()) if table_bytes is None else table_bytes)
+    contenders = {"ours": ours} | {f"jnp/{each.__name__}": functools.partial(spell, each) for each in spellings}
+    inputs = {**activations, **others}
+    return Job(name, about, inputs, contenders, tuple(activations), moved_bytes={FORWARD: moved, BACKWARD: moved})
 
 
-def _spelled(function: Callable[[Spelling, Arrays], Outputs], spellings: Sequence[Spelling]) -> dict[str, Function]:
-    return {f"jnp/{spelling.__name__}": functools.partial(function, spelling) for spelling in spellings}
-
-
-def _searched(function: Callable[..., Outputs], spellings: Sequence[Spelling]) -> dict[str, Function]:
-    """Each spelling with the first search, and the first spelling with each other search."""
-    choices = [(spelling, SEARCHES[0]) for spelling in spellings]
-    choices += [(spellings[0], search) for search in SEARCHES[1:]]
-    return {
-        f"jnp/{spelling.__name__}+{search}": functools.partial(function, spelling, search)
-        for spelling, search in choices
-    }
-
-
-def _tables(shape: tuple[int, ...], dtype: str, suffix: str = "") -> dict[str, Input]:
-    return {f"cos{suffix}": Noise(shape, dtype, 10), f"sin{suffix}": Noise(shape, dtype, 11)}
+def _tables(shape: tuple[int, ...], dtype: str) -> dict[str, Input]:
+    return {"cos": Noise(shape, dtype, 10), "sin": Noise(shape, dtype, 11)}
 
 
 def _qk(case: Case) -> dict[str, Input]:
@@ -77,80 +61,55 @@ def _grids(images: int, side: int) -> Input:
 
 
 def _tables_job(size: Size) -> Job:
-    tables = _tables((size.seq, _D), size.dtype)
-
     def ours(a: Arrays) -> Outputs:
         return jax_rope.apply_rope_tables((a["q"], a["k"]), a["cos"], a["sin"], per="channel", **_NATIVE)
 
     def spell(spelling: Spelling, a: Arrays) -> Outputs:
         return tuple(spelling(a[x], a["cos"][:, None], a["sin"][:, None]) for x in "qk")
 
-    qk, rivals = _qk(Case(LLAMA, size.batch, size.seq, size.dtype)), _spelled(spell, PER_CHANNEL["half"])
-    return _job("tables", "`apply_rope_tables`", qk, tables, nbytes(*tables.values()), ours, rivals)
+    qk = _qk(Case(LLAMA, size.batch, size.seq, size.dtype))
+    return _job("tables", "`apply_rope_tables`", qk, _tables((size.seq, _D), size.dtype), ours, spell)
+
+
+def _from_positions(
+    name: str,
+    about: str,
+    case: Case,
+    source: Mapping[str, Input],
+    find: Callable[..., Array],
+    by_hand: Callable[..., Array],
+) -> Job:
+    """Each side first works out the positions from the one array of `source`."""
+    [key] = source
+
+    def ours(a: Arrays) -> Outputs:
+        positions = find(a[key], total_tokens=case.tokens, **_NATIVE)
+        return jax_rope.apply_rope((a["q"], a["k"]), positions, rope_of(case.model), layout="shd", **_NATIVE)
+
+    def spell(spelling: Spelling, a: Arrays) -> Outputs:
+        cos, sin = baselines.cos_sin(case.model, by_hand(a[key], case.tokens)[..., None], a["inv_freq"])
+        return tuple(spelling(a[x], cos, sin) for x in "qk")
+
+    others = {**source, "inv_freq": frequencies(case.model)}
+    return _job(name, about, _qk(case), others, ours, spell, PER_PAIR["half"], table_bytes=0)
 
 
 def _packed_job(name: str, about: str, lengths: Sequence[int], dtype: str) -> Job:
-    tokens = sum(lengths)
-
-    def ours(a: Arrays) -> Outputs:
-        positions = jax_rope.packed_positions(a["cu_seqlens"], tokens, **_NATIVE)
-        return jax_rope.apply_rope((a["q"], a["k"]), positions, rope_of(LLAMA), layout="shd", **_NATIVE)
-
-    def spell(spelling: Spelling, search: str, a: Arrays) -> Outputs:
-        positions = baselines.packed_positions(a["cu_seqlens"], tokens, search)
-        cos, sin = baselines.cos_sin(LLAMA, positions[:, None], a["inv_freq"])
-        return tuple(spelling(a[x], cos, sin) for x in "qk")
-
-    others = {"cu_seqlens": _cu_seqlens(lengths), "inv_freq": rope_inputs(LLAMA, (1, 1), dtype)["inv_freq"]}
-    qk = _qk(Case(LLAMA, 1, tokens, dtype, "shd"))
-    return _job(name, about, qk, others, 0, ours, _searched(spell, PER_PAIR["half"]))
+    case, source = Case(LLAMA, 1, sum(lengths), dtype, "shd"), {"cu_seqlens": _cu_seqlens(lengths)}
+    return _from_positions(name, about, case, source, jax_rope.packed_positions, baselines.packed_positions)
 
 
-def _packed_positions_job(lengths: Sequence[int]) -> Job:
-    tokens = sum(lengths)
-
-    def ours(a: Arrays) -> Outputs:
-        return (jax_rope.packed_positions(a["cu_seqlens"], tokens, **_NATIVE),)
-
-    def spell(search: str, a: Arrays) -> Outputs:
-        return (baselines.packed_positions(a["cu_seqlens"], tokens, search),)
-
-    contenders = {"ours": ours} | {f"jnp/{search}": functools.partial(spell, search) for search in SEARCHES}
-    about = "`packed_positions`, skewed lengths"
-    return Job("packed-positions-skewed", about, {"cu_seqlens": _cu_seqlens(lengths)}, contenders)
+def _vision_job(size: Size) -> Job:
+    case = Case(MODELS["qwen2.5-vl-vision"], 1, size.batch * size.seq, size.dtype, "shd")
+    about, source = "80-wide vision heads, with `grid_positions`", {"grid_thw": _grids(size.batch, size.side)}
+    find = functools.partial(jax_rope.grid_positions, merge_size=MERGE)
+    return _from_positions("vision-grid", about, case, source, find, baselines.grid_positions)
 
 
 def _beside_even_lengths(job: Job, lengths: Sequence[int]) -> Job:
     """Add the rival "even": our own function on as many tokens, in sequences of equal length."""
-
-    def even(a: Arrays) -> Outputs:
-        return job.contenders["ours"]({**a, "cu_seqlens": a["even_cu_seqlens"]})
-
-    phases = BOTH if job.differentiated else (FORWARD,)
-    return replace(
-        job,
-        inputs={**job.inputs, "even_cu_seqlens": _cu_seqlens(lengths)},
-        contenders={**job.contenders, "even": even},
-        targets=(*job.targets, *(no_slower_than("even", phase) for phase in phases)),
-    )
-
-
-def _vision_job(size: Size) -> Job:
-    model, tokens = MODELS["qwen2.5-vl-vision"], size.batch * size.seq
-
-    def ours(a: Arrays) -> Outputs:
-        positions = jax_rope.grid_positions(a["grid_thw"], _MERGE, total_tokens=tokens, **_NATIVE)
-        return jax_rope.apply_rope((a["q"], a["k"]), positions, rope_of(model), layout="shd", **_NATIVE)
-
-    def spell(spelling: Spelling, search: str, a: Arrays) -> Outputs:
-        positions = baselines.grid_positions(a["grid_thw"], _MERGE, tokens, search)
-        cos, sin = baselines.cos_sin(model, positions[..., None], a["inv_freq"])
-        return tuple(spelling(a[x], cos, sin) for x in "qk")
-
-    inv_freq = rope_inputs(model, (1, 1), size.dtype)["inv_freq"]
-    others = {"grid_thw": _grids(size.batch, size.side), "inv_freq": inv_freq}
-    qk, rivals = _qk(Case(model, 1, tokens, size.dtype, "shd")), _searched(spell, PER_PAIR["half"])
-    return _job("vision-grid", "80-wide vision heads, with `grid_positions`", qk, others, 0, ours, rivals)
+    even = replace(job, inputs={**job.inputs, "cu_seqlens": _cu_seqlens(lengths)})
+    return replace(job, rivals={"even": even})
 
 
 def _wall_x_job(size: Size, convention: str) -> Job:
@@ -169,31 +128,25 @@ def _wall_x_job(size: Size, convention: str) -> Job:
         cos, sin = select(a["cos"]), select(a["sin"])
         return tuple(spelling(a[x], cos, sin) for x in "qk")
 
-    qk, rivals = (
-        _qk(Case(LLAMA, size.batch, size.seq, size.dtype, "bhsd")),
-        _spelled(spell, PER_CHANNEL["half"]),
-    )
+    qk = _qk(Case(LLAMA, size.batch, size.seq, size.dtype, "bhsd"))
     name, about = f"wall-x-{convention}", f"`wall_x.multimodal_rope`, {convention} sections"
-    return _job(name, about, qk, tables, nbytes(*tables.values()) // 3, ours, rivals)
+    return _job(name, about, qk, tables, ours, spell, table_bytes=nbytes(*tables.values()) // 3)
 
 
 def _rot_pos_emb_job(images: int, side: int) -> Job:
     tokens = images * side**2
 
     def ours(a: Arrays) -> Outputs:
-        return (wall_x.rot_pos_emb(a["inv_freq"], a["grid_thw"], _MERGE, total_tokens=tokens, **_NATIVE),)
+        return (wall_x.rot_pos_emb(a["inv_freq"], a["grid_thw"], MERGE, total_tokens=tokens, **_NATIVE),)
 
     def spell(search: str, a: Arrays) -> Outputs:
-        positions = baselines.grid_positions(a["grid_thw"], _MERGE, tokens, search)
+        positions = baselines.grid_positions(a["grid_thw"], tokens, search)
         return ((positions.T[..., None] * a["inv_freq"]).reshape(tokens, -1),)
 
-    return Job(
-        f"rot-pos-emb-{images}",
-        f"`wall_x.rot_pos_emb`, {images} of {side} x {side}",
-        {"inv_freq": Noise((20,), "float32", 0), "grid_thw": _grids(images, side)},
-        {"ours": ours} | {f"jnp/{search}": functools.partial(spell, search) for search in SEARCHES},
-        targets=(Limit("kernels", 2, (FORWARD,)),),
-    )
+    name, about = f"rot-pos-emb-{images}", f"`wall_x.rot_pos_emb`, {images} of {side} x {side}"
+    inputs = {"inv_freq": Noise((20,), "float32", 0), "grid_thw": _grids(images, side)}
+    rivals = {f"jnp/{search}": functools.partial(spell, search) for search in ("scan_unrolled", "compare_all")}
+    return Job(name, about, inputs, {"ours": ours, **rivals})
 
 
 def _apex_job(size: Size, name: str, about: str, *, cached: bool, width: int = _D) -> Job:
@@ -210,7 +163,7 @@ def _apex_job(size: Size, name: str, about: str, *, cached: bool, width: int = _
         return (baselines.within(slice(0, width), spelling)(t, cos.astype(t.dtype), sin.astype(t.dtype)),)
 
     t = {"t": Noise((size.seq, size.batch, _H, _D), size.dtype, 0)}
-    return _job(name, about, t, tables, nbytes(*tables.values()), ours, _spelled(spell, PER_CHANNEL["half"]))
+    return _job(name, about, t, tables, ours, spell)
 
 
 def _apex_thd_job(name: str, about: str, lengths: Sequence[int], dtype: str) -> Job:
@@ -219,13 +172,13 @@ def _apex_thd_job(name: str, about: str, lengths: Sequence[int], dtype: str) -> 
     def ours(a: Arrays) -> Outputs:
         return (apex.fused_apply_rotary_pos_emb_thd(a["t"], a["cu_seqlens"], a["freqs"], **_NATIVE),)
 
-    def spell(spelling: Spelling, search: str, a: Arrays) -> Outputs:
-        rows = baselines.packed_positions(a["cu_seqlens"], tokens, search)
+    def spell(spelling: Spelling, a: Arrays) -> Outputs:
+        rows = baselines.packed_positions(a["cu_seqlens"], tokens)
         cos, sin = (function(a["freqs"][:, 0]).astype(dtype)[rows] for function in (jnp.cos, jnp.sin))
         return (spelling(a["t"], cos, sin),)
 
     t, others = {"t": Noise((tokens, _H, _D), dtype, 0)}, {"cu_seqlens": _cu_seqlens(lengths), "freqs": freqs}
-    return _job(name, about, t, others, nbytes(freqs), ours, _searched(spell, PER_CHANNEL["half"]))
+    return _job(name, about, t, others, ours, spell, table_bytes=nbytes(freqs))
 
 
 def _apex_2d_job(size: Size) -> Job:
@@ -242,11 +195,8 @@ def _apex_2d_job(size: Size) -> Job:
         by_column = spelling(by_column, a["cos_w"][:, None], a["sin_w"][:, None])
         return (jnp.concatenate([by_row, by_column], -1).reshape(a["t"].shape),)
 
-    t, rivals = (
-        {"t": Noise((size.batch, size.seq, _H, _D), size.dtype, 0)},
-        _spelled(spell, PER_CHANNEL["half"]),
-    )
-    return _job("apex-2d", "Apex, 2d", t, tables, nbytes(*tables.values()), ours, rivals)
+    t = {"t": Noise((size.batch, size.seq, _H, _D), size.dtype, 0)}
+    return _job("apex-2d", "Apex, 2d", t, tables, ours, spell)
 
 
 def _llmc_job(size: Size, function: Callable[..., Array], sign: int) -> Job:
@@ -261,8 +211,8 @@ def _llmc_job(size: Size, function: Callable[..., Array], sign: int) -> Job:
         return (spelling(a["x"], pairs[..., 0], sign * pairs[..., 1]),)
 
     name, about = f"llmc-{function.__name__}", f"`llmc.{function.__name__}`, float32"
-    x, rivals = {"x": Noise((batch, seq, _H, _D), "float32", 0)}, _spelled(spell, PER_PAIR["interleaved"])
-    return _job(name, about, x, {"freqs_cis": table}, nbytes(table), ours, rivals)
+    x = {"x": Noise((batch, seq, _H, _D), "float32", 0)}
+    return _job(name, about, x, {"freqs_cis": table}, ours, spell, PER_PAIR["interleaved"])
 
 
 def _boostr_job(size: Size, function: Callable[..., Array], pairing: str, *scale: float) -> Job:
@@ -275,11 +225,8 @@ def _boostr_job(size: Size, function: Callable[..., Array], pairing: str, *scale
         return (spelling(a["x"], *(a[name] * scale[0] if scale else a[name] for name in tables)),)
 
     name, about = f"boostr-{function.__name__}", f"`boostr.{function.__name__}`"
-    x, rivals = (
-        {"x": Noise((size.batch, _H, size.seq, _D), size.dtype, 0)},
-        _spelled(spell, PER_PAIR[pairing]),
-    )
-    return _job(name, about, x, tables, nbytes(*tables.values()), ours, rivals)
+    x = {"x": Noise((size.batch, _H, size.seq, _D), size.dtype, 0)}
+    return _job(name, about, x, tables, ours, spell, PER_PAIR[pairing])
 
 
 def jobs(size: Size) -> list[Job]:
@@ -291,12 +238,11 @@ def jobs(size: Size) -> list[Job]:
     skewed_jobs = [
         _packed_job("packed-skewed", "packed, skewed lengths", skewed, dtype),
         _apex_thd_job("apex-thd-skewed", "Apex, thd, skewed lengths", skewed, dtype),
-        _packed_positions_job(skewed),
     ]
     return [
         _tables_job(size),
-        case_job("mrope", "M-RoPE from positions", mrope, *_NEAR_THE_FLOOR),
-        case_job("vision", "80-wide vision heads", vision, *_NEAR_THE_FLOOR),
+        case_job("mrope", "M-RoPE from positions", mrope),
+        case_job("vision", "80-wide vision heads", vision),
         _vision_job(size),
         _packed_job("packed", "packed, with `packed_positions`", usual, dtype),
         _wall_x_job(size, "wall_x"),
@@ -315,7 +261,3 @@ def jobs(size: Size) -> list[Job]:
         _rot_pos_emb_job(1, 2 * size.side),
         _rot_pos_emb_job(size.seq // 4, 4),
     ]
-
-
-def run(options: Options) -> Iterator[Row]:
-    return measure(jobs(options.size), options)

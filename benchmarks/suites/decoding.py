@@ -4,7 +4,7 @@ The layers' weights and caches are stacked under a `scan`. The yardstick is the 
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
@@ -13,12 +13,9 @@ import jax.numpy as jnp
 import jax_rope
 
 from .. import baselines
-from ..inputs import Input, Noise, rope_inputs, rope_of
+from ..inputs import Input, Noise, frequencies, rope_of
 from ..jobs import Job
-from ..results import Row
-from ..runner import Options, measure
-from ..shapes import Model
-from ..targets import FORWARD, Cost
+from ..shapes import Model, Size
 from ..timing import Arrays, current_device
 
 Array = jax.Array
@@ -114,20 +111,13 @@ def decoder_job(name: str, decoder: Decoder) -> Job:
     cache = Noise((decoder.layers, decoder.batch, decoder.rows, model.kv_heads, model.head_dim), dtype, 4)
     arrays |= {"k_cache": cache, "v_cache": cache, "x": Noise((decoder.batch, 1, hidden), dtype, 5)}
     arrays["norm"] = Noise((decoder.layers, model.head_dim), "float32", 6)
-    arrays["inv_freq"] = rope_inputs(model, (1, 1), dtype)["inv_freq"]
+    arrays["inv_freq"] = frequencies(model)
     writes = {"ours": _ours, "neither": functools.partial(_by_hand, None)}
     writes |= {f"jnp/{f.__name__}": functools.partial(_by_hand, f) for f in (baselines.split, baselines.doubled_tables)}
-    return Job(
-        name,
-        f"hidden {hidden}, batch {decoder.batch}: {decoder.tokens} tokens through {decoder.layers} layers",
-        arrays,
-        {key: functools.partial(_generate, decoder, write) for key, write in writes.items()},
-        donated=("k_cache", "v_cache"),
-        targets=(Cost("neither", 1.01, (FORWARD,)),),
-        rounds=3,
-    )
+    loops = {key: functools.partial(_generate, decoder, write) for key, write in writes.items()}
+    about = f"hidden {hidden}, batch {decoder.batch}"
+    return Job(name, about, arrays, loops, donated=("k_cache", "v_cache"), rounds=3, by_wall=True)
 
 
-def run(options: Options) -> Iterator[Row]:
-    decoders = {"tiny": TINY} if options.smoke else DECODERS
-    return measure((decoder_job(name, decoder) for name, decoder in decoders.items()), options, by_wall=True)
+def jobs(size: Size) -> list[Job]:
+    return [decoder_job(name, decoder) for name, decoder in ({"tiny": TINY} if size.smoke else DECODERS).items()]

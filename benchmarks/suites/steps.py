@@ -1,7 +1,6 @@
 """Seven models' steps from projection to attention, beside a copy of the same bytes and jax.numpy."""
 
 import functools
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import jax
@@ -12,10 +11,8 @@ import jax_rope
 from .. import baselines
 from ..inputs import Input, Noise, nbytes, rope_inputs, rope_of
 from ..jobs import Job
-from ..results import Row
-from ..runner import Options, measure
+from ..results import BACKWARD, FORWARD
 from ..shapes import LLAMA, LLAMA_INTERLEAVED, MODELS, Model, Size
-from ..targets import BACKWARD, FORWARD, Limit, Speedup
 from ..timing import Arrays
 
 
@@ -115,28 +112,12 @@ def step_job(name: str, step: Step, batch: int, seq: int, dtype: str) -> Job:
     projections = nbytes(*(arrays[key] for key in step.inputs))
     moved = 2 * projections + (nbytes(angles["wide_cos"], angles["wide_sin"]) if step.tables else 0)
     read_again = projections * (model.heads + model.kv_heads * (1 + step.v_norm)) // heads
-    spellings = [(spelling, "") for spelling in baselines.PER_PAIR[model.pairing][:2]]
-    spellings.append((baselines.PER_CHANNEL[model.pairing][0], "wide_"))
-    rivals = {f"jnp/{choice[0].__name__}": functools.partial(_by_hand, step, *choice) for choice in spellings}
-    return Job(
-        name,
-        step.about,
-        arrays | angles,
-        {"ours": functools.partial(_ours, step), **rivals},
-        differentiated=tuple(arrays),
-        moved_bytes={FORWARD: moved, BACKWARD: moved + read_again},
-        targets=(
-            Speedup("copy", 0.93, (FORWARD,)),
-            Speedup("copy", 0.85),
-            Limit("kernels", len(lengths), (FORWARD,)),
-            Limit("kernels", 2 * len(lengths), (BACKWARD,)),
-        ),
-    )
+    contenders = {"ours": functools.partial(_ours, step)}
+    for spelling, tables in baselines.choices(model.pairing, few=True):
+        contenders[f"jnp/{spelling.__name__}"] = functools.partial(_by_hand, step, spelling, tables)
+    moved_bytes = {FORWARD: moved, BACKWARD: moved + read_again}
+    return Job(name, step.about, arrays | angles, contenders, tuple(arrays), moved_bytes=moved_bytes)
 
 
 def jobs(size: Size) -> list[Job]:
     return [step_job(name, step, size.batch, size.seq, size.dtype) for name, step in STEPS.items()]
-
-
-def run(options: Options) -> Iterator[Row]:
-    return measure(jobs(options.size), options)

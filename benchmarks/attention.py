@@ -1,0 +1,99 @@
+"""An attention layer from its hidden state on, matmuls included, and a stack of them."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import jax
+
+import jax_rope
+
+from . import baselines
+from .inputs import Input, Noise, rope_inputs, rope_of
+from .jobs import Job, ours
+from .shapes import Case
+from .timing import Arrays, Function, current_device
+
+LAYERS = 4
+Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
+
+
+def _causal(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    implementation = "xla" if current_device().platform == "cpu" else "cudnn"
+    return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation=implementation)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A step is a `Function` from `x`, the weights and the angles to q, k and v."""
+
+    case: Case
+    hidden: int
+
+    @property
+    def widths(self) -> dict[str, int]:
+        model = self.case.model
+        q, kv = model.heads * model.head_dim, model.kv_heads * model.head_dim
+        return {"qkv": q + 2 * kv} if self.case.packed else {"q": q, "k": kv, "v": kv}
+
+    def matrix(self, seed: int, rows: int, columns: int) -> Noise:
+        return Noise((rows, columns), self.case.dtype, seed, rows**-0.5)
+
+    def weights(self, seed: int = 1) -> dict[str, Input]:
+        arrays = {x: self.matrix(seed + i, self.hidden, width) for i, (x, width) in enumerate(self.widths.items())}
+        norm = Noise((self.case.model.head_dim,), "float32", seed)
+        return arrays | ({"q_weight": norm, "k_weight": norm} if self.case.norm else {})
+
+    def project(self, fuse_matmul: bool | None, inputs: Arrays) -> tuple[jax.Array, ...]:
+        model, weights = self.case.model, [inputs[name] for name in self.widths]
+        options = {f"{x}_norm": jax_rope.RMSNorm(inputs[f"{x}_weight"]) for x in "qk" if self.case.norm}
+        options |= {"head_dim": model.head_dim, "fuse_matmul": fuse_matmul, "implementation": "native"}
+        return jax_rope.project_qkv(inputs["x"], weights, inputs["positions"], rope_of(model), **options)
+
+    def multiply(self, rotate: Function | None, inputs: Arrays, *, apart: bool = False) -> tuple[jax.Array, ...]:
+        """XLA's matmuls, and then `rotate`. XLA merges three matmuls into one unless a barrier keeps them `apart`."""
+        model, xs = self.case.model, [inputs["x"]] * len(self.widths)
+        xs = jax.lax.optimization_barrier(xs) if apart else xs
+        products = [x @ inputs[name] for x, name in zip(xs, self.widths, strict=True)]
+        if self.case.packed:
+            return rotate({**inputs, "qkv": products[0]}) if rotate else tuple(baselines.split_qkv(model, *products))
+        q, k, v = (y.reshape(*y.shape[:2], -1, model.head_dim) for y in products)
+        return (*rotate({**inputs, "q": q, "k": k}), v) if rotate else (q, k, v)
+
+    def by_hand(self, *, apart: bool = False) -> dict[str, Function]:
+        spellings = baselines.spellings(self.case)
+        return {
+            name + "+apart" * apart: functools.partial(self.multiply, spellings[name], apart=apart)
+            for name in ("jnp/split", "jnp/rotate_half")
+        }
+
+    def after_matmuls(self) -> dict[str, Function]:
+        """`apply_rope_qkv` for a packed weight and `apply_rope` for three, beside jax.numpy."""
+        return {"ours": functools.partial(self.multiply, functools.partial(ours, self.case)), **self.by_hand()}
+
+    def job(self, name: str, about: str, steps: Mapping[str, Function], weights: Mapping[str, Input]) -> Job:
+        case = self.case
+        trained = {"x": Noise((case.batch, case.seq, self.hidden), case.dtype, 0), **weights}
+        inputs = trained | rope_inputs(case.model, case.token_shape, case.dtype)
+        return Job(name, about, inputs, steps, tuple(trained), rounds=3, whole_layer=True)
+
+    def stack(
+        self, name: str, about: str, steps: Mapping[str, Function], layers: int = LAYERS, attend: Attend = _causal
+    ) -> Job:
+        def run(step: Function, inputs: Arrays) -> tuple[jax.Array, ...]:
+            x = inputs["x"]
+            for number in range(layers):
+                own = {key.partition("/")[2]: array for key, array in inputs.items() if key.startswith(f"{number}/")}
+                x = attend(*step({**inputs, **own, "x": x})).reshape(*x.shape[:2], -1) @ own["out"]
+            return (x,)
+
+        model, weights = self.case.model, {}
+        for number in range(layers):
+            out = self.matrix(4 * number + 4, model.heads * model.head_dim, self.hidden)
+            weights |= {f"{number}/{x}": array for x, array in (self.weights(4 * number + 1) | {"out": out}).items()}
+        return self.job(name, about, {key: functools.partial(run, step) for key, step in steps.items()}, weights)
+
+    def plain_stack(self, *, apart: bool = False) -> Job:
+        """The yardstick of a stack: neither a norm nor RoPE."""
+        plain = Layer(replace(self.case, norm=False), self.hidden)
+        return plain.stack("", "", {"ours": functools.partial(plain.multiply, None, apart=apart)})
