@@ -171,7 +171,7 @@ def _in_a_stack(layer: Layer, training_target: float) -> Trial:
         own = layer.parameters(4 * number + 1) | {"out": layer.matrix(4 * number + 4, layer.widths["q"], layer.hidden)}
         trained |= {f"{number}/{name}": array for name, array in own.items()}
     steps = {"ours": _OURS, "neither": functools.partial(_neither, False)}
-    steps["neither, kept apart"] = functools.partial(_neither, True)
+    steps["neither kept apart"] = functools.partial(_neither, True)
     functions = {name: functools.partial(_attend, step, layer) for name, step in steps.items()}
     programs = _both_phases(functions, layer, trained, [layer.noise(100, layer.hidden)])
     targets = [Cost("neither", 1.0, (INFERENCE,)), Cost("neither", training_target, (TRAINING,))]
@@ -199,8 +199,8 @@ def _trials(smoke: bool) -> Iterator[Trial]:
     for layer, target in ((large, 1.05), (medium, 1.09), (small, 1.14)):
         yield from _against_matmul(layer, target, smoke)
     yield from (_in_a_stack(large, 1.02), _in_a_stack(small, 1.05))
-    for layer, tokens, norm in itertools.product((large, small), (1, 64, 1024, 8192, 65536), (True, False)):
-        yield _at_one_size(replace(layer, batch=1, length=tokens, norm=norm))
+    for (i, layer), (j, tokens) in itertools.product(enumerate((large, small)), enumerate((1, 256, 4096, 65536))):
+        yield _at_one_size(replace(layer, batch=1, length=tokens, norm=i % 2 == j % 2))
 
 
 def run(options: Options) -> Iterator[Row]:

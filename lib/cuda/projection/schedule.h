@@ -55,7 +55,7 @@ inline Plan plan_schedule(int32_t rows, int32_t columns, int32_t max_height, int
       const Schedule schedule{
           tile_rows, columns, height, band_cells / height, tiles - last_wave, ceil_div(height, piece), piece};
       const double time = tiles / clusters * time_of(height) + (last_wave ? time_of(piece) : 0);
-      if (time < best.time) best = {schedule, time};
+      if (time <= best.time) best = {schedule, time};  // Lower tiles reach less far past the last row.
     }
   }
   return best;
