@@ -24,6 +24,7 @@ hypothesis.settings.load_profile("seeded")
 
 MARKERS = {
     "gpu": "needs a GPU as the default backend, and is skipped without one",
+    "hopper": "runs the fused projection, and is skipped without a Hopper GPU",
     "huge": "needs gigabytes of device memory",
     "optimized": "a module whose `jax.numpy` programs are compiled with every optimization, on the CPU too",
     "threads": "calls from several threads at once",
@@ -39,6 +40,8 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("hopper") and getattr(jax.devices()[0], "compute_capability", None) != "9.0":
+        pytest.skip("needs a Hopper GPU")
 
 
 @pytest.fixture(autouse=True)

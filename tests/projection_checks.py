@@ -1,30 +1,15 @@
 """The check of `project_qkv` against the oracle, for XLA's matmul and the fused kernel alike."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import oracle
-import pytest
 from checks import Projection
 from helpers import allowing, assert_close, assert_same_bits, compile_for, integers, kernel_calls, with_vjp
 
 from jax_rope import project_qkv
 
 FUSED = "jax_rope_project_v1"
-
-
-def hopper(test):
-    """Marks a test that runs the fused kernel."""
-
-    @functools.wraps(test)
-    def on_hopper(*args, **kwargs):
-        if jax.devices()[0].compute_capability != "9.0":
-            pytest.skip("needs a Hopper GPU")
-        test(*args, **kwargs)
-
-    return pytest.mark.gpu(on_hopper)
 
 
 def exact_inputs(shape, dtype, seed, denominator=1):

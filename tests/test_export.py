@@ -22,7 +22,7 @@ from export_programs import (
 from helpers import assert_all_close, assert_close, compile_for, integers, kernel_calls, normal
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from projection_checks import FUSED, hopper
+from projection_checks import FUSED
 from sharding_cases import AXES, Sharded, expected_of, make_mesh
 
 import jax_rope
@@ -159,7 +159,7 @@ def test_a_stored_program_traced_afresh_gives_its_stored_results(program, implem
         assert_stored_results(program, jax.jit(functools.partial(program, implementation))(*PROGRAMS[program]))
 
 
-@hopper
+@pytest.mark.hopper
 def test_the_stored_fused_projection_still_gives_its_stored_results():
     compiled = compile_for(stored(fused_projection, "cuda", 1).call, *FUSED_ARGUMENTS)
     assert FUSED in kernel_calls(compiled)

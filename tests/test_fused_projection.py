@@ -22,7 +22,7 @@ from helpers import (
 )
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from projection_checks import FUSED, check_projection, exact_inputs, hopper
+from projection_checks import FUSED, check_projection, exact_inputs
 from sampling import Draw
 from sharding_cases import make_mesh
 
@@ -163,10 +163,16 @@ CASES = {
 }
 
 
-@hopper
+@pytest.mark.hopper
 @pytest.mark.parametrize(**named(CASES))
 def test_results_and_gradients(case):
     check_projection(**SMALL | case)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("case", [dict(s=5, dim=96, span="back"), dict(s=131, d=256)], ids=["ping-pong", "cooperative"])
+def test_ragged_tiles_on_a_ring_that_wraps(case):
+    check_projection(**SMALL | dict(b=1, e=392, heads=(1, 1), bias="k") | case)
 
 
 def seeded_case(seed):
@@ -191,13 +197,13 @@ def seeded_case(seed):
     )
 
 
-@hopper
+@pytest.mark.hopper
 @pytest.mark.parametrize("seed", range(32))
 def test_seeded_shapes(seed):
     check_projection(**seeded_case(seed))
 
 
-@hopper
+@pytest.mark.hopper
 def test_the_product_is_not_rounded_before_the_norm():
     x, weights = normal((1, 70, 512), "bfloat16"), [normal((512, 2, 128), "bfloat16", seed) for seed in range(3)]
     q, _, v = layer(x, weights, np.ones(128, np.float32))
@@ -206,7 +212,7 @@ def test_the_product_is_not_rounded_before_the_norm():
     assert_close(v, exact_v)
 
 
-@hopper
+@pytest.mark.hopper
 def test_a_frequency_that_is_not_finite_shows():
     q, _, v = layer(*inputs(), inv_freq=np.float32([1] * 31 + [np.nan]))
     assert np.isnan(oracle.f64(q)[..., 31]).all()
@@ -238,13 +244,13 @@ TRANSFORMS = {
 }
 
 
-@hopper
+@pytest.mark.hopper
 @pytest.mark.parametrize(**named(TRANSFORMS))
 def test_transforms(case):
     agree_with_xla(case, *inputs())
 
 
-@hopper
+@pytest.mark.hopper
 def test_none_picks_it_and_the_backward_pass_is_one_kernel_and_two_matmuls():
     *floats, positions = inputs(4, 1024, 1024, (16, 8), 128)
     function = functools.partial(layer, positions=positions, fuse_matmul=None)
@@ -253,7 +259,7 @@ def test_none_picks_it_and_the_backward_pass_is_one_kernel_and_two_matmuls():
     assert lowered.as_text().count("dot_general") == 2
 
 
-@hopper
+@pytest.mark.hopper
 def test_none_leaves_a_long_narrow_matmul_of_few_tokens_to_cublas():
     def is_fused(length):
         lowered = jax.jit(functools.partial(layer, fuse_matmul=None)).lower(*inputs(1, length, 8192, (8, 1), 128))
@@ -262,7 +268,7 @@ def test_none_leaves_a_long_narrow_matmul_of_few_tokens_to_cublas():
     assert (is_fused(1), is_fused(1024)) == (False, True)
 
 
-@hopper
+@pytest.mark.hopper
 def test_a_cuda_graph_replays_it_on_new_inputs():
     args = inputs()
     options = {"xla_gpu_graph_min_graph_size": 1, "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL"}
@@ -272,7 +278,7 @@ def test_a_cuda_graph_replays_it_on_new_inputs():
         assert_same_bits(captured(*moved), layer(*moved))
 
 
-@hopper
+@pytest.mark.hopper
 @pytest.mark.threads
 @pytest.mark.parametrize("first_seed", [0, 8, 16])
 def test_thousands_of_launches_beside_other_work_give_the_same_bits(first_seed):
@@ -315,7 +321,7 @@ BAD_CALLS = {
 }
 
 
-@hopper
+@pytest.mark.hopper
 @pytest.mark.parametrize(**named(BAD_CALLS))
 def test_the_handler_checks_again(case):
     attributes, message = case

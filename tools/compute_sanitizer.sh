@@ -9,13 +9,16 @@ ours="--kernel-name kns=jax_rope"
 writers="--kernel-name-exclude kns=input_scatter_fusion"
 # Calls from several threads hang initcheck, with XLA's kernels alone too, and take racecheck minutes.
 selection="not threads"
+# initcheck does not see the fused projection's bulk stores. racecheck is too slow for all but its tests of ragged tiles.
+names=""
 
 case $check in
   memcheck) options="--tool memcheck $ours" selection="" ;;
   # The host replays every access, by default with a worker on every core for each share.
-  racecheck) options="--tool racecheck $ours --racecheck-num-workers 2" selection="$selection and not huge" ;;
+  racecheck) options="--tool racecheck $ours --racecheck-num-workers 2" selection="$selection and not huge"
+    names="not hopper or ragged" ;;
   # A copy of a `__device__` variable counts as uninitialised, and XLA starts its loops with one. So none is followed.
-  initcheck) options="--tool initcheck $writers --check-api-memory-access no" ;;
+  initcheck) options="--tool initcheck $writers --check-api-memory-access no" names="not hopper" ;;
   # For tests without loops: following copies also finds results that a kernel left unwritten.
   initcheck-copies) options="--tool initcheck $writers" ;;
   *) echo "The first argument must be memcheck, racecheck, initcheck or initcheck-copies." >&2 && exit 2 ;;
@@ -33,12 +36,12 @@ ignored="--ignore tests/test_benchmarks.py --ignore tests/test_compile_cache.py 
 # One sanitizer crashes under pytest-xdist's many processes, so each share of the tests gets its own.
 logs=build/sanitizer/$check
 rm -rf "$logs" && mkdir -p "$logs"
-JAX_PLATFORMS=cpu $pytest --collect-only -q -m "$selection" $ignored "$@" >"$logs/all" || { cat "$logs/all"; exit 1; }
+JAX_PLATFORMS=cpu $pytest --collect-only -q -m "$selection" -k "$names" $ignored "$@" >"$logs/all" || { cat "$logs/all"; exit 1; }
 grep :: "$logs/all" | split -e -n "r/$jobs" - "$logs/share-"
 
 # XLA probes the driver with calls that may fail, so API errors are not reported.
 status=0
 ls "$logs"/share-* | xargs -P "$jobs" -I {} sh -c "compute-sanitizer $options --error-exitcode 1 --report-api-errors no \
-  --target-processes application-only $pytest -v @{} >{}.log 2>&1 || { echo 'FAILED: see {}.log'; exit 1; }" || status=1
+  --launch-timeout 300 --target-processes application-only $pytest -v @{} >{}.log 2>&1 || { echo 'FAILED: see {}.log'; exit 1; }" || status=1
 grep -hE '^=+ .*(SUMMARY:| in [0-9.]+s)' "$logs"/*.log
 exit $status

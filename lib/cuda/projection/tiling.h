@@ -21,7 +21,7 @@ struct PingPong {
   static constexpr bool kTakesTurns = true;
   static constexpr int kColumns = 128, kSlabs = 3, kWarpgroupSlabs = 3, kStages = 5;
   static constexpr int kCellRows = kSlabRows, kCellTiles = kClusterBlocks;
-  static constexpr double kStepTime = 0.50, kTileTime = 1.3, kLaunchTime = 6;
+  static constexpr double kStepTime = 0.52, kTileTime = 1.3, kLaunchTime = 4.5;
 };
 
 // The warpgroups each take a slab of one wide tile, which moves fewer bytes. The blocks share the weight.
@@ -29,7 +29,7 @@ struct Cooperative {
   static constexpr bool kTakesTurns = false;
   static constexpr int kColumns = 256, kSlabs = 2, kWarpgroupSlabs = 1, kStages = 4;
   static constexpr int kCellRows = kClusterBlocks * kSlabRows, kCellTiles = 1;
-  static constexpr double kStepTime = 0.65, kTileTime = 1.6, kLaunchTime = 4;
+  static constexpr double kStepTime = 0.65, kTileTime = 2, kLaunchTime = 4;
 };
 
 struct Launch {
