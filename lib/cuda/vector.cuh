@@ -95,15 +95,11 @@ void with_vector(DType dtype, int bytes, const Body& body) {
   if constexpr (kBytes > 4) {
     if (bytes < kBytes) return with_vector<kBytes / 2>(dtype, bytes, body);
   }
-#ifdef TUNE
-  if constexpr (kBytes == 16) body(Vector<DType::kBF16, kBytes / 2>{});
-#else
   if (dtype == DType::kBF16) body(Vector<DType::kBF16, kBytes / 2>{});
   if (dtype == DType::kF16) body(Vector<DType::kF16, kBytes / 2>{});
   if constexpr (kBytes >= 8) {
     if (dtype == DType::kF32) body(Vector<DType::kF32, kBytes / 4>{});
   }
-#endif
 }
 
 // Likewise in a kernel, for a vector of this many channels. Each dtype gets its own copy of the body.

@@ -22,10 +22,6 @@ constexpr int64_t kBytesAhead = 2 << 20;
 constexpr int64_t kMaxGridYZ = 65535;
 constexpr size_t kGroupsSearched = 32;
 
-int64_t knob(const char* n, int64_t d) {
-  const char* v = getenv(n);
-  return v ? atoi(v) : d;
-}
 struct TileShape {
   int64_t head_tiles, token_rows;
 };
@@ -94,8 +90,8 @@ class Planner {
 
   // Converting takes a thread so long that a GPU with room to spare gains by giving each head threads of its own.
   int64_t thread_heads() const {
-    const bool has_room = jobs_[0].tokens() * lanes_per_token_ <= knob("ONE", kUsualThreads) * gpu_.multiprocessors;
-    const bool spreads = shape_.features & knob("ONEF", kConverts) && has_room && !whole_tokens_;
+    const bool has_room = jobs_[0].tokens() * lanes_per_token_ <= kUsualThreads * gpu_.multiprocessors;
+    const bool spreads = shape_.features & kConverts && has_room && !whole_tokens_;
     return backward_ || spreads ? 1 : heads_per_thread(shape_.vector_bytes);
   }
 
@@ -122,8 +118,7 @@ class Planner {
     const int64_t together = threads({1, 1});
     launch_.jobs_apart = jobs_.size();
     const int64_t largest = threads({1, 1});
-    const bool gains =
-        !backward_ && together > knob("AP", kUsualThreads) && together > kGoodShare * largest * jobs_.size();
+    const bool gains = !backward_ && together > kUsualThreads && together > kGoodShare * largest * jobs_.size();
     if (together <= thread_limit() && !gains) launch_.jobs_apart = 0;
     const Build& roomy = kBackwardBuilds[std::size(kBackwardBuilds) - 1];
     if (backward_ && largest > thread_limit() && shape_.vector_bytes >= roomy.narrowest_vector)
@@ -170,7 +165,9 @@ class Planner {
         std::min({max_tokens_, limit, std::max<int64_t>(1, kMostCoefficientBytes / token_bytes())});
     TileShape best{most_head_tiles, 1};
     for (int64_t tokens = 1; tokens <= most_tokens; tokens = tokens < 4 ? tokens + 1 : 2 * tokens) {
-      const int64_t fewest = std::max<int64_t>(1, threads({1, tokens}) / limit);
+      int64_t fewest = std::max<int64_t>(1, threads({1, tokens}) / limit);
+      // A job of one head takes its threads in every tile, which leaves fewer for the others.
+      while (tokens == 1 && fewest < most_head_tiles && threads({fewest, 1}) > limit) fewest += 1 + fewest / 8;
       for (TileShape tile{fewest, tokens}; tile.head_tiles <= std::min(fewest + 4, most_head_tiles);
            ++tile.head_tiles) {
         if (threads(tile) <= limit && cost(tile) < cost(best)) best = tile;
@@ -181,13 +178,12 @@ class Planner {
   }
 
   TileShape choose_tile() const {
-    if (backward_) return cheapest_tile(std::min(thread_limit(), knob("BT", 1024)));
+    if (backward_) return cheapest_tile(thread_limit());
     // More blocks reach more of the GPU.
     const int64_t enough = jobs_[0].tokens() <= gpu_.multiprocessors ? 0 : kSmallThreads;
-    if (load_ != Load::kFull)
-      return cheapest_tile(load_ == Load::kMostlyIdle ? kSmallThreads : knob("ST", kUsualThreads), enough);
+    if (load_ != Load::kFull) return cheapest_tile(load_ == Load::kMostlyIdle ? kSmallThreads : kUsualThreads, enough);
     // Small blocks get a little more out of the memory, but with a norm, repeating the coefficients costs more.
-    if (launch_.angles.folded || shape_.features & kOwnWeights) return cheapest_tile(knob("FT", kUsualThreads));
+    if (launch_.angles.folded || shape_.features & kOwnWeights) return cheapest_tile(kUsualThreads);
     const TileShape small = cheapest_tile(kSmallThreads);
     return share_at_work(small) > kGoodShare ? small : cheapest_tile(kUsualThreads);
   }
@@ -249,7 +245,7 @@ class Planner {
 
   bool plan_forward() {
     if (prefetch_pays()) {
-      const int64_t step = ceil_div(knob("PF", 2) << 20, lanes_per_token_ * 2 * shape_.vector_bytes);
+      const int64_t step = ceil_div(kBytesAhead, lanes_per_token_ * 2 * shape_.vector_bytes);
       for (size_t i = 0; i < jobs_.size(); ++i) {
         launch_.jobs[i].prefetch = prefetch_of(launch_.jobs[i].source, step, jobs_[i].head(jobs_[i].heads - 1));
       }
@@ -282,7 +278,7 @@ class Planner {
   int64_t count_steps(int64_t most_steps, int64_t blocks) const {
     const auto time = [&](int64_t steps) {
       return ceil_div(count_tiles(tile_of(steps), jobs_[0].backward.summed_dims), blocks) *
-             (steps + knob("SB", kStepsBetweenTiles));
+             (steps + kStepsBetweenTiles);
     };
     int64_t best = 1;
     for (int64_t steps = 2; steps <= most_steps; ++steps) {
@@ -310,7 +306,7 @@ class Planner {
     const int64_t blocks = count_blocks(resident * gpu_.multiprocessors / job.sum_count());
     if (blocks == 0 || steps_that_fit(1) < 1) return false;
     const int64_t steps =
-        count_steps(std::min({steps_that_fit(resident), max_tokens_ / token_rows_, knob("MS", kMostSteps)}), blocks);
+        count_steps(std::min({steps_that_fit(resident), max_tokens_ / token_rows_, kMostSteps}), blocks);
     launch_.tile_tokens = steps * token_rows_;
     launch_.tiles[0] = ceil_div(launch_.extent, launch_.tile_tokens), launch_.tiles[1] = job.extent[1];
     launch_.tiles_per_sum = count_tiles(tile_of(steps), job.backward.summed_dims);
@@ -348,7 +344,7 @@ const Build* choose_build(const std::vector<Job>& jobs, const KernelShape& shape
   const int bytes = shape.vector_bytes, vector = bytes / size_of(shape.dtype);
   if (shape.kernel == Kernel::kBackward)
     return first_build(kBackwardBuilds, features_needed(jobs, vector, false), bytes);
-  const Build* folded = first_build(kForwardBuilds, features_needed(jobs, vector, knob("FOLD", 1)), bytes);
+  const Build* folded = first_build(kForwardBuilds, features_needed(jobs, vector, true), bytes);
   return folded ? folded : first_build(kForwardBuilds, features_needed(jobs, vector, false), bytes);
 }
 
