@@ -11,7 +11,9 @@ OLDEST_JAX := 0.10.2
 # The development install builds CUDA code for this machine's GPUs, or else for Ampere. `make wheel` builds for all.
 GPUS := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | tr -d . | grep -Ex '[0-9]+' | sort -u | paste -sd ';' -)
 BUILD_ENV := CUDAARCHS='$(or $(CUDAARCHS),$(GPUS),80)'
-PACKAGE := '.$(if $(GPUS),[cuda])'
+# With a driver below 580: `tools/with_cuda12.sh make JAX_CUDA=cuda12`.
+JAX_CUDA ?= cuda13
+PACKAGE := '.$(if $(GPUS),[$(JAX_CUDA)])'
 
 .PHONY: demo test lint docs bench wheel test-jax-versions test-asan test-compute-sanitizer
 .PRECIOUS: $(VENV)/%.extra

@@ -36,9 +36,11 @@ rm -rf "$logs" && mkdir -p "$logs"
 JAX_PLATFORMS=cpu $pytest --collect-only -q -m "$selection" $ignored "$@" >"$logs/all" || { cat "$logs/all"; exit 1; }
 grep :: "$logs/all" | split -e -n "r/$jobs" - "$logs/share-"
 
-# XLA probes the driver with calls that may fail, so API errors are not reported.
+# XLA probes the driver with calls that may fail, so API errors are not reported. On a busy machine Python takes more
+# than the default ten seconds to reach CUDA, and the run then hangs.
 status=0
 ls "$logs"/share-* | xargs -P "$jobs" -I {} sh -c "compute-sanitizer $options --error-exitcode 1 --report-api-errors no \
-  --target-processes application-only $pytest -v @{} >{}.log 2>&1 || { echo 'FAILED: see {}.log'; exit 1; }" || status=1
+  --launch-timeout 300 --target-processes application-only $pytest -v @{} >{}.log 2>&1 \
+  || { echo 'FAILED: see {}.log'; exit 1; }" || status=1
 grep -hE '^=+ .*(SUMMARY:| in [0-9.]+s)' "$logs"/*.log
 exit $status
