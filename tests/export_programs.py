@@ -27,7 +27,7 @@ from jax_rope import (
     grid_positions,
     packed_positions,
 )
-from jax_rope.compat import wall_x
+from jax_rope.compat import apex, llmc, wall_x
 
 DIRECTORY = pathlib.Path(__file__).with_name("exported")
 VARIANTS = [("cpu", 1), ("cpu", 8), ("cuda", 1), ("cuda", 8)]  # platform, devices
@@ -158,6 +158,13 @@ def latent_caches(implementation, q, latent, whole, unturned, turned, index, wei
     ]
 
 
+def single_tables(implementation, x, angles, cos_then_sin):
+    return (
+        apex.fused_apply_rotary_pos_emb(x.swapaxes(0, 1), angles, implementation=implementation),
+        llmc.rope_backward(x, cos_then_sin, implementation=implementation),
+    )
+
+
 # Axes of length 8 that come first are the ones to shard.
 PROGRAMS = {
     rotation: (normal((8, 3, 2, 12)), normal((8, 3, 1, 8)), integers((3, 8, 3))),
@@ -205,6 +212,7 @@ PROGRAMS = {
         np.int32([11, 3, -1, 7, 0, 12, 5, 1]).reshape(8, 1),
         *(normal((3, 4), seed=seed) for seed in (0, 1)),
     ),
+    single_tables: (normal((8, 3, 2, 12)), normal((5, 1, 1, 8)), normal((3, 12))),
     latent_caches: (
         normal((8, 1, 2, 16)),
         normal((8, 1, 24)),

@@ -9,6 +9,7 @@ import pytest
 from helpers import compile_for, instructions_of_size, kernel_calls, nbytes, shape_in, spec, temporary_bytes, with_vjp
 
 from jax_rope import RMSNorm, Rope, apply_rope, apply_rope_and_cache, apply_rope_qkv, apply_rope_tables
+from jax_rope.compat import apex, llmc
 
 
 def qk(layout="bshd"):
@@ -74,6 +75,22 @@ def test_backward_saves_no_activation_but_a_norms_input(name):
     residuals = jax.eval_shape(lambda x, rest: jax.vjp(lambda x: function(x, rest), x)[1], x, rest)
     allowed = nbytes(rest) + (nbytes(x) if name in NORMED else 0)
     assert nbytes(residuals) < allowed + nbytes(x) / 1000
+
+
+@pytest.mark.parametrize("rows", [4096, 8192])
+@pytest.mark.parametrize(
+    ("port", "shape", "columns"),
+    [
+        (apex.fused_apply_rotary_pos_emb, (4096, 4, 32, 128), (1, 1, 128)),
+        (llmc.rope_forward, (4, 4096, 32, 128), (128,)),
+        (llmc.rope_backward, (4, 4096, 32, 128), (64, 2)),
+    ],
+)
+def test_a_ports_table_is_read_as_it_is_stored(port, shape, columns, rows):
+    x, table = spec(*shape), spec(rows, *columns, dtype="float32")
+    compiled = compile_for(lambda g, x, table: with_vjp(lambda x: port(x, table))(g, x), x, x, table)
+    assert len(kernel_calls(compiled)) == 2
+    assert " fusion(" not in compiled.as_text()
 
 
 def test_an_unused_array_is_not_rotated():

@@ -10,7 +10,7 @@ from jax import Array
 from jax_rope._base import checks
 from jax_rope._canonical.layout import Dims, Heads, Tokens
 from jax_rope._ops.plan import Rotation
-from jax_rope._specs.tables import Tables
+from jax_rope._specs.tables import OneTable, Tables
 
 
 def checked_tables(tables: Tables, positions: Array | None, offset: Array | None, length: Callable[[], int]) -> Tables:
@@ -27,7 +27,8 @@ def checked_tables(tables: Tables, positions: Array | None, offset: Array | None
                 f"cos and sin of shape {cos.shape} already have a row for each token. Leave positions and offset out, "
                 "or pass tables without the batch dimension."
             )
-        _require_rows_inside(positions, offset, cos.shape[-2], length)
+        if not isinstance(tables, OneTable):
+            _require_rows_inside(positions, offset, cos.shape[-2], length)
     return dataclasses.replace(tables, cos=cos, sin=sin)
 
 
@@ -92,6 +93,8 @@ def with_tables(rotation: Rotation, tables: Tables, tokens: Tokens, heads: Seque
     cos, sin = (by_head.place(tokens.layout, table, dims) for table in jax.tree.leaves(tables))
     # Only tables for each head are large enough for a transpose to matter.
     form = tokens.layout.form(dims) if by_head.count != 1 else None
+    if isinstance(tables, OneTable):
+        rotation = dataclasses.replace(rotation, entries=tables.entries, transposed=tables.conjugate)
     return dataclasses.replace(
         rotation, cos=cos, sin=sin, per_channel=tables.per == "channel", lookup=lookup, table_form=form
     )

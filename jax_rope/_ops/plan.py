@@ -19,6 +19,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jax_rope._jax.op import Operands, Part
+from jax_rope._specs.tables import Entries
 
 T = TypeVar("T")
 
@@ -64,6 +65,8 @@ class Rotation:
     per_channel: bool = static(default=False)
     lookup: bool = static(default=False)
     """Whether the tables have rows, to be read at the positions."""
+    entries: Entries | None = static(default=None)
+    """What the tables hold, if they are one `OneTable`."""
     table_form: Form | None = static(default=None)
 
     @property

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jax_rope._base.trig import exact_cos_sin
 from jax_rope._ops.lookup import read_rows
 from jax_rope._ops.plan import INNER, POSITION_AXIS, HeadSlice, Norm, Plan, Rotation, compute_dtype
+from jax_rope._specs.tables import Entries
 
 CosSin = tuple[Array, Array]
 
@@ -32,6 +33,8 @@ def looked_up(rotation: Rotation, like: Array) -> Rotation:
         for table in (rotation.cos, rotation.sin)
         if table is not None
     )
+    if rotation.entries == "angles":
+        cos = sin = jnp.where(positions == -1 - (0 if rotation.offset is None else rotation.offset), 0, cos)
     return dataclasses.replace(rotation, positions=None, offset=None, cos=cos, sin=sin, lookup=False)
 
 
@@ -111,11 +114,23 @@ def _by_column(rotation: Rotation, array: Array) -> Array:
     return chosen
 
 
+def _decoded(entries: Entries, table: Array) -> CosSin:
+    if entries == "angles":
+        return jnp.cos(table), jnp.sin(table)
+    # Widened first, so that a gradient is summed over a pair's two channels before it is rounded.
+    cos, sin = jnp.unstack(
+        table.astype(compute_dtype(table.dtype)).reshape(*table.shape[:-1], table.shape[-1] // 2, 2), axis=-1
+    )
+    return jnp.repeat(cos, 2, -1), jnp.repeat(sin, 2, -1)
+
+
 def _cos_sin(rotation: Rotation, x: Array) -> CosSin:
     dtype, frequencies, positions = compute_dtype(x.dtype), rotation.frequencies, rotation.positions
     if frequencies is None:
         by_token = looked_up(rotation, x)
         cos, sin = (_by_column(rotation, table) for table in (by_token.cos, by_token.sin) if table is not None)
+        if rotation.entries:
+            cos, sin = _decoded(rotation.entries, cos)
     else:
         positions = sequence_index(rotation, x) if positions is None else _by_column(rotation, positions)
         frequencies = frequencies.astype(dtype) if dtype == np.float64 else frequencies

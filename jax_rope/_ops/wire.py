@@ -141,7 +141,9 @@ class RotateCall:
             "offset": self.parameter(rotation.offset),
             "frequencies": self.parameter(rotation.frequencies),
             "cos": self.parameter(rotation.cos, rotation.table_form),
-            "sin": self.parameter(rotation.sin, rotation.table_form),
+            "sin": None if rotation.entries else self.parameter(rotation.sin, rotation.table_form),
+            "holds_angles": rotation.entries == "angles",
+            "holds_cos_then_sin": rotation.entries == "cos_then_sin",
             "axes": self.parameter(axes),
         }
 

@@ -63,6 +63,26 @@ class Tables:
             object.__setattr__(self, name, value)
 
 
+Entries = Literal["angles", "cos_then_sin"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OneTable(Tables):
+    """A table as other libraries keep it, given as both `cos` and `sin`, which the kernels decode as they read it.
+
+    It has a column for each channel, and the caller has checked its rows.
+
+    Args:
+        entries: `"angles"`: each channel's angle, and zeros at position -1. `"cos_then_sin"`: a pair's cosine at its
+            first channel, and its sine at the second.
+        conjugate: Turn the other way.
+    """
+
+    entries: Entries = dataclasses.field(metadata=_STATIC)
+    conjugate: bool = dataclasses.field(default=False, metadata=_STATIC)
+
+
 def _static_axes(axes: Sequence[int]) -> tuple[int, ...]:
     known = checks.concrete(checks.as_integers(axes, "axes"))
     if known is None or known.ndim != 1 or (known < 0).any():

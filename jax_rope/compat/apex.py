@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_rope import apply_rope_tables, packed_positions
+from jax_rope import apply_rope, apply_rope_tables, packed_positions
 from jax_rope._base.checks import Implementation, as_array, as_wide_floats, concrete, static_count
-from jax_rope.compat._arguments import first_rows, float_array, head_width, require_rows
+from jax_rope._specs.tables import OneTable
+from jax_rope.compat._arguments import float_array, head_width, require_rows
 
 __all__ = [
     "fused_apply_rotary_pos_emb",
@@ -45,8 +46,9 @@ def fused_apply_rotary_pos_emb(
         ```
     """
     t = float_array("t", t, "s", "b", "h", "d")
-    angles = first_rows("freqs", _angles(freqs, t), t.shape[0])
-    return _rotate(t, jnp.cos(angles), jnp.sin(angles), layout="sbhd", implementation=implementation)
+    angles = _angles(freqs, t)
+    require_rows("freqs", angles, t.shape[0])
+    return apply_rope(t, None, _table_of(angles), layout="sbhd", implementation=implementation)
 
 
 def fused_apply_rotary_pos_emb_cached(
@@ -79,7 +81,7 @@ def fused_apply_rotary_pos_emb_cached(
     cos, sin = _sequence_table("cos_", cos_, t), _sequence_table("sin_", sin_, t)
     require_rows("cos_", cos, t.shape[0])
     require_rows("sin_", sin, t.shape[0])
-    return _rotate(t, cos, sin, layout="sbhd", implementation=implementation)
+    return apply_rope_tables(t, cos, sin, per="channel", span="front", layout="sbhd", implementation=implementation)
 
 
 def fused_apply_rotary_pos_emb_thd(
@@ -108,14 +110,13 @@ def fused_apply_rotary_pos_emb_thd(
     t = float_array("t", t, "T", "h", "d")
     angles = _angles(freqs, t)
     bounds = as_array(cu_seqlens, "cu_seqlens")
-    # Sequences count from 1, which leaves row 0, an added row of zero angles, to the padding.
+    # Sequences count from 1 and the padding is at 0. One less, it is at -1, where the angles are zero.
     sequences = jax.core.max_dim(bounds.size - 1, 0)
     ones = (jnp if jax.export.is_symbolic_dim(sequences) else np).ones(sequences, np.int32)  # NumPy's cost no kernel.
     rows = packed_positions(bounds, t.shape[0], offsets=ones, implementation=implementation)
     if (known := concrete(bounds)) is not None:
         require_rows("freqs", angles, int(np.diff(known).max(initial=0)))
-    angles = jnp.pad(angles, ((1, 0), (0, 0)))
-    return _rotate(t, jnp.cos(angles), jnp.sin(angles), positions=rows, layout="shd", implementation=implementation)
+    return apply_rope(t, rows, _table_of(angles), offset=-1, layout="shd", implementation=implementation)
 
 
 def fused_apply_rotary_pos_emb_2d(
@@ -175,25 +176,8 @@ def fused_apply_rotary_pos_emb_2d(
     return apply_rope_tables(t, cos, sin, per="channel", blocks=2, implementation=implementation)
 
 
-def _rotate(
-    t: jax.Array,
-    cos: jax.Array,
-    sin: jax.Array,
-    *,
-    layout: str,
-    implementation: Implementation,
-    positions: jax.Array | None = None,
-) -> jax.Array:
-    return apply_rope_tables(
-        t,
-        cos,
-        sin,
-        per="channel",
-        positions=positions,
-        span="front",
-        layout=layout,
-        implementation=implementation,
-    )
+def _table_of(angles: jax.Array) -> OneTable:
+    return OneTable(angles, angles, per="channel", span="front", entries="angles")
 
 
 def _sequence_table(name: str, table: ArrayLike, t: jax.Array) -> jax.Array:

@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_rope import Rope, apply_rope_tables
+from jax_rope import Rope, apply_rope
 from jax_rope._base.checks import Implementation, as_array, static_count
-from jax_rope.compat._arguments import first_rows, float_array, head_width
+from jax_rope._specs.tables import OneTable
+from jax_rope.compat._arguments import float_array, head_width, require_rows
 from jax_rope.scaling import Llama3
 
 __all__ = ["precompute_freqs_cis", "rope_backward", "rope_forward"]
@@ -50,8 +51,7 @@ def rope_forward(x: ArrayLike, freqs_cis: ArrayLike, *, implementation: Implemen
         y = llmc.rope_forward(jnp.ones((2, 16, 4, 64)), llmc.precompute_freqs_cis(64, 16))
         ```
     """
-    x, cos, sin = _operands("x", x, freqs_cis)
-    return apply_rope_tables(x, cos, sin, per="pair", pairing="interleaved", implementation=implementation)
+    return _rotate("x", x, freqs_cis, implementation, conjugate=False)
 
 
 def rope_backward(dout: ArrayLike, freqs_cis: ArrayLike, *, implementation: Implementation = None) -> jax.Array:
@@ -70,15 +70,17 @@ def rope_backward(dout: ArrayLike, freqs_cis: ArrayLike, *, implementation: Impl
         dx = llmc.rope_backward(jnp.ones((2, 16, 4, 64)), llmc.precompute_freqs_cis(64, 16))
         ```
     """
-    x, cos, sin = _operands("dout", dout, freqs_cis)
-    return apply_rope_tables(x, cos, -sin, per="pair", pairing="interleaved", implementation=implementation)
+    return _rotate("dout", dout, freqs_cis, implementation, conjugate=True)
 
 
-def _operands(name: str, x: ArrayLike, freqs_cis: ArrayLike) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _rotate(
+    name: str, x: ArrayLike, freqs_cis: ArrayLike, implementation: Implementation, *, conjugate: bool
+) -> jax.Array:
     x = float_array(name, x, "B", "T", "H", "D")
     width = head_width(name, x)
     table = as_array(freqs_cis, "freqs_cis")
     columns = (width // 2, 2) if table.ndim == 3 else (width,)
-    table = first_rows("freqs_cis", float_array("freqs_cis", table, "end", *columns), x.shape[1])
-    pairs = table.reshape(table.shape[0], width // 2, 2)
-    return x, pairs[..., 0], pairs[..., 1]
+    table = float_array("freqs_cis", table, "end", *columns).reshape(table.shape[0], width)
+    require_rows("freqs_cis", table, x.shape[1])
+    tables = OneTable(table, table, per="channel", pairing="interleaved", entries="cos_then_sin", conjugate=conjugate)
+    return apply_rope(x, None, tables, implementation=implementation)

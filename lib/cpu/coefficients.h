@@ -86,6 +86,8 @@ class CoefficientRows {
 
   __attribute__((noinline)) void prepare(const Token& token, Head head, int place) {
     angles_.frequencies ? compute_angles(token, head) : read_tables(token, head);
+    if (angles_.entries == Entries::kAngles) decode<Entries::kAngles>();
+    if (angles_.entries == Entries::kCosThenSin) decode<Entries::kCosThenSin>();
     Real* own_row = rows_[kScratchRows + 2 * place] + span_.start;
     Real* other_row = rows_[kScratchRows + 2 * place + 1] + span_.start;
     const Real *cos = rows_[kCos], *sin = rows_[kSin], scale = static_cast<Real>(angles_.scale);
@@ -126,7 +128,7 @@ class CoefficientRows {
     for (int number = kCos; number <= kSin; ++number) {
       const HeadView& table = number == kCos ? angles_.cos : angles_.sin;
       Real* to = rows_[number];
-      if (!inside) fill(to, columns, Real{NAN});
+      if (!inside) fill<Real>(to, columns, angles_.outside_entry(token));
       for (int32_t axis = 0; inside && axis < angles_.axis_count; ++axis) {
         Real* values = axis ? rows_[kOtherAxis] : to;
         char* row = table.at(token, head) + angles_.table_offset(token, axis) * size_of(table.dtype);
@@ -134,6 +136,14 @@ class CoefficientRows {
         for (int32_t j = 0; axis && j < columns; ++j) to[j] = angles_.axis_of(j) == axis ? values[j] : to[j];
       }
     }
+  }
+
+  template <Entries kEntries>
+  void decode() {
+    for_each_pair([cos = rows_[kCos], sin = rows_[kSin]](int64_t, int64_t a, int64_t b) {
+      const PairAngles<Real> pair = decode_pair(kEntries, cos[a], cos[b]);
+      cos[a] = pair.a.cos, sin[a] = pair.a.sin, cos[b] = pair.b.cos, sin[b] = pair.b.sin;
+    });
   }
 
   const Angles angles_;

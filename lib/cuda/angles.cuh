@@ -5,25 +5,22 @@
 
 namespace jax_rope::cuda {
 
-struct PairAngles {
-  CosSin<float> a, b;
-};
-
 template <AngleSource kSource>
 class AngleReader {
+  static constexpr bool kReadsTables = kSource == AngleSource::kTables || kSource == AngleSource::kOneTable;
   struct Factors {
     Wide position, frequency, offset;
   };
-  struct Entries {
+  struct Cells {
     Narrow cos_a, sin_a, cos_b, sin_b;
   };
 
  public:
-  using Fetched = std::conditional_t<kSource == AngleSource::kTables, Entries, Factors>;
+  using Fetched = std::conditional_t<kReadsTables, Cells, Factors>;
 
   __device__ __forceinline__ AngleReader(const TiledAngles& angles, const Tile& tile, uint32_t pair, uint32_t channel)
       : angles_(angles), tile_(tile) {
-    const bool per_channel = kSource == AngleSource::kTables && angles.per_channel;
+    const bool per_channel = kReadsTables && angles.per_channel;
     column_a_ = per_channel ? channel : pair;
     column_b_ = per_channel ? channel + angles.pair_distance.value : pair;
     if (!angles.axes) return;
@@ -33,7 +30,7 @@ class AngleReader {
   }
 
   __device__ __forceinline__ Fetched fetch(uint32_t token, Head head) const {
-    if constexpr (kSource == AngleSource::kTables) {
+    if constexpr (kReadsTables) {
       return look_up(token, head);
     } else {
       return {position(token, axis_a_), kSource == AngleSource::kUsual ? Wide{} : frequency(token, head),
@@ -46,7 +43,7 @@ class AngleReader {
     if (kSource == AngleSource::kUsual) turns_ = Turns(bit_cast<float>(frequency(0, {}).low));
   }
 
-  __device__ __forceinline__ PairAngles angles_from(const Factors& factors) const {
+  __device__ __forceinline__ PairAngles<float> angles_from(const Factors& factors) const {
     const auto bits = [](Wide wide) { return uint64_t{wide.high} << 32 | wide.low; };
     const CosSin<float> angle =
         kSource == AngleSource::kUsual
@@ -57,10 +54,11 @@ class AngleReader {
     return {angle, angle};
   }
 
-  __device__ __forceinline__ PairAngles angles_from(const Entries& entries) const {
+  __device__ __forceinline__ PairAngles<float> angles_from(const Cells& cells) const {
     const DType dtype = angles_.cos.dtype;
-    return {{entries.cos_a.value(dtype), entries.sin_a.value(dtype)},
-            {entries.cos_b.value(dtype), entries.sin_b.value(dtype)}};
+    if (kSource == AngleSource::kOneTable)
+      return decode_pair(angles_.entries, cells.cos_a.value(dtype), cells.cos_b.value(dtype));
+    return {{cells.cos_a.value(dtype), cells.sin_a.value(dtype)}, {cells.cos_b.value(dtype), cells.sin_b.value(dtype)}};
   }
 
  private:
@@ -91,7 +89,7 @@ class AngleReader {
     return result;
   }
 
-  __device__ __forceinline__ Entries look_up(uint32_t token, Head head) const {
+  __device__ __forceinline__ Cells look_up(uint32_t token, Head head) const {
     uint32_t a = column_a_ + axis_a_ * angles_.table_axis_stride, b = column_b_ + axis_b_ * angles_.table_axis_stride;
     constexpr uint32_t kAxesAtOnce = 3;  // Each wait for a position holds up the whole block.
 #pragma unroll 1
@@ -110,6 +108,7 @@ class AngleReader {
         if (first + i == axis_b_) b += rows[i].low * angles_.table_columns;
       }
       constexpr Narrow kNan{~0u};  // In every dtype.
+      if (kSource == AngleSource::kOneTable && angles_.entries == Entries::kAngles && is_padding(rows[0])) return {};
       if (!inside) return {kNan, kNan, kNan, kNan};
     }
     const DType dtype = angles_.cos.dtype;
@@ -125,6 +124,11 @@ class AngleReader {
       prefetch(angles_.cos.data + (later + b * size_of(dtype))), prefetch(angles_.sin + (later + b * size_of(dtype)));
     }
     return {cos_a, sin_a, cos_b, sin_b};
+  }
+
+  // As `Angles::outside_entry`.
+  __device__ __forceinline__ bool is_padding(Wide row) const {
+    return row.integer(angles_.offset.data ? DType::kS64 : angles_.positions.dtype) == ~uint64_t{0};
   }
 
   template <uint32_t kCount>

@@ -100,7 +100,7 @@ __device__ __forceinline__ void fill_span(const Launch& launch, const Tile& tile
 #pragma unroll
       for (int i = 0; i < kBatch; ++i, row += angles.fill_rows) {
         if (i && row >= rows) continue;
-        const PairAngles found = reader.angles_from(fetched[i]);
+        const PairAngles<float> found = reader.angles_from(fetched[i]);
         const PairCoefficients<float> plain = pair_coefficients(found.a, found.b, angles.scale, angles.transposed);
 #pragma unroll
         for (int j = 0; j < (kFolds ? kFoldedJobs : 1); ++j) {
@@ -144,6 +144,8 @@ __device__ __forceinline__ void fill_coefficients(const Launch& launch, const Ti
     fill_span<Vec, AngleSource::kAnyDTypes, kFeatures, 1>(launch, tile);
   } else if (source == AngleSource::kTables) {
     fill_span<Vec, AngleSource::kTables, kFeatures, kBatch>(launch, tile);
+  } else if constexpr (kFeatures & kOneTable) {
+    if (source == AngleSource::kOneTable) fill_span<Vec, AngleSource::kOneTable, kFeatures, 1>(launch, tile);
   }
   const bool partial = launch.jobs[0].other_vectors | launch.jobs[1].other_vectors;
 #pragma unroll 1

@@ -1,5 +1,5 @@
 // The forward pass, which is also the backward pass of whatever has no norm. A thread's heads stay packed in its
-// registers, and it widens one at a time.
+// registers. It widens a word of each at a time or, where it needs a head's values together, one head at a time.
 #include "cuda/coefficients.cuh"
 #include "cuda/kernels.h"
 #include "cuda/reduce.cuh"
@@ -18,7 +18,6 @@ __device__ __forceinline__ float divided(float value, float scale, float recipro
 template <class Vec, Features kFeatures>
 class ForwardPass {
   static constexpr int kHeads = heads_per_thread(Vec::kBytes);
-
   using Values = Floats<Vec::kSize>;
 
  public:
@@ -36,10 +35,9 @@ class ForwardPass {
     for (int i = 0; i < kHeads; ++i) {
       const OwnHead own = head(i);
       const uint32_t start = from + source.head_offset(own);
-      if (i < launch_.thread_heads && (tile_.head_tile * launch_.thread_heads + i) * job_.head_rows.value < job_.heads)
-        turns_ = i + 1;
+      const uint32_t first_of_round = (tile_.head_tile * launch_.thread_heads + i) * job_.head_rows.value;
+      if (i < launch_.thread_heads && first_of_round < job_.heads) rounds_ = i + 1;
       if (own.exists) held_[i].x.load(source.data, start, lane_), count_ = i + 1;
-
       if (own.exists && start < job_.prefetch.limit) {
         prefetch(reinterpret_cast<const typename Vec::Bits*>(source.data) +
                  (start + job_.prefetch.distance + lane_.in_order));
@@ -64,7 +62,7 @@ class ForwardPass {
     if (layer.data) layer_.fetch(layer.data, layer.dtype, offset(layer.stride));
   }
 
-  // Whether the norm's moments are taken before the heads' turns. That is early, but widens each head twice.
+  // Whether the norm's moments are taken before the wait for the angles. That is early, but widens each head twice.
   __device__ __forceinline__ bool measures_first() const {
     return normed() && (!(kFeatures & (kCentered | kAfterRope)) || (kFeatures & kAcrossWarps && job_.norm.all_heads));
   }
@@ -134,7 +132,7 @@ class ForwardPass {
   __device__ __forceinline__ void transform_widened() {
     if (norm_is_last() && measures_first()) measure_all<true>();
 #pragma unroll 1
-    for (int i = 0; i < turns_; ++i) {
+    for (int i = 0; i < rounds_; ++i) {
       Held& held = held_[0];
       if (converts()) {
         convert_and_store(i, transformed(i), held);
@@ -299,7 +297,7 @@ class ForwardPass {
   Reducer reducer_;
   Lane lane_;
   Held held_[kHeads];
-  int count_ = 0, turns_ = 0;  // How many of those exist: in this thread, and in the first of its job.
+  int count_ = 0, rounds_ = 0;  // How many of those exist: in this thread, and in the first of its job.
   Wide index_, layer_;
   bool stores_ = true;
   char *target_, *scales_;

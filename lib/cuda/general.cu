@@ -19,7 +19,7 @@ struct Jobs {
 
 template <class Real>
 __device__ CosSin<Real> table_entry(const Angles& angles, const Token& token, Head head, int32_t column) {
-  if (!angles.inside_table(token)) return {NAN, NAN};
+  if (!angles.inside_table(token)) return {angles.outside_entry(token), NAN};
   const int64_t i = angles.table_offset(token, angles.axis_of(column)) + column;
   return {load<Real>(angles.cos.at(token, head), angles.cos.dtype, i),
           load<Real>(angles.sin.at(token, head), angles.sin.dtype, i)};
@@ -54,6 +54,10 @@ __device__ __noinline__ Pair<Real> pair_number(const Job& job, Token token, Head
   } else {
     first = table_entry<Real>(angles, token, head, angles.per_channel ? a : number);
     second = angles.per_channel ? table_entry<Real>(angles, token, head, b) : first;
+    if (angles.entries != Entries::kApart) {
+      const PairAngles<Real> decoded = decode_pair(angles.entries, first.cos, second.cos);
+      first = decoded.a, second = decoded.b;
+    }
   }
   return {2,
           {span.start + a, span.start + b},

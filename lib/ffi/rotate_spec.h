@@ -23,6 +23,8 @@ struct RotationSpec {
   bool transposed = false;
   bool per_channel = false;  // Tables have a column for each channel, rather than for each pair.
   bool lookup = false;       // Tables keep their rows in place of the inner heads, and are read at the positions.
+  // With one of these, `cos` is the only table. `Entries` says what they mean.
+  bool holds_angles = false, holds_cos_then_sin = false;
   int64_t positions = kAbsent, offset = kAbsent, frequencies = kAbsent, cos = kAbsent, sin = kAbsent, axes = kAbsent;
 };
 

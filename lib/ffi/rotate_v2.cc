@@ -68,6 +68,8 @@ class Reader {
     rotation.sequence_row = from.required<int64_t>("sequence_row");
     rotation.head_row = from.required<int64_t>("head_row");
     rotation.scale = from.optional("scale", rotation.scale);
+    rotation.holds_angles = from.optional<bool>("holds_angles");
+    rotation.holds_cos_then_sin = from.optional<bool>("holds_cos_then_sin");
     rotation.transposed = from.optional<bool>("transposed");
     rotation.per_channel = from.optional<bool>("per_channel");
     rotation.lookup = from.optional<bool>("lookup");

@@ -213,10 +213,21 @@ class SliceReader {
   }
 
   void read_frequencies() {
-    require(rotation_.cos == kAbsent && rotation_.sin == kAbsent && !rotation_.per_channel && !rotation_.lookup,
+    require(rotation_.cos == kAbsent && rotation_.sin == kAbsent && !rotation_.per_channel && !rotation_.lookup &&
+                !read_entries(),
             "frequencies exclude tables and their options");
     attach_parameter(kFrequencies, rotation_.frequencies, "inv_freq", kWideFloats, job_.angles.columns);
     job_.angles.axis_count = read_positions(kNumbers);
+  }
+
+  // Returns whether one table stands for both.
+  bool read_entries() {
+    if (!rotation_.holds_angles && !rotation_.holds_cos_then_sin) return false;
+    require(rotation_.holds_angles != rotation_.holds_cos_then_sin && rotation_.per_channel &&
+                rotation_.sin == kAbsent && rotation_.axes == kAbsent,
+            "one table holds one kind of entry for each channel, and excludes sin and axes");
+    job_.angles.entries = rotation_.holds_angles ? Entries::kAngles : Entries::kCosThenSin;
+    return true;
   }
 
   void read_tables() {
@@ -225,7 +236,8 @@ class SliceReader {
             "tables take an offset or positions only with lookup");
     const uint64_t free_dims = bit(kPositionAxis) | (angles.lookup ? bit(kInner) : 0);
     const Buffer cos = attach_parameter(kCos, rotation_.cos, "cos", kFloats, angles.columns, free_dims);
-    const Buffer sin = attach_parameter(kSin, rotation_.sin, "sin", kFloats, angles.columns, free_dims);
+    const Buffer sin = attach_parameter(kSin, read_entries() ? rotation_.cos : rotation_.sin, "sin", kFloats,
+                                        angles.columns, free_dims);
     const auto step = [](const Buffer& table) {
       return table.size(kPositionAxis) == 1 ? 0 : table.stride(kPositionAxis) / size_of(table.dtype);
     };

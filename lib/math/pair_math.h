@@ -104,6 +104,34 @@ JAX_ROPE_INLINE CosSin<Real> cos_sin_of(Number position, Number offset, Number f
   return exact_cos_sin<Real>(position.value() + offset.value(), frequency.value());
 }
 
+// Those of a pair's two channels.
+template <class Real>
+struct PairAngles {
+  CosSin<Real> a, b;
+};
+
+// What a table with a column for each channel holds, where one table stands for both.
+enum class Entries : int32_t {
+  kApart,      // Nothing special: there are two.
+  kAngles,     // Each channel's angle. When looked up, row -1 holds zeros.
+  kCosThenSin  // A pair's cosine at its first channel, and its sine at the second.
+};
+
+template <class Real>
+JAX_ROPE_INLINE CosSin<Real> cos_sin_of(Real angle) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<Real, float>) return Turns(angle).at(1);
+#endif
+  return exact_cos_sin<Real>(1, angle);
+}
+
+// From a pair's two entries in the one table.
+template <class Real>
+JAX_ROPE_INLINE PairAngles<Real> decode_pair(Entries entries, Real a, Real b) {
+  if (entries == Entries::kCosThenSin) return {{a, b}, {a, b}};
+  return {cos_sin_of(a), cos_sin_of(b)};
+}
+
 // A channel's result is own * itself + other * its partner.
 template <class Real>
 struct Coefficients {

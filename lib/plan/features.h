@@ -21,10 +21,11 @@ constexpr Features kCaches = 1 << 7;
 constexpr Features kConverts = 1 << 8;  // A cache of another dtype.
 // Angles for each head, given moments, or a cache of wider floats.
 constexpr Features kRareOptions = 1 << 9;
+constexpr Features kOneTable = 1 << 10;  // It stands for both cosines and sines.
 // For a backward pass whose norm needs more threads than fit otherwise: fewer registers, and a shorter queue.
-constexpr Features kManyThreads = 1 << 10;
+constexpr Features kManyThreads = 1 << 11;
 // Jobs that need only the coefficients have a shorter way through the forward pass. No launch requires it.
-constexpr Features kPacked = 1 << 11;
+constexpr Features kPacked = 1 << 12;
 constexpr Features kEveryOption = (kManyThreads - 1) & ~kFoldedNorm;
 
 struct Build {
@@ -34,7 +35,7 @@ struct Build {
 
 inline constexpr Build kForwardBuilds[] = {
     {kPacked, 8},
-    {kPacked | kOtherAngles, 16},
+    {kPacked | kOtherAngles | kOneTable, 16},
     {kPacked | kFoldedNorm | kCaches, 16},
     {kPacked | kFoldedNorm | kCaches | kOtherAngles | kMultiplies, 4},
     {kPacked | kFoldedNorm | kCaches | kConverts, 16},

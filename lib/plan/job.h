@@ -25,6 +25,7 @@ struct Angles {
   int32_t columns = 0;            // One for each pair, or for each channel if `per_channel`.
   bool transposed = false, per_channel = false;
   bool lookup = false;  // Whether the tables have rows, to be read at the positions.
+  Entries entries = Entries::kApart;
   double scale = 1;
   int64_t position_axis_stride = 0, table_axis_stride = 0, table_rows = 0;  // The tables' stride is in elements.
 
@@ -56,6 +57,11 @@ struct Angles {
       inside &= table_row(token, axis) < static_cast<uint64_t>(table_rows);
     }
     return inside;
+  }
+
+  // What a token that is not inside reads.
+  JAX_ROPE_INLINE float outside_entry(const Token& token) const {
+    return entries == Entries::kAngles && table_row(token, 0) == ~uint64_t{0} ? 0 : NAN;
   }
 
   // In elements, from the head's own start in either table.

@@ -106,6 +106,7 @@ enum class AngleSource : int32_t {
   kUsual,  // int32 positions and offsets, and float32 frequencies that a tile shares.
   kAnyDTypes,
   kTables,
+  kOneTable,
 };
 
 struct TiledAngles {
@@ -120,6 +121,7 @@ struct TiledAngles {
   uint32_t first_index, last_axis, position_axis_stride;
   float scale;
   uint32_t transposed, per_channel, lookup;
+  Entries entries;
   TiledView cos;
   const char* sin;  // Laid out as `cos`.
   uint32_t table_axis_stride, table_rows, table_columns;

@@ -151,6 +151,7 @@ AngleSource source_of(const Angles& angles) {
   const auto is_int32 = [](const View& view) { return !view || view.dtype == DType::kS32; };
   const bool usual = angles.frequencies.dtype == DType::kF32 && is_int32(angles.positions) && is_int32(angles.offset) &&
                      !angles.vary_by_head() && !angles.frequencies.stride[0];
+  if (angles.entries != Entries::kApart) return AngleSource::kOneTable;
   return angles.cos ? AngleSource::kTables : usual ? AngleSource::kUsual : AngleSource::kAnyDTypes;
 }
 
@@ -164,7 +165,7 @@ TiledAngles narrowed_angles(const Job& job) {
   tiled.axes = angles.axes, tiled.last_axis = angles.axis_count - 1,
   tiled.position_axis_stride = angles.position_axis_stride;
   tiled.scale = angles.scale, tiled.transposed = angles.transposed;
-  tiled.per_channel = angles.per_channel, tiled.lookup = angles.lookup;
+  tiled.per_channel = angles.per_channel, tiled.lookup = angles.lookup, tiled.entries = angles.entries;
   tiled.cos = in_bytes(angles.cos), tiled.sin = angles.sin.data;
   tiled.table_axis_stride = angles.table_axis_stride, tiled.table_rows = angles.table_rows;
   tiled.table_columns = angles.columns;
@@ -182,11 +183,21 @@ Features features_of(const Job& job, int vector) {
   const bool rare = job.angles.vary_by_head() || norm.moments || (converts && size_of(job.target.dtype) > 1);
   const bool wide = job.heads_per_norm() > 1 || (norm && norm.width != job.width) ||
                     ((norm || job.cache.writes_scale) && count_lanes(job, vector) > kWarp);
-  return (job.span.dim && source_of(job.angles) != AngleSource::kUsual) * kOtherAngles |
-         (norm || multiplies_unturned(job)) * kOwnWeights | wide * kAcrossWarps |
-         (norm.centered || norm.bias) * kCentered | norm.after_rope * kAfterRope |
-         static_cast<bool>(job.multiplier) * kMultiplies | static_cast<bool>(job.cache) * kCaches |
-         converts * kConverts | rare * kRareOptions;
+  const std::pair<Features, bool> needs[] = {
+      {kOtherAngles, job.span.dim && source_of(job.angles) != AngleSource::kUsual},
+      {kOneTable, job.angles.entries != Entries::kApart},
+      {kOwnWeights, norm || multiplies_unturned(job)},
+      {kAcrossWarps, wide},
+      {kCentered, norm.centered || norm.bias},
+      {kAfterRope, norm.after_rope},
+      {kMultiplies, static_cast<bool>(job.multiplier)},
+      {kCaches, static_cast<bool>(job.cache)},
+      {kConverts, converts},
+      {kRareOptions, rare},
+  };
+  Features features = 0;
+  for (const auto& [feature, needed] : needs) features |= needed ? feature : 0;
+  return features;
 }
 
 // Folding gives coefficients to the first jobs alone, for one span.

@@ -215,7 +215,7 @@ class Planner {
     shape_.threads = launch_.job_threads + angle_threads(tile);
     angles.first_thread = shape_.threads > launch_.job_threads ? launch_.job_threads : 0;
     angles.fill_pairs = Divisor(std::min(angles.pairs, shape_.threads - angles.first_thread));
-    angles.fill_rows = (shape_.threads - angles.first_thread) / angles.fill_pairs.value;
+    angles.fill_rows = angles.pairs ? (shape_.threads - angles.first_thread) / angles.fill_pairs.value : 0;
   }
 
   // From a token to the one about `step` later, along a single dimension.
@@ -240,7 +240,7 @@ class Planner {
   bool prefetch_pays() const {
     if (load_ != Load::kFull) return false;
     if (!tokens_adjoin()) return head_bytes() % 64 == 0;
-    return head_bytes() * token_rows_ % 64 == 0 && launch_.angles.source != AngleSource::kTables;
+    return head_bytes() * token_rows_ % 64 == 0 && !launch_.angles.cos.data;
   }
 
   bool plan_forward() {
