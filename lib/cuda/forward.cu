@@ -152,9 +152,9 @@ class ForwardPass {
   struct Held {
     Share<Vec> x;
     uint32_t to;
-    float scale = 1;
-    float factor = 1;
+    float scale = 1;  // A cache's fixed one.
     Moments<float> moments;
+    float factor = 1;  // All that an RMS norm needs of the moments.
   };
 
   __device__ __forceinline__ bool centered() const { return kFeatures & kCentered && job_.norm.centered; }
@@ -176,6 +176,12 @@ class ForwardPass {
     rotate(launch_, coefficients_of<Vec>(launch_, row, lane_.coefficients), lane_, values);
   }
 
+  template <int kCount, class Combine>
+  __device__ __forceinline__ void reduce_over_head(float (&values)[kCount], const Combine& combine) {
+    if (kFeatures & kAcrossWarps) return reducer_.reduce(values, job_.lanes.value, combine);
+    reduce_in_warp(values, job_.lanes.value, combine);
+  }
+
   // Fills `means[term * kCount + i]` with the mean of `function(term, x)` under the norm of head `first + i`.
   template <int kCount, int kMeans, class Function>
   __device__ __forceinline__ void average(int first, const Values (&heads)[kCount], float (&means)[kMeans],
@@ -193,7 +199,7 @@ class ForwardPass {
 #pragma unroll
       for (int n = 0; n < kMeans; ++n) means[n] = totals[n / kCount];
     } else {
-      kFeatures& kAcrossWarps ? reducer_.reduce(means, job_.lanes.value) : reduce_in_warp(means, job_.lanes.value);
+      reduce_over_head(means, Add{});
     }
 #pragma unroll
     for (float& mean : means) mean *= job_.norm.per_count;
@@ -283,8 +289,7 @@ class ForwardPass {
     float largest[] = {0};
     values.each([&](float x) { largest[0] = larger(largest[0], x); });
     if (i >= count_) largest[0] = 0;
-    kFeatures& kAcrossWarps ? reducer_.reduce(largest, job_.lanes.value, larger)
-                            : reduce_in_warp(largest, job_.lanes.value, larger);
+    reduce_over_head(largest, larger);
     const TiledView& view = job_.cache.scale;
     const float scale = head_scale(largest[0], job_.target.dtype, view.dtype);
     if (stores && lane_.is_first) store_float(scales_ + view.head_offset(head(i)), view.dtype, 0, scale);
@@ -336,11 +341,6 @@ TiledKernel forward_kernel(const KernelShape& shape) {
   with_build<kForwardBuilds>(
       shape, [&](auto vector, auto features) { kernel = tiled_forward<decltype(vector), decltype(features)::value>; });
   return kernel;
-}
-
-int oldest_architecture() {
-  constexpr int kBuilt[] = {__CUDA_ARCH_LIST__};  // In ascending order.
-  return kBuilt[0];
 }
 
 }  // namespace jax_rope::cuda
