@@ -25,7 +25,4 @@ cudaError_t add_up(const std::vector<Total>& totals, cudaStream_t stream);
 cudaError_t packed_positions(const PackedProblem& problem, cudaStream_t stream);
 cudaError_t grid_positions(const GridProblem& problem, cudaStream_t stream);
 
-// As `__CUDA_ARCH__` counts: 800 for sm_80.
-int oldest_architecture();
-
 }  // namespace jax_rope::cuda

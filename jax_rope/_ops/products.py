@@ -1,0 +1,83 @@
+"""x times the weights of q, k and v, by XLA's matmul: as one product, or as three that XLA cannot merge."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
+
+from jax_rope._jax import mesh
+from jax_rope._jax.staged import Target, staged
+from jax_rope._ops.plan import pytree
+
+
+@pytree
+class Linear:
+    """x `[..., E]`, and one packed weight or three, each `[E, ...]`."""
+
+    x: Array
+    weights: tuple[Array, ...]
+    biases: tuple[Array | None, ...]
+
+
+def shards(array: Array, spec: Sequence[mesh.MeshAxes]) -> int:
+    return math.prod(mesh.mesh_of(array).shape[axis] for axis in mesh.axes_in(spec))
+
+
+def plain_products(linear: Linear) -> list[Array]:
+    return [_product(linear.x, *pair) for pair in zip(linear.weights, linear.biases, strict=True)]
+
+
+def separate_products(linear: Linear) -> list[Array]:
+    """On a GPU, XLA merges products that share x, which copies the weights and the results in every call."""
+    if len(linear.weights) == 1:
+        return plain_products(linear)
+
+    def copies(x: Array) -> list[Array]:
+        return [x] * len(linear.weights)
+
+    def choose(target: Target[Array]) -> Callable[[Array], list[Array]] | None:
+        # Where x may have to be gathered, each copy would be.
+        if target.partitioned or not {"cuda", "rocm"} & set(target.platforms):
+            return None
+        return lambda x: lax.optimization_barrier(copies(x))
+
+    return list(map(_product, staged(copies, choose, linear.x), linear.weights, linear.biases))
+
+
+def can_join(linear: Linear) -> bool:
+    """Whether there are flat weights to join, and doing so is sure to need no communication."""
+    if len(linear.weights) == 1:
+        return False
+    device_mesh = mesh.mesh_of(linear)
+    if device_mesh.empty:  # The `in_shardings` of `jit` leave no mark on types.
+        return jax.device_count() == 1
+    is_split = any(any(mesh.spec_of(weight)) for weight in linear.weights)
+    return not is_split and all(device_mesh.shape[axis] == 1 for axis in device_mesh.auto_axes)
+
+
+def joined_product(linear: Linear) -> list[Array]:
+    def bias_or_zeros(bias: Array | None, weight: Array) -> Array:
+        return jnp.zeros(weight.shape[1:], _wide(weight)) if bias is None else bias.astype(_wide(weight))
+
+    has_bias = bool(jax.tree.leaves(linear.biases))
+    bias = jnp.concatenate(list(map(bias_or_zeros, linear.biases, linear.weights))) if has_bias else None
+    return [_product(linear.x, jnp.concatenate(linear.weights, 1), bias)]
+
+
+def _product(x: Array, weight: Array, bias: Array | None) -> Array:
+    spec = (*mesh.spec_of(x)[:-1], *mesh.spec_of(weight)[1:])
+    is_split = any(mesh.spec_of(x) + mesh.spec_of(weight))
+    sharding = NamedSharding(mesh.mesh_of((x, weight)), PartitionSpec(*spec)) if is_split else None
+    product = jnp.tensordot(x, weight, 1, out_sharding=sharding)
+    if bias is None:
+        return product
+    # Broadcast before it is rounded, so that its gradient is summed in float32 at least.
+    return product + jnp.broadcast_to(bias.astype(_wide(x)), product.shape, out_sharding=sharding).astype(x.dtype)
+
+
+def _wide(array: Array) -> DTypeLike:
+    return jnp.float64 if array.dtype == jnp.float64 else jnp.float32
