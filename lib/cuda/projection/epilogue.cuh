@@ -111,7 +111,7 @@ struct Epilogue {
     float sum = sides[0] + sides[1];
     sum += __shfl_xor_sync(~0u, sum, 1);
     sum += __shfl_xor_sync(~0u, sum, 2);
-    return inverse_root(sum * (1.0f / kHeadDim) + projection.norm.eps);
+    return Normaliser<float>({0, 0, sum * (1.0f / kHeadDim)}, projection.norm.eps).unit(1.f);
   }
 
   // Applies the norm, if there is one, and `factor`. No branch lies between the heads, so their latencies overlap.
