@@ -28,7 +28,7 @@ from jax_rope import (
     packed_positions,
     project_qkv,
 )
-from jax_rope.compat import wall_x
+from jax_rope.compat import apex, llmc, wall_x
 
 DIRECTORY = pathlib.Path(__file__).with_name("exported")
 VARIANTS = [("cpu", 1), ("cpu", 8), ("cuda", 1), ("cuda", 8)]  # platform, devices
@@ -159,6 +159,13 @@ def latent_caches(implementation, q, latent, whole, unturned, turned, index, wei
     ]
 
 
+def single_tables(implementation, x, angles, cos_then_sin):
+    return (
+        apex.fused_apply_rotary_pos_emb(x.swapaxes(0, 1), angles, implementation=implementation),
+        llmc.rope_backward(x, cos_then_sin, implementation=implementation),
+    )
+
+
 def fused_projection(fuse_matmul, x, weights, bias, weight, positions):
     rope = Rope.multimodal(32, (8, 4, 4), span="back")
     options = {"head_dim": 64, "gate": True, "offset": 70_000, "scale": 1.25, "q_multiplier": 0.5}
@@ -228,6 +235,7 @@ PROGRAMS = {
         np.int32([11, 3, -1, 7, 0, 12, 5, 1]).reshape(8, 1),
         *(normal((3, 4), seed=seed) for seed in (0, 1)),
     ),
+    single_tables: (normal((8, 3, 2, 12)), normal((5, 1, 1, 8)), normal((3, 12))),
     latent_caches: (
         normal((8, 1, 2, 16)),
         normal((8, 1, 24)),

@@ -1,5 +1,5 @@
 // The forward pass, which is also the backward pass of whatever has no norm. A thread's heads stay packed in its
-// registers, and it widens one at a time.
+// registers. It widens a word of each at a time or, where it needs a head's values together, one head at a time.
 #include "cuda/coefficients.cuh"
 #include "cuda/kernels.h"
 #include "cuda/reduce.cuh"
@@ -18,7 +18,6 @@ __device__ __forceinline__ float divided(float value, float scale, float recipro
 template <class Vec, Features kFeatures>
 class ForwardPass {
   static constexpr int kHeads = heads_per_thread(Vec::kBytes);
-
   using Values = Floats<Vec::kSize>;
 
  public:
@@ -36,10 +35,9 @@ class ForwardPass {
     for (int i = 0; i < kHeads; ++i) {
       const OwnHead own = head(i);
       const uint32_t start = from + source.head_offset(own);
-      if (i < launch_.thread_heads && (tile_.head_tile * launch_.thread_heads + i) * job_.head_rows.value < job_.heads)
-        turns_ = i + 1;
+      const uint32_t first_of_round = (tile_.head_tile * launch_.thread_heads + i) * job_.head_rows.value;
+      if (i < launch_.thread_heads && first_of_round < job_.heads) rounds_ = i + 1;
       if (own.exists) held_[i].x.load(source.data, start, lane_), count_ = i + 1;
-
       if (own.exists && start < job_.prefetch.limit) {
         prefetch(reinterpret_cast<const typename Vec::Bits*>(source.data) +
                  (start + job_.prefetch.distance + lane_.in_order));
@@ -64,7 +62,7 @@ class ForwardPass {
     if (layer.data) layer_.fetch(layer.data, layer.dtype, offset(layer.stride));
   }
 
-  // Whether the norm's moments are taken before the heads' turns. That is early, but widens each head twice.
+  // Whether the norm's moments are taken before the wait for the angles. That is early, but widens each head twice.
   __device__ __forceinline__ bool measures_first() const {
     return normed() && (!(kFeatures & (kCentered | kAfterRope)) || (kFeatures & kAcrossWarps && job_.norm.all_heads));
   }
@@ -134,7 +132,7 @@ class ForwardPass {
   __device__ __forceinline__ void transform_widened() {
     if (norm_is_last() && measures_first()) measure_all<true>();
 #pragma unroll 1
-    for (int i = 0; i < turns_; ++i) {
+    for (int i = 0; i < rounds_; ++i) {
       Held& held = held_[0];
       if (converts()) {
         convert_and_store(i, transformed(i), held);
@@ -154,9 +152,9 @@ class ForwardPass {
   struct Held {
     Share<Vec> x;
     uint32_t to;
-    float scale = 1;
-    float factor = 1;
+    float scale = 1;  // A cache's fixed one.
     Moments<float> moments;
+    float factor = 1;  // All that an RMS norm needs of the moments.
   };
 
   __device__ __forceinline__ bool centered() const { return kFeatures & kCentered && job_.norm.centered; }
@@ -178,6 +176,12 @@ class ForwardPass {
     rotate(launch_, coefficients_of<Vec>(launch_, row, lane_.coefficients), lane_, values);
   }
 
+  template <int kCount, class Combine>
+  __device__ __forceinline__ void reduce_over_head(float (&values)[kCount], const Combine& combine) {
+    if (kFeatures & kAcrossWarps) return reducer_.reduce(values, job_.lanes.value, combine);
+    reduce_in_warp(values, job_.lanes.value, combine);
+  }
+
   // Fills `means[term * kCount + i]` with the mean of `function(term, x)` under the norm of head `first + i`.
   template <int kCount, int kMeans, class Function>
   __device__ __forceinline__ void average(int first, const Values (&heads)[kCount], float (&means)[kMeans],
@@ -195,7 +199,7 @@ class ForwardPass {
 #pragma unroll
       for (int n = 0; n < kMeans; ++n) means[n] = totals[n / kCount];
     } else {
-      kFeatures& kAcrossWarps ? reducer_.reduce(means, job_.lanes.value) : reduce_in_warp(means, job_.lanes.value);
+      reduce_over_head(means, Add{});
     }
 #pragma unroll
     for (float& mean : means) mean *= job_.norm.per_count;
@@ -285,8 +289,7 @@ class ForwardPass {
     float largest[] = {0};
     values.each([&](float x) { largest[0] = larger(largest[0], x); });
     if (i >= count_) largest[0] = 0;
-    kFeatures& kAcrossWarps ? reducer_.reduce(largest, job_.lanes.value, larger)
-                            : reduce_in_warp(largest, job_.lanes.value, larger);
+    reduce_over_head(largest, larger);
     const TiledView& view = job_.cache.scale;
     const float scale = head_scale(largest[0], job_.target.dtype, view.dtype);
     if (stores && lane_.is_first) store_float(scales_ + view.head_offset(head(i)), view.dtype, 0, scale);
@@ -299,7 +302,7 @@ class ForwardPass {
   Reducer reducer_;
   Lane lane_;
   Held held_[kHeads];
-  int count_ = 0, turns_ = 0;  // How many of those exist: in this thread, and in the first of its job.
+  int count_ = 0, rounds_ = 0;  // How many of those exist: in this thread, and in the first of its job.
   Wide index_, layer_;
   bool stores_ = true;
   char *target_, *scales_;
@@ -338,11 +341,6 @@ TiledKernel forward_kernel(const KernelShape& shape) {
   with_build<kForwardBuilds>(
       shape, [&](auto vector, auto features) { kernel = tiled_forward<decltype(vector), decltype(features)::value>; });
   return kernel;
-}
-
-int oldest_architecture() {
-  constexpr int kBuilt[] = {__CUDA_ARCH_LIST__};  // In ascending order.
-  return kBuilt[0];
 }
 
 }  // namespace jax_rope::cuda
