@@ -105,7 +105,8 @@ def compile_all(programs: Iterable[Program]) -> Executables:
 
 def time_all(contests: Sequence[Contest], executables: Executables, *, by_wall: bool = False) -> list[Outcomes]:
     """Each contest's samples by program, or the error that took their place."""
-    clock = Clock() if by_wall else _new_clock()
+    device = current_device()
+    clock = Clock() if by_wall or device.platform == "cpu" else DeviceClock(profile, *markers(device))
     shared: dict[Input, jax.Array] = {}
     try:
         with clock.session():
@@ -157,11 +158,6 @@ def _runnable(executable: jax.stages.Compiled | Exception) -> jax.stages.Compile
     if limit and needed > _MAX_SHARE_OF_MEMORY * limit:
         raise MemoryError(f"not run: it needs {needed / 2**30:.0f} GiB")
     return executable
-
-
-def _new_clock() -> Clock:
-    device = current_device()
-    return Clock() if device.platform == "cpu" else DeviceClock(profile, *markers(device))
 
 
 @functools.cache

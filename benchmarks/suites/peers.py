@@ -32,7 +32,8 @@ class _Worker:
 
     def __init__(self, job: Job) -> None:
         device = "cpu" if current_device().platform == "cpu" else "cuda"
-        liger = device == "cuda" and job.case.inplace and job.case.model.pairing == "half"
+        has_liger = device == "cuda" and importlib.util.find_spec("liger_kernel") is not None
+        liger = has_liger and job.case.inplace and job.case.model.pairing == "half"
         arguments = [json.dumps(dataclasses.asdict(job.case)), device, str(job.rounds), *["liger"] * liger]
         self._process = subprocess.Popen(
             [sys.executable, "-m", "benchmarks.torch_worker", *arguments],
@@ -70,9 +71,7 @@ class _Worker:
         for line in self._process.stdout:
             if line.startswith("reply:"):
                 return json.loads(line.removeprefix("reply:"))
-        status = self._process.wait()
-        ending = "was killed, for time or memory" if status == -9 else f"ended with status {status}"
-        raise RuntimeError(f"the PyTorch worker {ending}")
+        raise RuntimeError(f"the PyTorch worker ended with status {self._process.wait()}; -9 is for time or memory")
 
 
 def _add_peers(row: Row, worker: _Worker) -> Row:
@@ -86,8 +85,8 @@ def _add_peers(row: Row, worker: _Worker) -> Row:
 
 
 def run(options: Options) -> Iterator[Row]:
-    if not all(map(importlib.util.find_spec, ("torch", "liger_kernel"))):
-        yield {"job": "all", "skipped": "it needs torch and liger-kernel"}
+    if importlib.util.find_spec("torch") is None:
+        yield {"job": "all", "skipped": "PyTorch is not installed"}
         return
     jobs = {
         job.name: dataclasses.replace(job, contenders={"ours": job.contenders["ours"]}, moved_bytes={})
