@@ -158,3 +158,17 @@ def test_stacked_caches_of_more_than_2_to_the_31_elements():
     values, scales = write(jax_rope.Quantized(jnp.zeros(shape, jnp.int8), jnp.zeros(shape[:-1], jnp.float32)), 32)
     assert rows_in_use(values).tolist() == rows_in_use(scales[..., None]).tolist() == [0] * 32 + [3]
     assert_close(np.asarray(values[32])[slots[0]], expected / np.asarray(scales[32])[slots[0], :, None], "int8")
+
+
+def test_caches_that_scan_slices_and_stacks_keep_their_other_rows(implementation):
+    """On a GPU, XLA fuses the kernel with those slices, and its result is then not its operand's memory."""
+    qkv, caches = normal((3, 2, 1, 256)), [normal((3, 2, 8, 2, 32), seed=seed) for seed in (1, 2)]
+
+    def layer(qkv, k_cache, v_cache):
+        options = dict(num_heads=4, num_kv_heads=2, cache_index=5, offset=5, implementation=implementation)
+        return apply_rope_and_cache(qkv, k_cache, v_cache, None, **options)
+
+    scanned = run(implementation, lambda *arrays: jax.lax.map(lambda each: layer(*each), arrays), qkv, *caches)
+    assert_all_close(scanned, run(implementation, jax.vmap(layer), qkv, *caches))
+    for new, old in zip(scanned[1:], caches, strict=True):
+        assert_same_bits(np.delete(new, 5, 2), np.delete(old, 5, 2))

@@ -405,3 +405,11 @@ def test_errors_stay_in_their_own_threads():
 
     with ThreadPoolExecutor(len(CALLS)) as pool:
         list(pool.map(alternate, CALLS))
+
+
+def test_a_cache_that_xla_moved_keeps_its_other_rows():
+    call, expected = cache_write()
+    call = call.but(args={"old": np.full_like(call.args["old"], 3)})
+    kept = call()["cache"].astype(np.float32)
+    assert (kept[0, :, 0] == 3).all()
+    assert_gives(call.but(aliases={"old": None}), expected | {"cache": kept})

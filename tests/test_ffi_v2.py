@@ -291,3 +291,11 @@ def test_random_attributes_give_a_result_or_an_error():
     assert {outcome(mutated(call, rng)) for call in CALLS.values() for _ in range(25)} == {"a result", "an error"}
     for valid in VALID.values():
         assert_gives(*valid)
+
+
+def test_a_cache_that_xla_moved_keeps_its_other_rows():
+    call, expected = VALID["cache_write"]
+    old = {"old": zeros(*CACHE, dtype="int8") + 5, "old_scales": zeros(*CACHE[:-1], 1) + 7}
+    written = expected["scales"] != 0
+    kept = {"cache": np.where(written, expected["cache"], 5), "scales": np.where(written, expected["scales"], 7)}
+    assert_gives(call.but(args=old, aliases=dict.fromkeys(old)), kept)

@@ -59,6 +59,7 @@ void prepare_fresh_results(const Call& call) {
 template <Work (*kRead)(Call&)>
 void plan_rotate(Call& call, Schedule& schedule) {
   const Work work = kRead(call);
+  for (const Copy& copy : work.copies) memcpy(copy.to, copy.from, copy.bytes);
   for (const Job& job : work.jobs) schedule.add(rotate, job, count_tasks(job), job.tokens() * job.heads * job.width);
   for (const Total& total : work.totals) schedule.closing.push_back([total] { add_up(total); });
   prepare_fresh_results(call);

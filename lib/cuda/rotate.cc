@@ -37,6 +37,10 @@ cudaError_t launch_together(const std::vector<Job>& jobs, const Gpu& gpu, cudaSt
 }  // namespace
 
 cudaError_t rotate(const Work& work, cudaStream_t stream) {
+  for (const Copy& copy : work.copies) {
+    if (const cudaError_t error = cudaMemcpyAsync(copy.to, copy.from, copy.bytes, cudaMemcpyDeviceToDevice, stream))
+      return error;
+  }
   const Gpu gpu = current_gpu();
   for (const std::vector<Job>& jobs : group_into_launches(work.jobs)) {
     if (const cudaError_t error = launch_together(jobs, gpu, stream)) return error;

@@ -1,6 +1,8 @@
 // Checks what concerns a whole call, and has each slice read.
 #include "ffi/rotate_spec.h"
 
+#include <set>
+
 #include "ffi/slice_reader.h"
 
 namespace jax_rope {
@@ -98,6 +100,27 @@ Total read_total(const Call& call, const TotalSpec& spec) {
           sums.dtype, total.dtype};
 }
 
+// A cache's result is meant to be its operand's memory. On a GPU, XLA may give it other memory all the same, where it
+// fuses the call with the slices that `scan` takes and stacks. The rows that are not written must then be brought over.
+std::vector<Copy> copies_of_caches(const Call& call, const RotateSpec& spec) {
+  std::set<int64_t> results;
+  for (const SliceSpec& slice : spec.slices) {
+    if (slice.cache) results.insert({slice.target.buffer, slice.cache->scales});
+  }
+  results.erase(kAbsent);
+  require(results.size() == spec.updated.size(), "each cache needs an operand with what it held");
+  std::vector<Copy> copies;
+  auto operand = spec.updated.begin();
+  for (const int64_t number : results) {
+    const Buffer before = call.arg(*operand++, "the old cache", kStorable),
+                 after = call.result(number, "the cache", kStorable);
+    require(before.dtype == after.dtype && before.elements() == after.elements(), before, " does not match ", after);
+    const size_t bytes = after.elements() * size_of(after.dtype);
+    if (bytes && before.data != after.data) copies.push_back({before.data, after.data, bytes});
+  }
+  return copies;
+}
+
 }  // namespace
 
 Work make_work(const Call& call, const RotateSpec& spec) {
@@ -136,6 +159,7 @@ Work make_work(const Call& call, const RotateSpec& spec) {
     coverage.add_share(total.total, 1);
   }
   coverage.require_whole();
+  work.copies = copies_of_caches(call, spec);
   work.jobs = make_jobs(std::move(strided), first_row + static_cast<int>(spec.rotation.head_row));
   return work;
 }

@@ -79,6 +79,7 @@ struct RotateSpec {
   std::vector<SliceSpec> slices;
   std::vector<TotalSpec> totals;
   Integers widened;  // If given, for each operand and then each result, a bit for each dimension to read as size 1.
+  std::vector<int64_t> updated = {};  // Operands: what the caches and their scales held, in the order of those results.
 };
 
 // Checks the buffers, and returns at least one job for each slice that is not empty.

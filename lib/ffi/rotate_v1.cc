@@ -6,6 +6,8 @@
 //   shapes    i64[]      optional: another shape for each operand and then each result, all of one rank
 //
 // The rest are single values, which `RotationSpec`, `SliceSpec` and `CacheSpec` describe.
+#include <set>
+
 #include "ffi/rotate_spec.h"
 
 namespace jax_rope {
@@ -40,6 +42,24 @@ RotationSpec read_rotation(Attributes& from) {
   rotation.positions = angles[0], rotation.offset = angles[1], rotation.frequencies = angles[2];
   rotation.cos = angles[3], rotation.sin = angles[4], rotation.axes = angles[5];
   return rotation;
+}
+
+// This version passes the caches' old contents without naming them.
+std::vector<int64_t> unnamed_operands(const Call& call, const RotateSpec& spec) {
+  const RotationSpec& rotation = spec.rotation;
+  std::set<int64_t> named{rotation.positions, rotation.offset, rotation.frequencies,
+                          rotation.cos,       rotation.sin,    rotation.axes};
+  bool caches = false;
+  for (const SliceSpec& slice : spec.slices) {
+    named.insert(slice.source.buffer);
+    if (slice.norm) named.insert({slice.norm->weight, slice.norm->input});
+    if (slice.cache) named.insert({slice.cache->index, slice.cache->fixed_scale}), caches = true;
+  }
+  std::vector<int64_t> unnamed;
+  for (size_t number = 0; caches && number < call.args.size(); ++number) {
+    if (!named.count(number)) unnamed.push_back(number);
+  }
+  return unnamed;
 }
 
 }  // namespace
@@ -77,6 +97,7 @@ Work read_rotate_v1(Call& call) {
       cache.consecutive = consecutive, cache.index = stream.cache_index, cache.fixed_scale = stream.cache_scale;
     }
   }
+  spec.updated = unnamed_operands(call, spec);
   return make_work(call, spec);
 }
 

@@ -22,8 +22,7 @@ class Reader {
     read_list(from, "totals", [&](Attributes& inner) {
       spec.totals.push_back({inner.required<int64_t>("sums"), inner.required<int64_t>("total")});
     });
-    // The old contents of caches, which are there only for results to reuse.
-    for (const int64_t number : from.optional<Integers>("updated")) name(number);
+    for (const int64_t number : from.optional<Integers>("updated")) spec.updated.push_back(name(number));
     from.refuse_unknown();
     const size_t unnamed = std::find(named_.begin(), named_.end(), false) - named_.begin();
     require(unnamed == named_.size(), "no attribute names operand ", unnamed);

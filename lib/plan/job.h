@@ -203,8 +203,15 @@ struct Total {
   DType sums_dtype, dtype;
 };
 
-// All that one call asks for. The totals follow the jobs.
+struct Copy {
+  const char* from;
+  char* to;
+  size_t bytes;
+};
+
+// All that one call asks for, in order.
 struct Work {
+  std::vector<Copy> copies;
   std::vector<Job> jobs;
   std::vector<Total> totals;
 };
