@@ -10,6 +10,8 @@ from helpers import allowing, assert_close, assert_same_bits, compile_for, integ
 from jax_rope import project_qkv
 
 FUSED = "jax_rope_project_v1"
+# Tuning its matmuls would take XLA most of each test's time on a GPU.
+UNTUNED = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
 
 
 def exact_inputs(shape, dtype, seed, denominator=1):
@@ -67,7 +69,7 @@ def check_projection(
     floats = as_x(x), pack(weights), as_bias(biases), given.norms, rotation.angles
     args = tuple(oracle.from_bshd(array, layout) for array in cotangents), floats, given.traced
     with allowing(dtype, *rotation.dtypes), jax.default_matmul_precision("highest" if dtype == "float32" else None):
-        compiled = compile_for(program, *args)
+        compiled = compile_for(program, *args, compiler_options=UNTUNED)
         results, found = everything = jax.device_get(compiled(*args))
         for _ in range(repeats):
             assert_same_bits(compiled(*args), everything)

@@ -22,7 +22,7 @@ from helpers import (
 )
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from projection_checks import FUSED, check_projection, exact_inputs
+from projection_checks import FUSED, UNTUNED, check_projection, exact_inputs
 from sampling import Draw
 from sharding_cases import make_mesh
 
@@ -220,7 +220,8 @@ def test_a_frequency_that_is_not_finite_shows():
 
 
 def agree_with_xla(transform, *args, launches=1):
-    fused, unfused = (compile_for(transform(functools.partial(layer, fuse_matmul=f)), *args) for f in (True, False))
+    programs = (transform(functools.partial(layer, fuse_matmul=flag)) for flag in (True, False))
+    fused, unfused = (compile_for(program, *args, compiler_options=UNTUNED) for program in programs)
     assert kernel_calls(fused).count(FUSED) >= launches
     for got, wanted in zip(*map(jax.tree.leaves, (fused(*args), unfused(*args))), strict=True):
         assert_close(got, wanted, tolerance=2**-7)
@@ -293,7 +294,7 @@ def test_thousands_of_launches_beside_other_work_give_the_same_bits(first_seed):
             results, pullback = jax.vjp(lambda weight: layer(x, weights, weight, positions), weight)
             return (*results, *pullback(results)) if trains else results
 
-        @jax.jit
+        @functools.partial(jax.jit, compiler_options=UNTUNED)
         def count_changes(x, *rest):
             def again(_, count):
                 results = call(jax.lax.optimization_barrier((x, count))[0], *rest)
@@ -305,10 +306,11 @@ def test_thousands_of_launches_beside_other_work_give_the_same_bits(first_seed):
         return int(count_changes(*args))
 
     square = jnp.asarray(normal((2048, 2048), "bfloat16"))
+    multiply = compile_for(jnp.matmul, square, square, compiler_options=UNTUNED)
     with ThreadPoolExecutor(4) as pool:
         jobs = [pool.submit(launch_often, first_seed + i) for i in range(8)]
         while wait(jobs, timeout=0.002).not_done:
-            (square @ square).block_until_ready()
+            multiply(square, square).block_until_ready()
     assert [job.result() for job in jobs] == [0] * 8
 
 
