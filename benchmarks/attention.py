@@ -19,7 +19,8 @@ Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
 
 def _causal(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    implementation = "xla" if current_device().platform == "cpu" else "cudnn"
+    has_cudnn = current_device().platform != "cpu" and q.dtype.itemsize == 2  # It takes no float32.
+    implementation = "cudnn" if has_cudnn else "xla"
     return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation=implementation)
 
 

@@ -6,12 +6,18 @@ import numpy as np
 import oracle
 from checks import Projection
 from helpers import allowing, assert_close, assert_same_bits, compile_for, integers, kernel_calls, with_vjp
+from jax.sharding import AxisType, Mesh
 
 from jax_rope import project_qkv
 
 FUSED = "jax_rope_project_v1"
 # Tuning its matmuls would take XLA most of each test's time on a GPU.
 UNTUNED = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
+
+
+def one_device():
+    """A context in which weights are known to be whole, and so may be joined."""
+    return jax.set_mesh(Mesh(np.array(jax.devices()[:1]), ("only",), axis_types=(AxisType.Auto,)))
 
 
 def exact_inputs(shape, dtype, seed, denominator=1):

@@ -22,7 +22,7 @@ from helpers import (
 )
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from projection_checks import FUSED, UNTUNED, check_projection, exact_inputs
+from projection_checks import FUSED, UNTUNED, check_projection, exact_inputs, one_device
 from sampling import Draw
 from sharding_cases import make_mesh
 
@@ -74,6 +74,8 @@ def test_it_saves_only_what_the_norms_need():
     assert saved(*args) == ["2x8x256", "2x8x128"]
     assert saved(*args, q_norm=None) == ["2x8x128"]
     assert saved(*args, q_norm=None, k_norm=None) == []
+    with one_device():
+        assert saved(*inputs(length=300)) == ["2x300x512"]
 
 
 def test_mapped_tokens_take_one_launch():
@@ -166,7 +168,8 @@ CASES = {
 @pytest.mark.hopper
 @pytest.mark.parametrize(**named(CASES))
 def test_results_and_gradients(case):
-    check_projection(**SMALL | case)
+    with one_device():
+        check_projection(**SMALL | case)
 
 
 @pytest.mark.hopper
@@ -255,7 +258,8 @@ def test_transforms(case):
 def test_none_picks_it_and_the_backward_pass_is_one_kernel_and_two_matmuls():
     *floats, positions = inputs(4, 1024, 1024, (16, 8), 128)
     function = functools.partial(layer, positions=positions, fuse_matmul=None)
-    lowered = jax.jit(with_vjp(function)).lower(jax.eval_shape(function, *floats), *floats)
+    with one_device():
+        lowered = jax.jit(with_vjp(function)).lower(jax.eval_shape(function, *floats), *floats)
     assert re.findall(r"@(jax_rope_\w+_v\d)", lowered.as_text()) == [FUSED, "jax_rope_rotate_v2"]
     assert lowered.as_text().count("dot_general") == 2
 

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from checks import Norm, Table, named
 from helpers import assert_all_close, assert_refused, compile_for, integers, kernel_calls, normal, spec, with_vjp
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.test_util import check_grads
-from projection_checks import check_projection
+from projection_checks import check_projection, one_device
 from sharding_cases import QUICK, collectives, make_mesh
 
 from jax_rope import RMSNorm, Rope, apply_rope_qkv, export_checks, project_qkv
@@ -35,10 +35,6 @@ CASES = {
 @pytest.mark.parametrize(**named(CASES))
 def test_results_and_gradients(case, implementation):
     check_projection(implementation, **case)
-
-
-def one_device():
-    return jax.set_mesh(Mesh(np.array(jax.devices()[:1]), ("only",), axis_types=(AxisType.Auto,)))
 
 
 @pytest.mark.parametrize("name", ["three weights", "with heads, some biases", "a gate and other norms", "tables"])
@@ -148,6 +144,12 @@ def test_sharding_adds_no_collective_to_three_matmuls(plan, mode):
         assert sum(moved) <= sum(allowed), (kind, moved, allowed)
     placed = jax.device_put(args, shardings)
     assert_all_close(ours(*placed), plain(*placed), tolerance=2e-5)
+
+
+def test_a_lone_default_device_does_not_vouch_for_another_backend(monkeypatch):
+    count = jax.device_count
+    monkeypatch.setattr(jax, "device_count", lambda backend=None: count(backend) if backend else 1)
+    assert str(jax.make_jaxpr(layer)(*inputs(3, 50))).count("dot_general") == 3
 
 
 def test_biases_follow_their_weights_under_explicit_axes():

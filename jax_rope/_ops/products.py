@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.backend import backends
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
@@ -53,8 +54,8 @@ def can_join(linear: Linear) -> bool:
     if len(linear.weights) == 1:
         return False
     device_mesh = mesh.mesh_of(linear)
-    if device_mesh.empty:  # The `in_shardings` of `jit` leave no mark on types.
-        return jax.device_count() == 1
+    if device_mesh.empty:  # The `in_shardings` of `jit` leave no mark on types, and may name any backend's devices.
+        return all(jax.device_count(name) == 1 for name in backends())
     is_split = any(any(mesh.spec_of(weight)) for weight in linear.weights)
     return not is_split and all(device_mesh.shape[axis] == 1 for axis in device_mesh.auto_axes)
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "cuda/projection/problem.h"
 #include "ffi/buffers.h"
+#include "plan/projection_problem.h"
 
 namespace jax_rope {
 

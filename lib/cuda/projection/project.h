@@ -3,7 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "cuda/projection/problem.h"
+#include "plan/projection_problem.h"
 
 namespace jax_rope::projection {
 

@@ -3,8 +3,8 @@
 
 #include <cuda.h>
 
-#include "cuda/projection/problem.h"
-#include "cuda/projection/schedule.h"
+#include "plan/projection_problem.h"
+#include "plan/projection_schedule.h"
 
 namespace jax_rope::projection {
 
