@@ -22,7 +22,7 @@ from helpers import (
 )
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from projection_checks import FUSED, check_projection, exact_inputs
+from projection_checks import FUSED, UNTUNED, check_projection, exact_inputs, one_device
 from sampling import Draw
 from sharding_cases import make_mesh
 
@@ -74,6 +74,8 @@ def test_it_saves_only_what_the_norms_need():
     assert saved(*args) == ["2x8x256", "2x8x128"]
     assert saved(*args, q_norm=None) == ["2x8x128"]
     assert saved(*args, q_norm=None, k_norm=None) == []
+    with one_device():
+        assert saved(*inputs(length=300)) == ["2x300x512"]
 
 
 def test_mapped_tokens_take_one_launch():
@@ -166,7 +168,8 @@ CASES = {
 @pytest.mark.hopper
 @pytest.mark.parametrize(**named(CASES))
 def test_results_and_gradients(case):
-    check_projection(**SMALL | case)
+    with one_device():
+        check_projection(**SMALL | case)
 
 
 @pytest.mark.hopper
@@ -220,7 +223,8 @@ def test_a_frequency_that_is_not_finite_shows():
 
 
 def agree_with_xla(transform, *args, launches=1):
-    fused, unfused = (compile_for(transform(functools.partial(layer, fuse_matmul=f)), *args) for f in (True, False))
+    programs = (transform(functools.partial(layer, fuse_matmul=flag)) for flag in (True, False))
+    fused, unfused = (compile_for(program, *args, compiler_options=UNTUNED) for program in programs)
     assert kernel_calls(fused).count(FUSED) >= launches
     for got, wanted in zip(*map(jax.tree.leaves, (fused(*args), unfused(*args))), strict=True):
         assert_close(got, wanted, tolerance=2**-7)
@@ -254,7 +258,8 @@ def test_transforms(case):
 def test_none_picks_it_and_the_backward_pass_is_one_kernel_and_two_matmuls():
     *floats, positions = inputs(4, 1024, 1024, (16, 8), 128)
     function = functools.partial(layer, positions=positions, fuse_matmul=None)
-    lowered = jax.jit(with_vjp(function)).lower(jax.eval_shape(function, *floats), *floats)
+    with one_device():
+        lowered = jax.jit(with_vjp(function)).lower(jax.eval_shape(function, *floats), *floats)
     assert re.findall(r"@(jax_rope_\w+_v\d)", lowered.as_text()) == [FUSED, "jax_rope_rotate_v2"]
     assert lowered.as_text().count("dot_general") == 2
 
@@ -293,7 +298,7 @@ def test_thousands_of_launches_beside_other_work_give_the_same_bits(first_seed):
             results, pullback = jax.vjp(lambda weight: layer(x, weights, weight, positions), weight)
             return (*results, *pullback(results)) if trains else results
 
-        @jax.jit
+        @functools.partial(jax.jit, compiler_options=UNTUNED)
         def count_changes(x, *rest):
             def again(_, count):
                 results = call(jax.lax.optimization_barrier((x, count))[0], *rest)
@@ -305,10 +310,11 @@ def test_thousands_of_launches_beside_other_work_give_the_same_bits(first_seed):
         return int(count_changes(*args))
 
     square = jnp.asarray(normal((2048, 2048), "bfloat16"))
+    multiply = compile_for(jnp.matmul, square, square, compiler_options=UNTUNED)
     with ThreadPoolExecutor(4) as pool:
         jobs = [pool.submit(launch_often, first_seed + i) for i in range(8)]
         while wait(jobs, timeout=0.002).not_done:
-            (square @ square).block_until_ready()
+            multiply(square, square).block_until_ready()
     assert [job.result() for job in jobs] == [0] * 8
 
 
