@@ -88,6 +88,7 @@ class Case:
     outputs: str | None = None  # like the activations, if not given
     tables: str = ""
     whole: str = ""
+    summed: str = ""  # the parameters' gradients as devices add them up, if a bias takes the shape of its weight
     differentiable: bool = True
 
     @property
@@ -296,7 +297,7 @@ CASES = {
         outputs="bthd arkd arkd",
         differentiable=False,
     ),
-    "all_heads": Case(over_all_heads, "bsg", "w kd d", (POSITIONS,), outputs=QKV),
+    "all_heads": Case(over_all_heads, "bsg", "w kd d", (POSITIONS,), outputs=QKV, summed="w kd kd"),
     "norms_by_head": Case(norms_by_head, "bsg", "w kd kd", (POSITIONS,), outputs=QKV),
     "gate": Case(gated, "bsQd", "d", (POSITIONS,), outputs=f"{QKV} bshd", tables="bs"),
     "tables_by_head": Case(tables_by_head, "bsw bshd bshd", "d", outputs="bshd bshd bshd", tables="1shd 1shd"),
@@ -445,7 +446,7 @@ class Sharded:
         if self.always_gathers:
             return
 
-        parameters = case.parameters.split() if case.differentiable else []
+        parameters = (case.summed or case.parameters).split() if case.differentiable else []
         shards = [
             math.prod(sharding.shard_shape(shape_of(letters)))
             for letters, sharding in zip(parameters, self.shardings(parameters), strict=True)
