@@ -57,7 +57,7 @@ inline constexpr Build kBackwardBuilds[] = {
 JAX_ROPE_INLINE constexpr int forward_registers(Features features) { return features & kRareOptions ? 80 : 64; }
 JAX_ROPE_INLINE constexpr int backward_registers(Features features) { return features & kManyThreads ? 64 : 128; }
 
-// In the backward pass, a thread has this many tokens in flight.
-JAX_ROPE_INLINE constexpr int queue_stages(Features features) { return features & kManyThreads ? 2 : 4; }
+// In the backward pass, a thread has this many tokens in flight. More spread its reads over too much memory.
+JAX_ROPE_INLINE constexpr int queue_stages(Features features) { return features & kManyThreads ? 2 : 3; }
 
 }  // namespace jax_rope::cuda
