@@ -246,8 +246,8 @@ class ForwardPass {
       head[0].each([factor = held_[0].factor](float& x) { x *= factor; });
     }
     if (kFeatures & kOwnWeights)
-      apply(i, norm.weight, norm.weight_offset, head[0], [](float& x, float weight) { x *= weight; });
-    if (kFeatures & kCentered) apply(i, norm.bias, 0, head[0], [](float& x, float bias) { x += bias; });
+      apply(i, norm.weight, head[0], [&](float& x, float weight) { x *= weight + norm.weight_offset; });
+    if (kFeatures & kCentered) apply(i, norm.bias, head[0], [](float& x, float bias) { x += bias; });
   }
 
   __device__ __forceinline__ Values transformed(int i) {
@@ -260,18 +260,15 @@ class ForwardPass {
     return head[0];
   }
 
-  // Calls `step` with each channel and its entry of a weight or bias, plus `added`, if there is one.
+  // Calls `step` with each channel and its entry of a weight or bias, if there is one.
   template <class Step>
-  __device__ __forceinline__ void apply(int i, const TiledView& view, float added, Values& values,
-                                        const Step& step) const {
+  __device__ __forceinline__ void apply(int i, const TiledView& view, Values& values, const Step& step) const {
     if (!view.data || i >= count_) return;
     const char* row = view.data + (offset(view.stride) + view.head_offset(head(i)));
     with_floats<Vec::kSize>(view.dtype, [&](auto vector) {
       Share<decltype(vector)> entries;
       entries.load(row, 0, lane_);
-      Values widened(entries);
-      if (added != 0) widened.each([&](float& entry) { entry += added; });
-      values.each(step, widened);
+      values.each(step, Values(entries));
     });
   }
 
