@@ -62,7 +62,8 @@ struct alignas(16) PairTable {
 struct Positions {
   int32_t of_row[2];
 
-  __device__ __forceinline__ static Positions read(const Problem& problem, int32_t first_token) {
+  // Where an offset takes a position out of int32, the block's `scale` becomes NaN. No register is free to say more.
+  __device__ __forceinline__ static Positions read(const Problem& problem, int32_t first_token, float& scale) {
     const Rotation& rotation = problem.rotation;
     const int32_t axis = smaller(lane_in_quad(), rotation.axis_count - 1);
     Positions positions;
@@ -73,7 +74,9 @@ struct Positions {
         const int32_t index = axis * values.axis_stride + outer * values.outer_stride + inner * values.inner_stride;
         return values.data ? __ldg(values.data + index) : index;
       };
-      positions.of_row[row] = value(rotation.positions) + value(rotation.offset);
+      const uint32_t position = value(rotation.positions), offset = value(rotation.offset), sum = position + offset;
+      if (static_cast<int32_t>((position ^ sum) & (offset ^ sum)) < 0) atomicExch(&scale, NAN);
+      positions.of_row[row] = sum;
     });
     return positions;
   }

@@ -47,7 +47,9 @@ __device__ __forceinline__ void consume(const Launch& launch, Pipeline<PingPong>
     const BlockTile tile = block_tile<PingPong>(launch, number, cluster.rank);
     const int32_t token = tile.token + warp % kWarps * kWarpRows;
     Positions positions[kSlabs];
-    unrolled<kSlabs>([&](int slab) { positions[slab] = Positions::read(launch.problem, token + slab * kSlabRows); });
+    unrolled<kSlabs>([&](int slab) {
+      positions[slab] = Positions::read(launch.problem, token + slab * kSlabRows, shared.table.scale);
+    });
 
     float sums[kSlabs][PingPong::kColumns / 2];
     const auto pass_turn = [&] {
@@ -99,7 +101,7 @@ __device__ __forceinline__ void consume(const Launch& launch, Pipeline<Cooperati
       if (step == locate) {
         tile = block_tile<Cooperative>(launch, number, cluster.rank);
         tile.token += slab * kSlabRows + warp % kWarps * kWarpRows;
-        positions = Positions::read(launch.problem, tile.token);
+        positions = Positions::read(launch.problem, tile.token, shared.table.scale);
       }
       if (slab && step == yield) sync_named_barrier<kConsumerThreads>(kTurn);
     };
