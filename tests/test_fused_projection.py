@@ -181,7 +181,7 @@ def test_ragged_tiles_on_a_ring_that_wraps(case):
 @pytest.mark.hopper
 @pytest.mark.parametrize("width", [64, 256])
 def test_a_position_that_its_offset_takes_out_of_int32_gives_nan(width):
-    step = jax.jit(lambda offset: layer(*inputs(1, 3, width=width), offset=offset)[0])
+    step = jax.jit(lambda offset: layer(*inputs(1, 3, width=width)[:3], offset=offset)[0])
     assert np.isfinite(oracle.f64(step(np.int32(2**31 - 3)))).all()
     assert np.isnan(oracle.f64(step(np.int32(2**31 - 2)))[0, 2]).all()
 
