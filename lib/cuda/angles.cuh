@@ -38,14 +38,6 @@ class AngleReader {
     }
   }
 
-  // The whole block waits for its positions, and they would otherwise come from DRAM.
-  __device__ __forceinline__ void prefetch_position(uint32_t token) const {
-    if (kSource != AngleSource::kUsual || !angles_.prefetch.limit) return;
-    const uint32_t start = tile_.offset(angles_.positions.stride, token);
-    const uint32_t later = start + angles_.prefetch.distance + axis_a_ * angles_.position_axis_stride;
-    if (start < angles_.prefetch.limit) prefetch(angles_.positions.data + later);
-  }
-
   // Call it after the first fetch, so that its wait for the frequency overlaps that for the position.
   __device__ __forceinline__ void prepare() {
     if (kSource == AngleSource::kUsual) turns_ = Turns(bit_cast<float>(frequency(0, {}).low));
@@ -126,8 +118,8 @@ class AngleReader {
     __builtin_assume(angles_.sin != nullptr);
     cos_a.fetch(angles_.cos.data, start + a * size_of(dtype)), sin_a.fetch(angles_.sin, start + a * size_of(dtype));
     cos_b.fetch(angles_.cos.data, start + b * size_of(dtype)), sin_b.fetch(angles_.sin, start + b * size_of(dtype));
-    if (start < angles_.prefetch.limit) {
-      const uint32_t later = start + angles_.prefetch.distance;
+    if (start < angles_.table_prefetch.limit) {
+      const uint32_t later = start + angles_.table_prefetch.distance;
       prefetch(angles_.cos.data + (later + a * size_of(dtype))), prefetch(angles_.sin + (later + a * size_of(dtype)));
       prefetch(angles_.cos.data + (later + b * size_of(dtype))), prefetch(angles_.sin + (later + b * size_of(dtype)));
     }

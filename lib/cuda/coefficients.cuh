@@ -115,7 +115,6 @@ __device__ __forceinline__ void fill_span(const Launch& launch, const Tile& tile
       if (row >= rows) break;
       if (kEarly) fetch(row);
     }
-    reader.prefetch_position(first_row);
   } while ((pair += angles.fill_pairs.value) < angles.pairs);
 }
 

@@ -125,7 +125,7 @@ struct TiledAngles {
   TiledView cos;
   const char* sin;  // Laid out as `cos`.
   uint32_t table_axis_stride, table_rows, table_columns;
-  Prefetch prefetch;              // Of the tables, or else of the positions.
+  Prefetch table_prefetch;
   Divisor heads, heads_in_group;  // A token has a row of coefficients for each of these heads. Mostly that is one.
 };
 

@@ -229,12 +229,11 @@ class Planner {
     return distance ? Prefetch{distance, last + 1 - distance} : Prefetch{};
   }
 
-  void prefetch_angles(int64_t step) {
+  void prefetch_tables(int64_t step) {
     TiledAngles& angles = launch_.angles;
     const uint32_t head = angles.heads.value - 1;
-    if (angles.cos.data && !angles.lookup)
-      angles.prefetch = prefetch_of(angles.cos, step, {head, head / angles.heads_in_group.value});
-    if (!angles.cos.data && angles.positions.data) angles.prefetch = prefetch_of(angles.positions, step);
+    if (!angles.lookup)
+      angles.table_prefetch = prefetch_of(angles.cos, step, {head, head / angles.heads_in_group.value});
   }
 
   // It costs more than it gains for runs that are not a multiple of 64 bytes, and for tables where tokens adjoin.
@@ -250,7 +249,7 @@ class Planner {
       for (size_t i = 0; i < jobs_.size(); ++i) {
         launch_.jobs[i].prefetch = prefetch_of(launch_.jobs[i].source, step, jobs_[i].head(jobs_[i].heads - 1));
       }
-      prefetch_angles(step);
+      prefetch_tables(step);
     }
     if (token_rows_ * token_bytes() > gpu_.block_shared_bytes) return false;
     launch_.tile_tokens = token_rows_;
@@ -313,7 +312,7 @@ class Planner {
     launch_.tiles_per_sum = count_tiles(tile_of(steps), job.backward.summed_dims);
     launch_.blocks_per_sum = std::min<int64_t>(blocks, launch_.tiles_per_sum);
     shape_.grid[0] = job.sum_count() * launch_.blocks_per_sum, shape_.grid[1] = shape_.grid[2] = 1;
-    prefetch_angles(ceil_div<int64_t>(blocks, launch_.head_tiles.value) * launch_.tile_tokens);
+    prefetch_tables(ceil_div<int64_t>(blocks, launch_.head_tiles.value) * launch_.tile_tokens);
     // At the end, every thread's sums are gathered where the coefficients were.
     launch_.exchange_start =
         std::max<int64_t>(launch_.tile_tokens * token_bytes(), shape_.threads * 2 * vector_ * sizeof(float));
