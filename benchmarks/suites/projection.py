@@ -67,7 +67,7 @@ def _at_one_size(layer: Layer, tokens: int, norm: bool) -> Job:
     on_hopper = getattr(current_device(), "compute_capability", None) == "9.0"
     can_fuse = on_hopper and layer.case.dtype != "float32"
     steps = _steps(layer) | ({"fused": functools.partial(layer.project, True)} if can_fuse else {})
-    name, about = f"size/{layer.hidden}/{tokens}", f"hidden {layer.hidden}, {tokens:,} tokens"
+    name, about = f"size/{layer.hidden}/{tokens}", f"hidden {layer.hidden}, {tokens:,} token{'s' * (tokens > 1)}"
     return layer.job(name + "/norm" * norm, about + ", QK-norm" * norm, steps, layer.weights())
 
 
