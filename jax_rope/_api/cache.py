@@ -13,8 +13,6 @@ from jax_rope._canonical import caches
 from jax_rope._canonical.angles import WHOLE_HEAD, rope_arguments
 from jax_rope._canonical.caches import Address, Cache, Destination
 from jax_rope._canonical.layout import Layout, layout_with_heads
-from jax_rope._canonical.multiplier import checked_multiplier
-from jax_rope._canonical.norms import checked_norm
 from jax_rope._canonical.packing import HeadOptions, PackingName
 from jax_rope._canonical.projection import QKV, as_projected, read_projection
 from jax_rope._canonical.qkv import QkvArguments, QkvPlanner
@@ -106,14 +104,8 @@ def apply_rope_and_cache(
     def length() -> int:
         return read_projection(arrays, options, named, "qkv").tokens.length
 
-    arguments = QkvArguments(
-        angles=rope_arguments(positions, rope, offset, inv_freq, seq_len, scale, length),
-        norms={
-            letter: [checked_norm(norm, f"{letter}_norm")]
-            for letter, norm in zip(QKV, (q_norm, k_norm, v_norm), strict=True)
-        },
-        multiplier=checked_multiplier(q_multiplier),
-    )
+    angles = rope_arguments(positions, rope, offset, inv_freq, seq_len, scale, length)
+    arguments = QkvArguments.checked(angles, (q_norm, k_norm, v_norm), q_multiplier)
     fresh, updated = _rotate_and_cache(
         arrays, given, scales, address, arguments, options, named, known_implementation(implementation)
     )

@@ -16,8 +16,6 @@ from jax_rope._base.checks import Implementation, known_implementation, static_f
 from jax_rope._canonical.angles import WHOLE_HEAD, rope_arguments
 from jax_rope._canonical.fusion import Fusion
 from jax_rope._canonical.layout import Layout, layout_with_heads
-from jax_rope._canonical.multiplier import checked_multiplier
-from jax_rope._canonical.norms import checked_norm
 from jax_rope._canonical.packing import HeadOptions, PackingName
 from jax_rope._canonical.projection import QKV
 from jax_rope._canonical.qkv import QkvArguments
@@ -78,14 +76,8 @@ def project_qkv(
     named = layout_with_heads(layout)
     linear = checked_linear(x, weights, bias, named)
     length = named.without_heads().size(linear.x.shape, "s")
-    arguments = QkvArguments(
-        angles=rope_arguments(positions, rope, offset, inv_freq, seq_len, scale, lambda: length),
-        norms={
-            letter: [checked_norm(norm, f"{letter}_norm")]
-            for letter, norm in zip(QKV, (q_norm, k_norm, v_norm), strict=True)
-        },
-        multiplier=checked_multiplier(q_multiplier),
-    )
+    angles = rope_arguments(positions, rope, offset, inv_freq, seq_len, scale, lambda: length)
+    arguments = QkvArguments.checked(angles, (q_norm, k_norm, v_norm), q_multiplier)
     step = _Step(
         HeadOptions.checked(num_heads, num_kv_heads, head_dim, packing, gate),
         named,

@@ -87,16 +87,8 @@ def apply_rope_qkv(
     """
     inputs = {"qkv": as_projected(qkv, "qkv")}
     options, named = HeadOptions.checked(num_heads, num_kv_heads, head_dim, packing, gate), layout_with_heads(layout)
-    arguments = QkvArguments(
-        angles=rope_arguments(
-            positions, rope, offset, inv_freq, seq_len, scale, partial(_length, inputs, options, named)
-        ),
-        norms={
-            letter: [checked_norm(norm, f"{letter}_norm")]
-            for letter, norm in zip(QKV, (q_norm, k_norm, v_norm), strict=True)
-        },
-        multiplier=checked_multiplier(q_multiplier),
-    )
+    angles = rope_arguments(positions, rope, offset, inv_freq, seq_len, scale, partial(_length, inputs, options, named))
+    arguments = QkvArguments.checked(angles, (q_norm, k_norm, v_norm), q_multiplier)
     return rotate_projections(
         list(inputs.values()), arguments, tuple(inputs), options, named, known_implementation(implementation)
     )

@@ -3,14 +3,14 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from jax import Array
 
 from jax_rope._canonical.angles import RopeArguments, plan_rotation
 from jax_rope._canonical.layout import Heads, Layout
-from jax_rope._canonical.multiplier import Multiplier
-from jax_rope._canonical.norms import plan_norm
+from jax_rope._canonical.multiplier import Multiplier, checked_multiplier
+from jax_rope._canonical.norms import checked_norm, plan_norm
 from jax_rope._canonical.packing import HeadOptions, Packing
 from jax_rope._canonical.projection import QKV, Projection, Source
 from jax_rope._jax.op import Part
@@ -28,6 +28,12 @@ class QkvArguments:
     norms: Mapping[str, Sequence[AnyNorm | None]]
     """For each of q, k and v: one for all the projections, or one for each."""
     multiplier: Multiplier
+
+    @classmethod
+    def checked(cls, angles: RopeArguments, norms: Sequence[object], q_multiplier: object) -> Self:
+        """For one projection. `norms` are those of q, k and v."""
+        checked = {letter: [checked_norm(norm, f"{letter}_norm")] for letter, norm in zip(QKV, norms, strict=True)}
+        return cls(angles=angles, norms=checked, multiplier=checked_multiplier(q_multiplier))
 
 
 class _Input(NamedTuple):
