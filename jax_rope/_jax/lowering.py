@@ -56,11 +56,22 @@ def _lower(
         pairs = zip(flatten(function(tree.unflatten(leaves))), avals_out, strict=True)
         return [result.astype(aval.dtype) for result, aval in pairs]
 
-    if not keep_types:  # The compiler then infers the sharding of what lies between operands and results.
-        ctx = ctx.replace(avals_in=[ShapedArray(aval.shape, aval.dtype) for aval in avals_in])
-    with jax.sharding.use_abstract_mesh(device_mesh if keep_types else _NO_MESH):
-        results = mlir.lower_fun(flat_function)(ctx, *values)
-    return [lower_with_sharding_in_types(ctx, *pair) for pair in zip(results, avals_out, strict=True)]
+    return lower_function(ctx, flat_function, values, device_mesh if keep_types else None)
+
+
+def lower_function(
+    ctx: mlir.LoweringRuleContext,
+    function: Callable[..., list[Array]],
+    values: Sequence[ir.Value],
+    explicit_mesh: AbstractMesh | None,
+) -> list[ir.Value]:
+    """With no mesh, the compiler infers the sharding of what lies between operands and results."""
+    if explicit_mesh is None:
+        types = cast("Sequence[ShapedArray]", ctx.avals_in)
+        ctx = ctx.replace(avals_in=[ShapedArray(aval.shape, aval.dtype) for aval in types])
+    with jax.sharding.use_abstract_mesh(_NO_MESH if explicit_mesh is None else explicit_mesh):
+        results = mlir.lower_fun(function)(ctx, *values)
+    return [lower_with_sharding_in_types(ctx, *pair) for pair in zip(results, ctx.avals_out, strict=True)]
 
 
 def _use_kernel(implementation: str | None, platform: str | None) -> bool:

@@ -6,18 +6,17 @@ Transformations see the portable implementation, so the others need no derivativ
 import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Generic, TypeVar, cast
+from typing import Generic, TypeVar
 
 import jax
 from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
-from jax.extend.mlir import ir, lower_with_sharding_in_types
+from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir, xla
-from jax.sharding import AbstractMesh
 
 from jax_rope._jax import mesh
-from jax_rope._jax.lowering import count_devices
+from jax_rope._jax.lowering import count_devices, lower_function
 from jax_rope._jax.primitive import zeros_if_type
 from jax_rope._jax.versions import flatten_tree
 
@@ -134,13 +133,7 @@ def _lower(ctx: mlir.LoweringRuleContext, *values: ir.Value, choice: _Choice, **
     backend = None if module.lowering_parameters.for_export else module.backend
     accelerators = [] if backend is None else [device for device in backend.devices() if device.platform != "cpu"]
     chosen = choice.choose(Target(module.platforms, accelerators, several and not explicit, choice.mapped))
-    if not (chosen and explicit):  # The compiler then infers the sharding of what lies between operands and results.
-        types = cast("Sequence[ShapedArray]", ctx.avals_in)
-        ctx = ctx.replace(avals_in=[ShapedArray(aval.shape, aval.dtype) for aval in types])
-        device_mesh = AbstractMesh((), ())
-    with jax.sharding.use_abstract_mesh(device_mesh):
-        results = mlir.lower_fun(chosen or choice.portable)(ctx, *values)
-    return [lower_with_sharding_in_types(ctx, *pair) for pair in zip(results, ctx.avals_out, strict=True)]
+    return lower_function(ctx, chosen or choice.portable, values, device_mesh if chosen and explicit else None)
 
 
 batching.fancy_primitive_batchers[_staged] = _batch
