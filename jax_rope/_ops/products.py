@@ -8,11 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.backend import backends
 from jax.sharding import NamedSharding, PartitionSpec
-from jax.typing import DTypeLike
 
 from jax_rope._jax import mesh
 from jax_rope._jax.staged import Target, staged
-from jax_rope._ops.plan import pytree
+from jax_rope._ops.plan import compute_dtype, pytree
 
 
 @pytree
@@ -62,7 +61,8 @@ def can_join(linear: Linear) -> bool:
 
 def joined_product(linear: Linear) -> list[Array]:
     def bias_or_zeros(bias: Array | None, weight: Array) -> Array:
-        return jnp.zeros(weight.shape[1:], _wide(weight)) if bias is None else bias.astype(_wide(weight))
+        dtype = compute_dtype(weight.dtype)
+        return jnp.zeros(weight.shape[1:], dtype) if bias is None else bias.astype(dtype)
 
     has_bias = bool(jax.tree.leaves(linear.biases))
     bias = jnp.concatenate(list(map(bias_or_zeros, linear.biases, linear.weights))) if has_bias else None
@@ -77,8 +77,5 @@ def _product(x: Array, weight: Array, bias: Array | None) -> Array:
     if bias is None:
         return product
     # Broadcast before it is rounded, so that its gradient is summed in float32 at least.
-    return product + jnp.broadcast_to(bias.astype(_wide(x)), product.shape, out_sharding=sharding).astype(x.dtype)
-
-
-def _wide(array: Array) -> DTypeLike:
-    return jnp.float64 if array.dtype == jnp.float64 else jnp.float32
+    wide = jnp.broadcast_to(bias.astype(compute_dtype(x.dtype)), product.shape, out_sharding=sharding)
+    return product + wide.astype(x.dtype)

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jax_rope import apply_rope, apply_rope_tables, packed_positions
 from jax_rope._base.checks import Implementation, as_array, as_wide_floats, concrete, static_count
+from jax_rope._ops.plan import compute_dtype
 from jax_rope._specs.tables import OneTable
 from jax_rope.compat._arguments import float_array, head_width, require_rows
 
@@ -163,7 +164,7 @@ def fused_apply_rotary_pos_emb_2d(
         array = float_array(name, table, 1, "rows", 1, half).squeeze((0, 2))
         require_rows(name, array, side)
         # Many tokens share an entry, and its gradient must be summed over them before it is rounded.
-        return jnp.tile(array[:side].astype(np.float64 if array.dtype == np.float64 else np.float32), (1, 2))
+        return jnp.tile(array[:side].astype(compute_dtype(array.dtype)), (1, 2))
 
     def for_tokens(name: str, by_row: ArrayLike, by_column: ArrayLike) -> jax.Array:
         # With a spare image row, the table is not taken for one that is sharded along with the sequence.
