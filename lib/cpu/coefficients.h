@@ -125,7 +125,8 @@ class CoefficientRows {
   void read_tables(const Token& token, Head head) {
     const int32_t columns = angles_.columns;
     const bool inside = angles_.inside_table(token);
-    for (int number = kCos; number <= kSin; ++number) {
+    const int last = angles_.entries == Entries::kApart ? kSin : kCos;  // One table is read once, and then decoded.
+    for (int number = kCos; number <= last; ++number) {
       const HeadView& table = number == kCos ? angles_.cos : angles_.sin;
       Real* to = rows_[number];
       if (!inside) fill<Real>(to, columns, angles_.outside_entry(token));

@@ -15,8 +15,6 @@ struct Wide {
     if (data && size_of(dtype) == 8) high = __ldg(reinterpret_cast<const uint32_t*>(data + offset) + 1);
   }
 
-  __device__ __forceinline__ double value(DType dtype) const { return decode_wide(uint64_t{high} << 32 | low, dtype); }
-
   __device__ __forceinline__ uint64_t integer(DType dtype) const {
     return decode_integer(uint64_t{high} << 32 | low, dtype);
   }
