@@ -34,11 +34,11 @@ class Program:
     function: Function
     inputs: tuple[tuple[str, Input], ...]
     donated: tuple[str, ...] = ()
-    library_matmuls: bool = False  # every matmul is cuBLAS's, so none hides part of a rotation
+    cublas_matmuls: bool = False  # every matmul is cuBLAS's, so none hides part of a rotation
 
     @property
     def options(self) -> dict[str, bool]:
-        return {"xla_gpu_enable_triton_gemm": False} if self.library_matmuls else {}
+        return {"xla_gpu_enable_triton_gemm": False} if self.cublas_matmuls else {}
 
     def lower(self) -> jax.stages.Lowered:
         def program(donated: Sequence[jax.Array], kept: Arrays) -> tuple[jax.Array, ...]:
