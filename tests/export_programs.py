@@ -166,6 +166,12 @@ def single_tables(implementation, x, angles, cos_then_sin):
     )
 
 
+def grid_tables(implementation, x, by_row, by_column):
+    return apex.fused_apply_rotary_pos_emb_2d(
+        x, 2, 3, by_row, -by_row, by_column, 1 - by_column, implementation=implementation
+    )
+
+
 def fused_projection(fuse_matmul, x, weights, bias, weight, positions):
     rope = Rope.multimodal(32, (8, 4, 4), span="back")
     options = {"head_dim": 64, "gate": True, "offset": 70_000, "scale": 1.25, "q_multiplier": 0.5}
@@ -236,6 +242,7 @@ PROGRAMS = {
         *(normal((3, 4), seed=seed) for seed in (0, 1)),
     ),
     single_tables: (normal((8, 3, 2, 12)), normal((5, 1, 1, 8)), normal((3, 12))),
+    grid_tables: (normal((8, 6, 2, 8)), normal((1, 3, 1, 4)), normal((1, 5, 1, 4), seed=1)),
     latent_caches: (
         normal((8, 1, 2, 16)),
         normal((8, 1, 24)),

@@ -66,6 +66,16 @@ def test_cos_and_sin_are_within_2e_6(implementation, case):
     assert_angles_are_exact(implementation, **case)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("name", ["any int32 position", "large and negative frequencies", "sums above int32"])
+def test_so_they_are_before_a_16_bit_result_is_rounded(implementation, name, dtype):
+    """Entries near zero, or near the middle between two 16-bit numbers, show an error of that size."""
+    x = np.zeros((1, 512, 1, 64), jnp.dtype(dtype))
+    x[..., :32] = 1
+    y = run(implementation, lambda x, rest: apply_rope(x, implementation=implementation, **rest), x, ANGLES[name])
+    assert_close(y, oracle.rotate(x, **ANGLES[name]), dtype, tolerance=2e-6)
+
+
 @pytest.mark.parametrize(
     **named(
         {

@@ -121,6 +121,14 @@ def test_16_bit_tables_of_another_dtype_round_once(name, implementation):
     check_value_and_transpose(PORTS[name], implementation, "float16", "bfloat16")
 
 
+@pytest.mark.parametrize("rows", [(3, 3, 4, 4), (3, 5, 9, 4), (12, 12, 12, 12)])
+@pytest.mark.parametrize("dtypes", [("float32",) * 4, ("bfloat16", "float32", "float16", "bfloat16")])
+def test_each_of_the_2d_tables_has_its_own_rows_and_dtype(rows, dtypes, implementation):
+    port, x = PORTS["apex_2d"], normal((2, 12, 2, 16))
+    tables = [normal((1, rows[i], 1, 8), dtypes[i], seed=i) for i in range(4)]
+    assert_close(run(implementation, port.using(implementation), x, *tables), port.reference(x, *tables))
+
+
 @pytest.mark.parametrize("name", ["apex", "apex_thd"])
 def test_float32_angles_are_exact_for_float64_input(name, implementation, x64):
     check_value_and_transpose(PORTS[name], implementation, "float64")

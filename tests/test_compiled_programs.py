@@ -82,6 +82,11 @@ def test_backward_saves_no_activation_but_a_norms_input(name):
     ("port", "shape", "columns"),
     [
         (apex.fused_apply_rotary_pos_emb, (4096, 4, 32, 128), (1, 1, 128)),
+        (
+            lambda x, table: apex.fused_apply_rotary_pos_emb_2d(x, 64, 64, *[table[None]] * 4),
+            (4, 4096, 32, 128),
+            (1, 64),
+        ),
         (llmc.rope_forward, (4, 4096, 32, 128), (128,)),
         (llmc.rope_backward, (4, 4096, 32, 128), (64, 2)),
     ],

@@ -114,6 +114,21 @@ def joined():
     return RotateV2(args, {"y": x}, ROTATION | slices), {"y": turned(x, *ANGLES)}
 
 
+def grid():
+    """Tokens fill rows of three cells, and the tables by column have a row to spare."""
+    x, half = normal(X), D // 2
+    rows = {"cos": 2, "sin": 2, "column_cos": 4, "column_sin": 4}
+    tables = {name: normal((count, half // 2), seed=seed) for seed, (name, count) in enumerate(rows.items())}
+    row, column = np.divmod(SEQUENCE_INDEX[..., 0], 3)
+    by_row = turned(x[..., :half], tables["cos"][row], tables["sin"][row])
+    by_column = turned(x[..., half:], tables["column_cos"][column], tables["column_sin"][column])
+    args = {"x": x} | {name: np.tile(table, 2)[None, None, None, None] for name, table in tables.items()}
+    options = dict(pair_distance=half // 2, frequencies=None, per_channel=True, lookup=True, grid_width=3)
+    attributes = ROTATION | under("rotation", **options, **{name: name for name in tables})
+    call = RotateV2(args, {"y": x}, attributes | head_slice(0, "x", "y", rotates=True))
+    return call, {"y": np.concatenate([by_row, by_column], -1)}
+
+
 def backward():
     cotangent, x, weight = normal(X), normal(X, seed=1), normal((1, 1, 1, 1, 1, D))
     back = turned(cotangent, ANGLES[0], -ANGLES[1])
@@ -160,7 +175,7 @@ def cache_write():
     return RotateV2(args, {"cache": cache, "scales": scales}, attributes, aliases), expected
 
 
-VALID = {make.__name__: make() for make in (reshaped, gated, joined, backward, cache_write)}
+VALID = {make.__name__: make() for make in (reshaped, gated, joined, grid, backward, cache_write)}
 CALLS = {kind: call for kind, (call, _) in VALID.items()}
 
 
@@ -223,6 +238,16 @@ FAULTS = {
         (result(y=zeros(1, B, S - 1, H, 1, D)), "the result ... does not match x"),
         (result(y=zeros(1, B, S + 1, H, 1, D)), "do not write all of the result"),
         (arg(image=zeros(1, *X)), "must have the rank of x"),
+    ],
+    "grid": [
+        (at("rotation.grid_width", 5), "column_cos ... a row for each of the grid's 5 columns"),
+        (at("rotation.grid_width", -1), "grid_width must be positive"),
+        (at("rotation.grid_width", 2**31), "within int32"),
+        (at("rotation.grid_width", None), "cos ... end in 16"),
+        (at("rotation.pair_distance", D // 2), "a grid's tables ... whole pairs"),
+        (arg(column_sin=zeros(1, 1, 1, 1, 4, D)), "column_sin ... end in 8"),
+        (arg(column_sin=zeros(1, 1, 1, 1, 4, D // 2, dtype="float16")), "column_sin ... unsupported element type"),
+        (arg(column_cos=zeros(1, 1, 1, H, 4, D // 2)), "column_cos ... which all heads share"),
     ],
     "backward": [
         (at("slices.0.norm.bias_sums", None), "goes with its weight or bias"),

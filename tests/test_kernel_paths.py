@@ -4,6 +4,7 @@ Widths choose the kernel: half a block of the span and the rest of the head are 
 8, of 4, or of none. Few tokens and many take different launch shapes, and the sizes divide no tile.
 """
 
+import compat_reference
 import jax
 import numpy as np
 import oracle
@@ -12,6 +13,7 @@ from checks import SUM_TOLERANCE, Norm, check_cache, check_qkv, check_rope, chec
 from helpers import assert_close, integers, normal, run, with_vjp
 
 from jax_rope import RMSNorm, apply_rope, apply_rope_tables, grid_positions, packed_positions
+from jax_rope.compat import apex
 
 BF16 = dict(dtype="bfloat16")
 MANY = dict(b=3, s=1031, heads=(7, 1), dtype="bfloat16")
@@ -28,6 +30,11 @@ ROPE = {
     "16 bytes, many, in place": dict(MANY, d=(192, 64), dim=64, span="back", inplace=True, layout="sbhd"),
     "16 bytes, many, float32": dict(MANY, **INTERLEAVED, dtype="float32", d=64, positions=normal((1031,))),
     "16 bytes, many, batch among the heads": dict(MANY, d=128, layout="sbhd", positions=None),
+    "16 bytes, many, few heads": dict(MANY, d=128, heads=(1, 1)),
+    "16 bytes, many, few heads, partial": dict(
+        MANY, **INTERLEAVED, dtype="float32", d=48, dim=32, span="back", heads=(3, 1)
+    ),
+    "16 bytes, many, few heads, batch among them": dict(MANY, b=19, d=64, heads=(2, 1), positions=None),
     "16 bytes, inv_freq by head": dict(dtype="float16", d=80, heads=(5, 5), inv_freq=normal((5, 40))),
     "8 bytes, few, in place": dict(BF16, d=96, dim=24, span="front", inplace=True, layout="bhsd"),
     "8 bytes, few, float32": dict(INTERLEAVED, d=22, dim=20, span="back", inverse=True, scale=2.0),
@@ -47,6 +54,8 @@ NORM = {
     "16 bytes, many": dict(MANY, d=128, layout="bhsd"),
     "16 bytes, several tiles a block": dict(BF16, b=1, s=2203, d=128, heads=(39, 8)),
     "16 bytes, many, batch among the heads": dict(MANY, d=64, layout="sbhd", positions=None),
+    "16 bytes, many, few heads": dict(MANY, d=96, dim=32, span="front", heads=(1, 1)),
+    "16 bytes, many, few heads, batch among them": dict(MANY, d=64, heads=(1, 1), layout="bhsd", positions=None),
     "16 bytes, many, 80 wide": dict(MANY, **INTERLEAVED, d=80, heads=(11, 2), norm=(Norm("float16"), None)),
     "16 bytes, 96 wide, partial": dict(dtype="float16", d=96, dim=32, span="front", norm=(None, Norm())),
     "16 bytes, 192 wide, in place": dict(BF16, d=(192, 64), dim=64, span="back", inplace=True),
@@ -122,6 +131,17 @@ def test_cache(case):
 def test_launches_that_fill_the_gpu(layout):
     check_rope("native", **FULL, d=80, layout=layout)
     check_tables("native", **FULL | dict(dtype="float32"), d=48, per="pair", rows=(3, 1031), layout=layout)
+
+
+@pytest.mark.gpu
+def test_blocks_that_go_along_the_tokens():
+    check_rope("native", **FULL | dict(b=1, s=4099, heads=(29, 4)), d=128, layout="bhsd", axes=SECTIONS)
+
+
+def test_tables_of_a_grid():
+    x, tables = normal((3, 35 * 31, 7, 64), "bfloat16"), [normal((1, 36, 1, 32), seed=seed) for seed in range(4)]
+    y = run("native", lambda x, *tables: apex.fused_apply_rotary_pos_emb_2d(x, 35, 31, *tables), x, *tables)
+    assert_close(y, compat_reference.apex_2d(x, 35, 31, *tables))
 
 
 def test_positions_outside_a_table():

@@ -16,7 +16,9 @@ case $check in
   memcheck) options="--tool memcheck $ours" selection="" ;;
   # The host replays every access, by default with a worker on every core for each share.
   racecheck) options="--tool racecheck $ours --racecheck-num-workers 2" selection="$selection and not huge"
-    names="not hopper or ragged" ;;
+    names="not hopper or ragged"
+    # On Hopper, some of cuBLAS's kernels crash it even when they run alone. With this, the tests ask XLA for Triton's.
+    export UNDER_RACECHECK=1 ;;
   # A copy of a `__device__` variable counts as uninitialised, and XLA starts its loops with one. So none is followed.
   initcheck) options="--tool initcheck $writers --check-api-memory-access no" names="not hopper" ;;
   # For tests without loops: following copies also finds results that a kernel left unwritten.

@@ -8,7 +8,7 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_rope._base.checks import Implementation, as_floats, known_implementation
+from jax_rope._base.checks import Implementation, as_floats, known_implementation, shown
 from jax_rope._canonical.angles import WHOLE_HEAD, RopeArguments, plan_rotation, rope_arguments
 from jax_rope._canonical.layout import Heads, Layout, checked_layout, shared_tokens
 from jax_rope._canonical.norms import checked_norm, plan_norm
@@ -124,7 +124,7 @@ def _as_arrays(x: object) -> list[Array]:
     if not isinstance(x, tuple | list):
         return [as_floats(x, "x")]
     if not x or not all(hasattr(array, "shape") for array in x):
-        raise TypeError(f"x must be an array or a tuple of arrays such as (q, k), got {x!r:.80}.")
+        raise TypeError(f"x must be an array or a tuple of arrays such as (q, k), got {shown(x)}.")
     return [as_floats(array, f"x[{i}]") for i, array in enumerate(x)]
 
 

@@ -7,7 +7,7 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_rope._base.checks import Implementation, known_implementation
+from jax_rope._base.checks import Implementation, known_implementation, shown
 from jax_rope._canonical.angles import WHOLE_HEAD, rope_arguments
 from jax_rope._canonical.layout import Layout, layout_with_heads
 from jax_rope._canonical.multiplier import checked_multiplier
@@ -133,7 +133,7 @@ def apply_rope_joint(
         ```
     """
     if not isinstance(qkvs, tuple | list) or not qkvs:
-        raise TypeError(f"qkvs must be a list of one or more projections, such as [text, image], got {qkvs!r:.80}.")
+        raise TypeError(f"qkvs must be a list of one or more projections, such as [text, image], got {shown(qkvs)}.")
     inputs = {f"qkvs[{i}]": as_projected(qkv, f"qkvs[{i}]") for i, qkv in enumerate(qkvs)}
     options, named = HeadOptions.checked(num_heads, num_kv_heads, head_dim, packing, gate), layout_with_heads(layout)
     arguments = QkvArguments(

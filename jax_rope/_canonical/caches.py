@@ -144,7 +144,7 @@ def _parse(spelled: str, paged: bool, batched: bool, heads: bool) -> CacheLayout
     }
     for fault, found in faults.items():
         if found:
-            raise ValueError(f"cache_layout={spelled!r:.40} is not possible: {fault}.")
+            raise ValueError(f"cache_layout={checks.shown(spelled)} is not possible: {fault}.")
     return dims
 
 

@@ -9,8 +9,8 @@ from jax import Array
 
 from jax_rope._base import checks
 from jax_rope._canonical.layout import Dims, Heads, Tokens
-from jax_rope._ops.plan import Rotation
-from jax_rope._specs.tables import OneTable, Tables
+from jax_rope._ops.plan import Grid, Rotation
+from jax_rope._specs.tables import GridTables, OneTable, Tables
 
 
 def checked_tables(tables: Tables, positions: Array | None, offset: Array | None, length: Callable[[], int]) -> Tables:
@@ -53,7 +53,7 @@ def _require_rows_inside(positions: Array | None, offset: Array | None, rows: in
 
 def rotary_width(tables: Tables) -> int:
     shape, axes = np.shape(tables.cos), tables.axes
-    dim = shape[-1] * (2 if tables.per == "pair" else 1)
+    dim = shape[-1] * (2 if tables.per == "pair" or isinstance(tables, GridTables) else 1)
     if dim % (2 * tables.blocks):
         raise ValueError(
             f"Tables of shape {shape} per {tables.per} turn {dim} channels, which do not form pairs in "
@@ -73,7 +73,7 @@ def with_tables(rotation: Rotation, tables: Tables, tokens: Tokens, heads: Seque
     axis, sizes = ([], shape[:-1]) if tables.axes is None else (["a"], shape[1:-1])
     by_head = Heads(1, 1, shape[-1])
     if len(sizes) == 1:
-        dims = _dims_of_rows(sizes[0], rotation, tokens)
+        dims = ["i"] if isinstance(tables, GridTables) else _dims_of_rows(sizes[0], rotation, tokens)
     elif sizes[:2] not in ((tokens.batch, tokens.length), (1, tokens.length)):
         raise ValueError(
             f"cos and sin have shape {shape}, but for {tokens} their batch must be {tokens.batch} or 1 and their "
@@ -90,11 +90,13 @@ def with_tables(rotation: Rotation, tables: Tables, tokens: Tokens, heads: Seque
             )
         by_head = dataclasses.replace(heads[0], width=shape[-1])
     dims, lookup = [*axis, *dims, "d"], dims == ["i"]
-    cos, sin = (by_head.place(tokens.layout, table, dims) for table in jax.tree.leaves(tables))
+    cos, sin, *by_column = (by_head.place(tokens.layout, table, dims) for table in jax.tree.leaves(tables))
     # Only tables for each head are large enough for a transpose to matter.
     form = tokens.layout.form(dims) if by_head.count != 1 else None
     if isinstance(tables, OneTable):
         rotation = dataclasses.replace(rotation, entries=tables.entries, transposed=tables.conjugate)
+    if isinstance(tables, GridTables):
+        rotation = dataclasses.replace(rotation, grid=Grid(cos=by_column[0], sin=by_column[1], width=tables.grid_width))
     return dataclasses.replace(
         rotation, cos=cos, sin=sin, per_channel=tables.per == "channel", lookup=lookup, table_form=form
     )

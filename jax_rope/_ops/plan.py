@@ -44,6 +44,16 @@ def pytree(cls: type[T]) -> type[T]:
 
 
 @pytree
+class Grid:
+    """What `GridTables` add: the tables of the span's second half, and how many cells make a row."""
+
+    cos: Array
+    sin: Array
+
+    width: int = static()
+
+
+@pytree
 class Rotation:
     """Which channels pair up, and their angles: from positions and frequencies, or from tables."""
 
@@ -53,6 +63,7 @@ class Rotation:
     frequencies: Array | None = None
     cos: Array | None = None
     sin: Array | None = None
+    grid: Grid | None = None
 
     dim: int = static()
     pair_distance: int = static()

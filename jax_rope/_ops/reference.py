@@ -31,14 +31,19 @@ def looked_up(rotation: Rotation, like: Array) -> Rotation:
         return rotation
     # Slicing the first rows would spread a sharded sequence over the whole table, and exchange rows.
     positions = sequence_index(rotation, like) if rotation.positions is None else rotation.positions
-    cos, sin = (
-        read_rows(table, positions, rotation.offset, rotation.sequence_axis)
-        for table in (rotation.cos, rotation.sin)
-        if table is not None
-    )
+
+    def read(at: Array, *tables: Array | None) -> list[Array]:
+        return [read_rows(table, at, rotation.offset, rotation.sequence_axis) for table in tables if table is not None]
+
+    if grid := rotation.grid:
+        rows, columns = jnp.divmod(positions, grid.width)
+        halves = zip(read(rows, rotation.cos, rotation.sin), read(columns, grid.cos, grid.sin), strict=True)
+        cos, sin = (jnp.concatenate(jnp.broadcast_arrays(*both), -1) for both in halves)
+    else:
+        cos, sin = read(positions, rotation.cos, rotation.sin)
     if rotation.entries == "angles":
         cos = sin = jnp.where(positions == -1 - (0 if rotation.offset is None else rotation.offset), 0, cos)
-    return dataclasses.replace(rotation, positions=None, offset=None, cos=cos, sin=sin, lookup=False)
+    return dataclasses.replace(rotation, positions=None, offset=None, cos=cos, sin=sin, grid=None, lookup=False)
 
 
 def transform(rotation: Rotation, plan: Plan, x: Array) -> list[Array]:

@@ -32,12 +32,12 @@ class RotationOp(Op[Operands[Rotation, Arrays, Plan]]):
     def widened(self, operands: Operands[Rotation, Arrays, Plan]) -> Operands[Rotation, Arrays, Plan]:
         widest = max((compute_dtype(part.first.dtype) for part in operands.parts), key=lambda dtype: dtype.itemsize)
 
-        def widen(array: Array | None) -> Array | None:
-            return array if array is None or array.dtype.itemsize >= widest.itemsize else array.astype(widest)
+        def widen(array: Array) -> Array:
+            return array if array.dtype.itemsize >= widest.itemsize else array.astype(widest)
 
         rotation = operands.shared
-        frequencies, cos, sin = map(widen, (rotation.frequencies, rotation.cos, rotation.sin))
-        return operands._replace(shared=dataclasses.replace(rotation, frequencies=frequencies, cos=cos, sin=sin))
+        floats = {name: getattr(rotation, name) for name in ("frequencies", "cos", "sin", "grid")}
+        return operands._replace(shared=dataclasses.replace(rotation, **jax.tree.map(widen, floats)))
 
     def fits_shards(self, types: Operands[Rotation, Arrays, Plan]) -> bool:
         return not any(

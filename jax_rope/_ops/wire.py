@@ -128,6 +128,7 @@ class RotateCall:
 
     def _rotation(self, rotation: Rotation) -> Section:
         axes = None if rotation.axes is None else jnp.array(rotation.axes, np.int32, ndmin=self.args[0].ndim)
+        grid = rotation.grid
         return {
             "dim": rotation.dim,
             "pair_distance": rotation.pair_distance,
@@ -145,6 +146,9 @@ class RotateCall:
             "holds_angles": rotation.entries == "angles",
             "holds_cos_then_sin": rotation.entries == "cos_then_sin",
             "axes": self.parameter(axes),
+            "grid_width": grid.width if grid else None,
+            "column_cos": self.parameter(grid.cos if grid else None),
+            "column_sin": self.parameter(grid.sin if grid else None),
         }
 
 

@@ -57,7 +57,7 @@ class Tables:
             "pairing": checks.one_of(self.pairing, "pairing", ("half", "interleaved")),
             "span": checks.one_of(self.span, "span", (None, "front", "back")),
             "blocks": checks.static_count(self.blocks, "blocks"),
-            "axes": None if self.axes is None else _static_axes(self.axes),
+            "axes": None if self.axes is None else checks.static_axes(checks.as_integers(self.axes, "axes"), "axes"),
         }
         for name, value in settings.items():
             object.__setattr__(self, name, value)
@@ -83,8 +83,15 @@ class OneTable(Tables):
     conjugate: bool = dataclasses.field(default=False, metadata=_STATIC)
 
 
-def _static_axes(axes: Sequence[int]) -> tuple[int, ...]:
-    known = checks.concrete(checks.as_integers(axes, "axes"))
-    if known is None or known.ndim != 1 or (known < 0).any():
-        raise ValueError(f"axes must be a concrete sequence of axis numbers from 0 up, got {axes!r:.80}.")
-    return tuple(known.tolist())
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GridTables(Tables):
+    """Tables for tokens that are a grid's cells, row by row, which the kernels read where they lie.
+
+    The span's first half reads `cos` and `sin` at a cell's row, and its second half reads the others at its column.
+    All four have one dtype and a column for each channel of a half, and the caller has checked their rows.
+    """
+
+    column_cos: ArrayLike
+    column_sin: ArrayLike
+    grid_width: int = dataclasses.field(metadata=_STATIC)

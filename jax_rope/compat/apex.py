@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jax_rope import apply_rope, apply_rope_tables, packed_positions
 from jax_rope._base.checks import Implementation, as_array, as_wide_floats, concrete, static_count
 from jax_rope._ops.plan import compute_dtype
-from jax_rope._specs.tables import OneTable
+from jax_rope._specs.tables import GridTables, OneTable
 from jax_rope.compat._arguments import float_array, head_width, require_rows
 
 __all__ = [
@@ -160,21 +160,21 @@ def fused_apply_rotary_pos_emb_2d(
         raise ValueError(f"t must hold img_h * img_w = {img_h} * {img_w} tokens, but has shape {t.shape}")
     half = head_width("t", t, multiple_of=4) // 2
 
-    def side_table(name: str, table: ArrayLike, side: int) -> jax.Array:
-        array = float_array(name, table, 1, "rows", 1, half).squeeze((0, 2))
-        require_rows(name, array, side)
-        # Many tokens share an entry, and its gradient must be summed over them before it is rounded.
-        return jnp.tile(array[:side].astype(compute_dtype(array.dtype)), (1, 2))
+    def tables_of(side: str, count: int, cos: ArrayLike, sin: ArrayLike) -> list[jax.Array]:
+        tables = []
+        for name, table in ((f"cos_{side}", cos), (f"sin_{side}", sin)):
+            tables.append(float_array(name, table, 1, "rows", 1, half).squeeze((0, 2)))
+            require_rows(name, tables[-1], count)
+        return tables if tables[0].shape == tables[1].shape else [table[:count] for table in tables]
 
-    def for_tokens(name: str, by_row: ArrayLike, by_column: ArrayLike) -> jax.Array:
-        # With a spare image row, the table is not taken for one that is sharded along with the sequence.
-        rows = jnp.pad(side_table(f"{name}_h", by_row, img_h), ((0, 1), (0, 0)))
-        columns = side_table(f"{name}_w", by_column, img_w)
-        in_first_half = jnp.arange(2 * half)[None, None] < half
-        return jnp.where(in_first_half, rows[:, None], columns[None]).reshape((img_h + 1) * img_w, 2 * half)
-
-    cos, sin = for_tokens("cos", cos_h, cos_w), for_tokens("sin", sin_h, sin_w)
-    return apply_rope_tables(t, cos, sin, per="channel", blocks=2, implementation=implementation)
+    tables = tables_of("h", img_h, cos_h, sin_h) + tables_of("w", img_w, cos_w, sin_w)
+    if len(dtypes := {table.dtype for table in tables}) > 1:
+        tables = [table.astype(max(map(compute_dtype, dtypes))) for table in tables]
+    cos, sin, column_cos, column_sin = tables
+    grid = GridTables(
+        cos, sin, column_cos=column_cos, column_sin=column_sin, grid_width=max(img_w, 1), per="channel", blocks=2
+    )
+    return apply_rope(t, None, grid, implementation=implementation)
 
 
 def _table_of(angles: jax.Array) -> OneTable:

@@ -6,7 +6,7 @@
 
 namespace jax_rope::cpu::JAX_ROPE_ISA {
 
-template <DType kDType>
+template <DType kDType, bool kPlain>
 class BackwardPass {
   using Real = RealOf<kDType>;
 
@@ -55,32 +55,42 @@ class BackwardPass {
     coefficients_.start(token, 0), weights_.start(token);
     for_each_batch(job_, batch_size_, [&](const HeadBatch& batch) JAX_ROPE_LAMBDA {
       batch.for_each([&](int32_t i, Head head) JAX_ROPE_LAMBDA { read(at, i, head); });
-      normalisers_.template center_and_measure<true>(token, batch, x_, &cotangents_, &weights_);
+      normalisers_.finish(token, batch, x_, &cotangents_, &weights_);
       batch.for_each([&](int32_t i, Head head) JAX_ROPE_LAMBDA { write(at, i, head); });
     });
   }
 
   // Leaves the norm's input, and the cotangent of its result.
   JAX_ROPE_INLINE void read(const Located& at, int32_t i, Head head) {
-    const bool norm_is_last = job_.norm.after_rope;
+    sources_.prefetch(at.source, head);
     const Array<kDType> source{sources_(at.source, head)}, input{inputs_(at.input, head)};
-    const auto cotangent = [source, factor = at.multiplier](Channels c) JAX_ROPE_LAMBDA { return source(c) * factor; };
-    coefficients_.of(at.token, head, 0, !norm_is_last).move(cotangent, as_row(cotangents_[i]), job_.width);
-    coefficients_.of(at.token, head, 0, norm_is_last).template move<true>(input, as_row(x_[i]), job_.width);
+    const Row<Real> x = as_row(x_[i]), cotangent = as_row(cotangents_[i]), weight = weights_.of(head);
+    if (!kPlain) coefficients_.before_norm(at.token, head, 0).template move<true>(input, x, job_.width);
+    typename Normalisers<Real, true>::Sums sums;
+    const auto scaled = [source, factor = at.multiplier](Channels c)
+                            JAX_ROPE_LAMBDA { return kPlain ? source(c) : source(c) * factor; };
+    const auto keep = [=, &sums](Channels c, Vector<Real> g) JAX_ROPE_LAMBDA {
+      const Vector<Real> d = kPlain ? input(c) : x(c);
+      sums.add(d, g * weight(c)), cotangent(c, g);
+      if (kPlain) x(c, d);
+    };
+    coefficients_.after_norm(at.token, head, 0).move(scaled, keep, job_.width);
+    normalisers_.keep(i, sums);
   }
 
   JAX_ROPE_INLINE void write(const Located& at, int32_t i, Head head) {
+    inputs_.prefetch(at.input, head), targets_.prefetch(at.target, head);
     const int64_t sum_row = sum_rows_ > 1 ? head.number : 0;
     const Row<Real> x = as_row(x_[i]), cotangent = as_row(cotangents_[i]), weight = weights_.of(head);
     const Row<Real> weight_sum = as_row(weight_sums_[sum_row]), bias_sum = as_row(bias_sums_[sum_row]);
     const auto pulled_back = [=, normaliser = normalisers_[i]](Channels c) JAX_ROPE_LAMBDA {
-      const Vector<Real> unit = normaliser.unit(x(c)), g = cotangent(c);
+      const Vector<Real> unit = normaliser.template unit<!kPlain>(x(c)), g = cotangent(c);
       weight_sum(c, weight_sum(c) + g * unit);
-      return normaliser.pull_back(unit, g * weight(c));
+      return normaliser.template pull_back<!kPlain>(unit, g * weight(c));
     };
-    const Rotation<Real> rotation = coefficients_.of(at.token, head, 0, job_.norm.after_rope);
-    rotation.move(pulled_back, Array<kDType>{targets_(at.target, head)}, job_.width);
-    if (!job_.backward.bias_sums) return;
+    coefficients_.before_norm(at.token, head, 0)
+        .move(pulled_back, Array<kDType>{targets_(at.target, head)}, job_.width);
+    if (kPlain || !job_.backward.bias_sums) return;
     copy<Real>([=](Channels c) JAX_ROPE_LAMBDA { return bias_sum(c) + cotangent(c); }, bias_sum, 0, job_.width);
   }
 
@@ -94,9 +104,9 @@ class BackwardPass {
   const Job& job_;
   const int32_t batch_size_, sum_rows_;
   const HeadFinder sources_, inputs_, targets_;
-  CoefficientRows<Real> coefficients_;
+  CoefficientRows<Real, kPlain> coefficients_;
   ParameterRows<Real> weights_;
-  Normalisers<Real> normalisers_;
+  Normalisers<Real, true> normalisers_;
   Rows<Real> x_, cotangents_, weight_sums_, bias_sums_;
 };
 

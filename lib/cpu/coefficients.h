@@ -16,10 +16,11 @@ struct Rotation {
   JAX_ROPE_INLINE void turn_span(const Read read, const Write write) const {
     const int64_t distance = span.pair_distance;
     if (distance == 1) {
-      return for_each_vector<Real>(span.start, span.dim, [&](Channels c) JAX_ROPE_LAMBDA {
+      const auto turned = [&](Channels c) JAX_ROPE_LAMBDA {
         const Vector<Real> values = read(c), across = kTransposed ? exchanged<1>(other(c)) : other(c);
-        write(c, Coefficients<Vector<Real>>{own(c), across}(values, exchanged<1>(values)));
-      });
+        return Coefficients<Vector<Real>>{own(c), across}(values, exchanged<1>(values));
+      };
+      return copy<Real>(turned, write, span.start, span.dim);
     }
     for (int64_t block = span.start; block < span.start + span.dim; block += 2 * distance) {
       for_each_vector<Real>(block, distance, [&](Channels a) JAX_ROPE_LAMBDA {
@@ -27,7 +28,7 @@ struct Rotation {
         PairCoefficients<Vector<Real>> pair{{own(a), other(a)}, {own(b), other(b)}};
         if (kTransposed) pair = pair.transposed();
         const Vector<Real> first = read(a), second = read(b);
-        write(a, pair.a(first, second)), write(b, pair.b(second, first));
+        write_two(write, a, pair.a(first, second), b, pair.b(second, first));
       });
     }
   }
@@ -44,13 +45,14 @@ struct Rotation {
 };
 
 // Holds the coefficients of several tokens at once, each in a place of its own.
-template <class Real>
+template <class Real, bool kPlain>
 class CoefficientRows {
  public:
   CoefficientRows(const Job& job, int places)
       : angles_(job.angles),
         span_(job.span),
         by_head_(job.angles.vary_by_head()),
+        norm_is_last_(job.norm.after_rope),
         rows_(kScratchRows + 2 * places, job.width),
         wide_(2, span_.dim / 2) {}
 
@@ -59,11 +61,18 @@ class CoefficientRows {
     if (span_.dim && !by_head_) prepare(token, {}, place);
   }
 
-  // One that turns nothing, unless `wanted`.
-  JAX_ROPE_INLINE Rotation<Real> of(const Token& token, Head head, int place, bool wanted = true) {
-    if (!wanted) return {};
-    if (by_head_ && span_.dim) prepare(token, head, place);
+  JAX_ROPE_INLINE Rotation<Real> of(const Token& token, Head head, int place) {
+    if (!kPlain && by_head_ && span_.dim) prepare(token, head, place);
     return {span_, as_row(rows_[kScratchRows + 2 * place]), as_row(rows_[kScratchRows + 2 * place + 1])};
+  }
+
+  // One of these two turns nothing.
+  JAX_ROPE_INLINE Rotation<Real> before_norm(const Token& token, Head head, int place) {
+    return !kPlain && norm_is_last_ ? of(token, head, place) : Rotation<Real>{};
+  }
+
+  JAX_ROPE_INLINE Rotation<Real> after_norm(const Token& token, Head head, int place) {
+    return !kPlain && norm_is_last_ ? Rotation<Real>{} : of(token, head, place);
   }
 
  private:
@@ -123,20 +132,28 @@ class CoefficientRows {
   }
 
   void read_tables(const Token& token, Head head) {
-    const int32_t columns = angles_.columns;
-    const bool inside = angles_.inside_table(token);
-    const int last = angles_.entries == Entries::kApart ? kSin : kCos;  // One table is read once, and then decoded.
-    for (int number = kCos; number <= last; ++number) {
-      const HeadView& table = number == kCos ? angles_.cos : angles_.sin;
-      Real* to = rows_[number];
-      if (!inside) fill<Real>(to, columns, angles_.outside_entry(token));
-      for (int32_t axis = 0; inside && axis < angles_.axis_count; ++axis) {
-        Real* values = axis ? rows_[kOtherAxis] : to;
-        char* row = table.at(token, head) + angles_.table_offset(token, axis) * size_of(table.dtype);
-        widen(row, table.dtype, values, columns);
-        for (int32_t j = 0; axis && j < columns; ++j) to[j] = angles_.axis_of(j) == axis ? values[j] : to[j];
+    const int32_t columns = angles_.columns, halves = angles_.grid_width ? 2 : 1;
+    if (!angles_.inside_table(token)) {
+      for (int number = kCos; number <= kSin; ++number)
+        fill<Real>(rows_[number], halves * columns, angles_.outside_entry(token));
+      return;
+    }
+    for (int32_t half = 0; half < halves; ++half) {
+      for (int32_t axis = 0; axis < angles_.axis_count; ++axis) {
+        const TableRows rows = angles_.rows_of(token, head, axis, half);
+        read_row(rows.cos, angles_.cos.dtype, axis, rows_[kCos] + half * columns);
+        // One table that stands for both is read once, and then decoded.
+        if (angles_.entries == Entries::kApart)
+          read_row(rows.sin, angles_.sin.dtype, axis, rows_[kSin] + half * columns);
       }
     }
+  }
+
+  // Axis 0 fills every column, and later ones replace their own.
+  void read_row(char* row, DType dtype, int32_t axis, Real* to) {
+    Real* values = axis ? rows_[kOtherAxis] : to;
+    widen(row, dtype, values, angles_.columns);
+    for (int32_t j = 0; axis && j < angles_.columns; ++j) to[j] = angles_.axis_of(j) == axis ? values[j] : to[j];
   }
 
   template <Entries kEntries>
@@ -149,7 +166,7 @@ class CoefficientRows {
 
   const Angles angles_;
   const Span span_;
-  const bool by_head_;
+  const bool by_head_, norm_is_last_;
   Rows<Real> rows_;
   Rows<double> wide_;
 };

@@ -8,7 +8,7 @@
 
 namespace jax_rope::cpu::JAX_ROPE_ISA {
 
-template <DType kDType>
+template <DType kDType, bool kPlain>
 class ForwardPass {
   using Real = RealOf<kDType>;
 
@@ -27,6 +27,7 @@ class ForwardPass {
 
   void run(int64_t first_task, int64_t end_task) {
     const int32_t tiles[] = {ceil_div(job_.extent[0], tile_), job_.extent[1], job_.extent[2], job_.extent[3]};
+    const bool only_spans = !kPlain && job_.changes_only_span();
     for (int64_t task = first_task; task < end_task; ++task) {
       Token token = token_number(task, tiles);
       const int32_t first = token.index[0] * tile_, count = smaller(tile_, job_.extent[0] - first);
@@ -34,7 +35,7 @@ class ForwardPass {
       for (int t = 0; t < count; ++t) token.index[0] = first + t, tile[t] = locate(token, t);
       for_each_batch(job_, batch_size_, [&](const HeadBatch& batch) {
         for (int t = 0; t < count; ++t) {
-          if (tile[t].target) job_.changes_only_span() ? rotate_spans(tile[t], batch) : transform(tile[t], batch);
+          if (tile[t].target) only_spans ? rotate_spans(tile[t], batch) : transform(tile[t], batch);
         }
       });
     }
@@ -61,41 +62,55 @@ class ForwardPass {
             job_.multiplier.of<Real>(token)};
   }
 
+  JAX_ROPE_INLINE void prefetch(const Located& at, Head head) const {
+    sources_.prefetch(at.source, head), targets_.prefetch(at.target, head);
+  }
+
   // The other channels are never widened, so they keep their bits.
-  void rotate_spans(const Located& at, const HeadBatch& batch) {
+  void rotate_spans(const Located at, const HeadBatch batch) {
     const int64_t rest = int64_t{job_.outside_span(0)} * size_of(kDType);
     const int64_t rest_bytes = at.source == at.target ? 0 : int64_t{job_.width - job_.span.dim} * size_of(kDType);
     batch.for_each([&](int32_t, Head head) JAX_ROPE_LAMBDA {
+      prefetch(at, head);
       const Array<kDType> source{sources_(at.source, head)}, target{targets_(at.target, head)};
       if (rest_bytes) memcpy(target.data + rest, source.data + rest, rest_bytes);
       coefficients_.of(at.token, head, at.place).turn_span(source, target);
     });
   }
 
-  void transform(const Located& at, const HeadBatch& batch) {
-    batch.for_each([&](int32_t i, Head head) JAX_ROPE_LAMBDA {
-      const Rotation<Real> rotation = coefficients_.of(at.token, head, at.place, job_.norm.after_rope);
-      rotation.move(Array<kDType>{sources_(at.source, head)}, as_row(values_[i]), job_.width);
-    });
-    if (job_.norm) normalisers_.center_and_measure(at.token, batch, values_);
+  void transform(const Located at, const HeadBatch batch) {
+    batch.for_each([&](int32_t i, Head head) JAX_ROPE_LAMBDA { read(at, i, head); });
+    if (job_.norm) normalisers_.finish(at.token, batch, values_);
     weights_.start(at.token), biases_.start(at.token);
-    if (job_.target.dtype != kDType) return convert_and_store(at, batch);
+    if (!kPlain && job_.target.dtype != kDType) return convert_and_store(at, batch);
     batch.for_each([&](int32_t i, Head head)
                        JAX_ROPE_LAMBDA { finish(at, i, head, Array<kDType>{targets_(at.target, head)}); });
   }
 
+  JAX_ROPE_INLINE void read(const Located& at, int32_t i, Head head) {
+    typename Normalisers<Real, false>::Sums sums;
+    const Row<Real> values = as_row(values_[i]);
+    const auto keep = [&](Channels c, Vector<Real> x) JAX_ROPE_LAMBDA { values(c, x), sums.add(x); };
+    const Array<kDType> source{sources_(at.source, head)};
+    coefficients_.before_norm(at.token, head, at.place).move(source, keep, job_.width);
+    normalisers_.keep(i, sums);
+  }
+
   template <class Target>
   JAX_ROPE_INLINE void finish(const Located& at, int32_t i, Head head, const Target target) {
-    const auto normalised = [values = as_row(values_[i]), weight = weights_.of(head),
-                             bias = biases_.of(head)](Normaliser<Real> normaliser) JAX_ROPE_LAMBDA {
-      return [=](Channels c) JAX_ROPE_LAMBDA { return normaliser.unit(values(c)) * weight(c) + bias(c); };
+    prefetch(at, head);
+    const auto normalised = [values = as_row(values_[i]), weight = weights_.of(head), bias = biases_.of(head),
+                             multiplier = at.multiplier](Normaliser<Real> normaliser) JAX_ROPE_LAMBDA {
+      return [=](Channels c) JAX_ROPE_LAMBDA {
+        const Vector<Real> weighted = normaliser.template unit<!kPlain>(values(c)) * weight(c);
+        return kPlain ? weighted : (weighted + bias(c)) * multiplier;
+      };
     };
-    const auto write = [target, multiplier = at.multiplier](Channels c, Vector<Real> values)
-                           JAX_ROPE_LAMBDA { target(c, values * multiplier); };
-    const Rotation<Real> rotation = coefficients_.of(at.token, head, at.place, !job_.norm.after_rope);
+    const Rotation<Real> rotation = coefficients_.after_norm(at.token, head, at.place);
     // A norm over part of a head leaves out the span.
-    rotation.turn_span(normalised(job_.norm.width == job_.width ? normalisers_[i] : Normaliser<Real>()), write);
-    rotation.copy_rest(normalised(normalisers_[i]), write, job_.width);
+    rotation.turn_span(normalised(kPlain || job_.norm.width == job_.width ? normalisers_[i] : Normaliser<Real>()),
+                       target);
+    rotation.copy_rest(normalised(normalisers_[i]), target, job_.width);
   }
 
   __attribute__((noinline)) void convert_and_store(const Located& at, const HeadBatch& batch) {
@@ -123,9 +138,9 @@ class ForwardPass {
   const Job& job_;
   const int32_t tile_, batch_size_;
   const HeadFinder sources_, targets_;
-  CoefficientRows<Real> coefficients_;
+  CoefficientRows<Real, kPlain> coefficients_;
   ParameterRows<Real> weights_, biases_;
-  Normalisers<Real> normalisers_;
+  Normalisers<Real, false> normalisers_;
   Rows<Real> values_;
 };
 

@@ -34,11 +34,14 @@ struct Schedule {
     elements += size;
   }
 
-  void help() {
+  // Counts pieces, and not threads, so that a call need not wait for a thread that wakes too late to help.
+  void help(ffi::CountDownPromise done) {
     for (size_t i; (i = taken++) < pieces.size();) {
-      pieces[i]();
-      if (++finished < pieces.size()) continue;
-      for (const auto& step : closing) step();
+      done.CountDown(catch_errors([&] {
+        pieces[i]();
+        if (++finished < pieces.size()) return;
+        for (const auto& step : closing) step();
+      }));
     }
   }
 };
@@ -80,14 +83,14 @@ ffi::Future handle(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Remaining
     Call call(args, results, attributes);
     kPlan(call, *schedule);
   });
-  const int64_t wanted = error.success() ? schedule->elements / kElementsPerPiece / 2 : 1;
-  const int64_t threads = wanted > 1 ? std::clamp<int64_t>(pool.num_threads(), 1, wanted) : 1;
+  if (error.failure()) schedule->pieces.clear();
 
-  ffi::CountDownPromise done(threads);
+  ffi::CountDownPromise done(schedule->pieces.size() + 1);
   ffi::Future future(done);
-  std::function<void()> help = [schedule, done]() mutable { done.CountDown(catch_errors([&] { schedule->help(); })); };
-  for (int64_t i = 1; i < threads; ++i) pool.Schedule(std::function<void()>(help));
-  error.success() ? help() : void(done.CountDown(error));
+  const int64_t wanted = std::min<int64_t>(schedule->elements / kElementsPerPiece, schedule->pieces.size());
+  for (int64_t i = 1; i < wanted && i < pool.num_threads(); ++i) pool.Schedule([=] { schedule->help(done); });
+  schedule->help(done);
+  done.CountDown(error);
   return future;
 }
 

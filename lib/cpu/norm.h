@@ -6,6 +6,14 @@
 
 namespace jax_rope::cpu::JAX_ROPE_ISA {
 
+// The usual QK-norm: an RMS norm of the whole width before the rotation, and nothing else. The passes are built a
+// second time for it, as the other options cost a sixth of their time even when they are off.
+JAX_ROPE_INLINE bool is_plain_norm(const Job& job) {
+  const Norm& norm = job.norm;
+  return norm.width == job.width && !norm.centered && !norm.after_rope && !norm.bias && !job.backward.bias_sums &&
+         !job.multiplier && !job.angles.vary_by_head() && job.target.dtype == job.source.dtype;
+}
+
 // A weight or a bias, widened once and kept while the tokens share it. Channels that it lacks hold `neutral`.
 template <class Real>
 class ParameterRows {
@@ -41,69 +49,128 @@ class ParameterRows {
   Rows<Real> rows_;
 };
 
-// Works out the `Normaliser` of each head in a batch.
+// A sum, lane by lane. It has two halves that take turns, so that one addition need not wait for the last.
 template <class Real>
+class LaneSums {
+ public:
+  JAX_ROPE_INLINE void add(Vector<Real> term) {
+    const Vector<Real> sum = older_ + term;
+    older_ = newer_, newer_ = sum;
+  }
+
+  JAX_ROPE_INLINE Vector<Real> lanes() const { return older_ + newer_; }
+
+ private:
+  Vector<Real> older_{}, newer_{};
+};
+
+// Works out the `Normaliser` of each head in a batch. Each step goes through all the heads before the next starts: for
+// one head, they make a chain too long for the processor to overlap with other work.
+template <class Real, bool kBackward>
 class Normalisers {
  public:
+  // What a pass adds up as it reads a head: d is a value, and g its cotangent times its weight.
+  struct Sums {
+    LaneSums<Real> squares, products;
+
+    JAX_ROPE_INLINE void add(Vector<Real> d, Vector<Real> g = Vector<Real>{}) {
+      squares.add(d * d);
+      if (kBackward) products.add(g * d);
+    }
+  };
+
   explicit Normalisers(const Job& job)
       : norm_(job.norm),
         together_(job.heads_per_norm() > 1),
+        measures_again_(job.norm.centered || job.norm.width != job.width),
         per_count_(static_cast<Real>(job.norm_per_count())),
         eps_(static_cast<Real>(job.norm.eps)),
+        lanes_(kSums, HeadBatch::size(job)),
+        means_(kSums, HeadBatch::size(job)),
         found_(1, HeadBatch::size(job)) {
+    for (int sum = 0; sum < kSums; ++sum) fill(means_[sum], HeadBatch::size(job), Real{0});
     fill(found_[0], HeadBatch::size(job), Normaliser<Real>());
   }
 
-  JAX_ROPE_INLINE Normaliser<Real> operator[](int32_t i) const { return found_[0][together_ ? 0 : i]; }
+  JAX_ROPE_INLINE Normaliser<Real> operator[](int32_t i) const { return found_[0][i]; }
 
-  // Takes the pivots off `x`. The backward pass also gives the cotangents, and the weights.
-  template <bool kBackward = false>
-  JAX_ROPE_INLINE void center_and_measure(const Token& token, const HeadBatch& batch, const Rows<Real>& x,
-                                          const Rows<Real>* cotangents = nullptr,
-                                          const ParameterRows<Real>* weights = nullptr) {
-    const int32_t rows = together_ ? batch.count : 1;
-    const int64_t width = norm_.width;
-    for (int32_t first = 0; first < batch.count; first += rows) {
-      Moments<Real> moments;
-      if (norm_.moments) moments = *reinterpret_cast<const Moments<Real>*>(norm_.moments.at(token));
-      if (norm_.centered) center(x, first, rows, moments.pivot);
-      if (!norm_.moments) {
-        Vector<Real> values{}, squares{}, weighted{}, products{};
-        for (int32_t i = first; i < first + rows; ++i) {
-          const Row<Real> row = as_row(x[i]), cotangent = kBackward ? as_row((*cotangents)[i]) : row;
-          const Row<Real> weight = kBackward ? weights->of({batch.first.number + i}) : row;
-          for_each_vector<Real>(0, width, [&](Channels c) JAX_ROPE_LAMBDA {
-            const Vector<Real> d = row(c), g = cotangent(c) * weight(c);
-            values += d, squares += d * d, weighted += g, products += g * d;
-          });
-        }
-        moments.squares = mean(squares);
-        if (kBackward) moments.products = mean(products);
-        if (norm_.centered) moments.values = mean(values);
-        if (norm_.centered && kBackward) moments.cotangents = mean(weighted);
-      }
-      found_[0][first] = {moments, eps_};
+  JAX_ROPE_INLINE void keep(int32_t i, const Sums& sums) {
+    lanes_[kSquares][i] = sums.squares.lanes();
+    if (kBackward) lanes_[kProducts][i] = sums.products.lanes();
+  }
+
+  // Call it once each head's sums are kept. It takes the pivots off `x`.
+  __attribute__((noinline)) void finish(const Token& token, const HeadBatch& batch, const Rows<Real>& x,
+                                        const Rows<Real>* cotangents = nullptr,
+                                        const ParameterRows<Real>* weights = nullptr) {
+    const int32_t count = batch.count;
+    if (norm_.moments) {
+      const auto given = *reinterpret_cast<const Moments<Real>*>(norm_.moments.at(token));
+      for (int32_t i = 0; norm_.centered && i < count; ++i) subtract(as_row(x[i]), given.pivot);
+      return fill(found_[0], count, Normaliser<Real>(given, eps_));
     }
+    if (norm_.centered) find_pivots(count, x);
+    for (int32_t i = 0; measures_again_ && i < count; ++i) {
+      const Row<Real> row = as_row(x[i]);
+      kBackward ? measure(i, row, as_row((*cotangents)[i]), weights->of({batch.first.number + i}))
+                : measure(i, row, row, row);
+    }
+    average(kSquares, count);
+    if (kBackward) average(kProducts, count);
+    if (norm_.centered) average(kValues, count);
+    if (norm_.centered && kBackward) average(kCotangents, count);
+    const Real *values = means_[kValues], *squares = means_[kSquares], eps = eps_;
+    const Real *weighted = means_[kCotangents], *products = means_[kProducts];
+    Normaliser<Real>* found = found_[0];
+#pragma GCC ivdep
+    for (int32_t i = 0; i < count; ++i) found[i] = {{0, values[i], squares[i], weighted[i], products[i]}, eps};
   }
 
  private:
-  JAX_ROPE_INLINE Real mean(Vector<Real> sums) const { return sum_of_lanes<Real>(sums) * per_count_; }
+  enum Sum { kPivots, kValues, kSquares, kCotangents, kProducts, kSums };
 
-  void center(const Rows<Real>& x, int32_t first, int32_t rows, Real& pivot) const {
-    Vector<Real> sums{};
-    for (int32_t i = first; !norm_.moments && i < first + rows; ++i) {
-      for_each_vector<Real>(0, norm_.width, [&](Channels c) JAX_ROPE_LAMBDA { sums += as_row(x[i])(c); });
+  JAX_ROPE_INLINE void average(Sum sum, int32_t count) {
+    const Vector<Real>* lanes = lanes_[sum];
+    Real *means = means_[sum], per_count = per_count_;
+    if (together_) {
+      Vector<Real> total{};
+      for (int32_t i = 0; i < count; ++i) total += lanes[i];
+      return fill(means, count, sum_of_lanes<Real>(total) * per_count);
     }
-    if (!norm_.moments) pivot = mean(sums);
-    for (int32_t i = first; i < first + rows; ++i) {
-      const Row<Real> row = as_row(x[i]);
-      copy<Real>([row, pivot](Channels c) JAX_ROPE_LAMBDA { return row(c) - pivot; }, row, 0, norm_.width);
+    for (int32_t i = 0; i < count; ++i) means[i] = sum_of_lanes<Real>(lanes[i]) * per_count;
+  }
+
+  void find_pivots(int32_t count, const Rows<Real>& x) {
+    for (int32_t i = 0; i < count; ++i) {
+      LaneSums<Real> sums;
+      for_each_vector<Real>(0, norm_.width, [&, row = as_row(x[i])](Channels c) JAX_ROPE_LAMBDA { sums.add(row(c)); });
+      lanes_[kPivots][i] = sums.lanes();
     }
+    average(kPivots, count);
+    for (int32_t i = 0; i < count; ++i) subtract(as_row(x[i]), means_[kPivots][i]);
+  }
+
+  JAX_ROPE_INLINE void subtract(Row<Real> row, Real pivot) const {
+    copy<Real>([=](Channels c) JAX_ROPE_LAMBDA { return row(c) - pivot; }, row, 0, norm_.width);
+  }
+
+  JAX_ROPE_INLINE void measure(int32_t i, Row<Real> row, Row<Real> cotangent, Row<Real> weight) {
+    Sums sums;
+    Vector<Real> values{}, weighted{};
+    for_each_vector<Real>(0, norm_.width, [&](Channels c) JAX_ROPE_LAMBDA {
+      const Vector<Real> d = row(c), g = cotangent(c) * weight(c);
+      sums.add(d, g), values += d, weighted += g;
+    });
+    keep(i, sums);
+    lanes_[kValues][i] = values;
+    if (kBackward) lanes_[kCotangents][i] = weighted;
   }
 
   const Norm& norm_;
-  const bool together_;
+  const bool together_, measures_again_;
   const Real per_count_, eps_;
+  Rows<Vector<Real>> lanes_;
+  Rows<Real> means_;
   Rows<Normaliser<Real>> found_;
 };
 

@@ -7,11 +7,16 @@
 
 namespace jax_rope::cpu::JAX_ROPE_ISA {
 
+template <DType kDType, bool kPlain>
+__attribute__((noinline)) void run_pass(const Job& job, int64_t first_task, int64_t end_task) {
+  if (job.backward) return BackwardPass<kDType, kPlain>(job).run(first_task, end_task);
+  ForwardPass<kDType, kPlain>(job).run(first_task, end_task);
+}
+
 void rotate(const Job& job, int64_t first_task, int64_t end_task) {
   with_dtype<DType::kBF16, DType::kF16, DType::kF32, DType::kF64>(job.source.dtype, [&](auto constant) {
     constexpr DType kDType = decltype(constant)::value;
-    if (job.backward) return BackwardPass<kDType>(job).run(first_task, end_task);
-    ForwardPass<kDType>(job).run(first_task, end_task);
+    (is_plain_norm(job) ? run_pass<kDType, true> : run_pass<kDType, false>)(job, first_task, end_task);
   });
 }
 

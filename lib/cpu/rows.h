@@ -4,7 +4,7 @@
 #include <new>
 
 #include "cpu/simd.h"
-#include "plan/job.h"
+#include "cpu/tasks.h"
 
 namespace jax_rope::cpu::JAX_ROPE_ISA {
 
@@ -32,9 +32,17 @@ void fill(T* row, int64_t count, T value) {
   for (int64_t i = 0; i < count; ++i) row[i] = value;
 }
 
+// Two vectors at a time, which some dtypes write faster.
 template <class Real, class Read, class Write>
 JAX_ROPE_INLINE void copy(const Read read, const Write write, int64_t first, int64_t count) {
-  for_each_vector<Real>(first, count, [&](Channels c) JAX_ROPE_LAMBDA { write(c, read(c)); });
+  const int64_t end = first + count;
+#pragma GCC unroll 2
+  for (; first + 2 * kLanes<Real> <= end; first += 2 * kLanes<Real>) {
+    const Channels a{first, kLanes<Real>}, b = a + kLanes<Real>;
+    write_two(write, a, read(a), b, read(b));
+  }
+  if (__builtin_expect(first == end, 1)) return;
+  for_each_vector<Real>(first, end - first, [&](Channels c) JAX_ROPE_LAMBDA { write(c, read(c)); });
 }
 
 // Calls `body` with the dtype as a constant, if it is one of these.
@@ -74,11 +82,16 @@ class HeadFinder {
   }
 
   JAX_ROPE_INLINE char* operator()(char* token, Head head) const {
-    char* start = token + head.number * head_stride_ + head.group * group_gap_;
-    for (int64_t i = 0; i < bytes_; i += kCacheLine) {
-      __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(start) + ahead_ + i));
-    }
-    return start;
+    return token + head.number * head_stride_ + head.group * group_gap_;
+  }
+
+  // Call it from a pass's slowest loop, which gives memory the most time.
+  JAX_ROPE_INLINE void prefetch(char* token, Head head) const {
+    uintptr_t line = reinterpret_cast<uintptr_t>((*this)(token, head)) + ahead_;
+    const uintptr_t end = line + bytes_;
+    do {
+      for (int i = 0; i < 4; ++i, line += kCacheLine) __builtin_prefetch(reinterpret_cast<const void*>(line));
+    } while (line < end);
   }
 
  private:
@@ -86,15 +99,16 @@ class HeadFinder {
   int64_t ahead_;
 };
 
-// A few heads go through each step together, so that one's sums are added up while the next is worked on.
+// As many heads as fit the nearest cache go through each step together.
 struct HeadBatch {
   Head first;
   int32_t count;
   uint32_t heads_in_group;
 
   static int32_t size(const Job& job) {
-    constexpr int32_t kChannels = 512;
-    return job.heads_per_norm() > 1 ? job.heads : smaller(job.heads, ceil_div(kChannels, job.width));
+    // Heads that lie far apart compete for the same few sets of the cache.
+    const int32_t channels = tile_tokens(job) > 1 ? 512 : 2048;
+    return job.heads_per_norm() > 1 ? job.heads : smaller(job.heads, ceil_div(channels, job.width));
   }
 
   // Calls `body` with each head's place in the batch, and the head.

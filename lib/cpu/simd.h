@@ -47,6 +47,7 @@ struct Channels {
 template <class Real, class Body>
 JAX_ROPE_INLINE void for_each_vector(int64_t first, int64_t count, const Body& body) {
   const int64_t end = first + count;
+#pragma GCC unroll 2
   for (; first + kLanes<Real> <= end; first += kLanes<Real>) body(Channels{first, kLanes<Real>});
   if (__builtin_expect(first < end, 0)) body(Channels{first, static_cast<int>(end - first)});
 }
@@ -134,6 +135,28 @@ struct Array {
     if constexpr (kSize > 2) store_bytes(to, values, c.count * kSize);
   }
 };
+
+template <class Write, class Values>
+JAX_ROPE_INLINE void write_two(const Write write, Channels a, Values first, Channels b, Values second) {
+  write(a, first), write(b, second);
+}
+
+#if defined(__AVX2__) && !defined(__AVX512F__)
+// Rounding is most of the work on bfloat16. Split into halves of 16 bits, two vectors are rounded for the price of one.
+JAX_ROPE_INLINE void write_two(const Array<DType::kBF16> array, Channels a, Vector<float> first, Channels b,
+                               Vector<float> second) {
+  const __m256i split = _mm256_broadcastsi128_si256(_mm_set_epi64x(0x0F0E0B0A07060302, 0x0D0C090805040100));
+  const __m256i x = _mm256_shuffle_epi8(__m256i(first), split), y = _mm256_shuffle_epi8(__m256i(second), split);
+  // Only a NaN is this large, and rounding it up would wrap around. Arithmetic leaves none that looks infinite here.
+  const __m256i upper =
+      _mm256_min_epu16(_mm256_min_epi16(_mm256_unpackhi_epi64(x, y), _mm256_set1_epi16(0x7FFE)), _mm256_set1_epi16(-2));
+  const __m256i is_even = _mm256_andnot_si256(upper, _mm256_set1_epi16(1));
+  const __m256i carry = _mm256_srli_epi16(_mm256_subs_epu16(_mm256_unpacklo_epi64(x, y), is_even), 15);
+  const __m256i rounded = _mm256_permute4x64_epi64(_mm256_add_epi16(upper, carry), _MM_SHUFFLE(3, 1, 2, 0));
+  store_bytes(array.data + 2 * a.first, _mm256_castsi256_si128(rounded), 2 * a.count);
+  store_bytes(array.data + 2 * b.first, _mm256_extracti128_si256(rounded, 1), 2 * b.count);
+}
+#endif
 
 template <class Real>
 using Row = Array<sizeof(Real) == 8 ? DType::kF64 : DType::kF32>;

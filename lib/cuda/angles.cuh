@@ -5,14 +5,15 @@
 
 namespace jax_rope::cuda {
 
-template <AngleSource kSource>
+template <AngleSource kSource, Trig kTrig, bool kPins>
 class AngleReader {
-  static constexpr bool kReadsTables = kSource == AngleSource::kTables || kSource == AngleSource::kOneTable;
+  static constexpr bool kGrid = kSource == AngleSource::kGridTables;
+  static constexpr bool kReadsTables = kSource == AngleSource::kTables || kSource == AngleSource::kOneTable || kGrid;
   struct Factors {
     Wide position, frequency, offset;
   };
   struct Cells {
-    Narrow cos_a, sin_a, cos_b, sin_b;
+    uint32_t cos_a, sin_a, cos_b, sin_b;  // The words of `Narrow`s.
   };
 
  public:
@@ -23,18 +24,24 @@ class AngleReader {
     const bool per_channel = kReadsTables && angles.per_channel;
     column_a_ = per_channel ? channel : pair;
     column_b_ = per_channel ? channel + angles.pair_distance.value : pair;
-    if (!angles.axes) return;
-    // The axes are in device memory, so no handler has checked them.
-    axis_a_ = min(static_cast<uint32_t>(__ldg(angles.axes + column_a_)), angles.last_axis);
-    axis_b_ = min(static_cast<uint32_t>(__ldg(angles.axes + column_b_)), angles.last_axis);
+    second_half_ = kGrid && channel >= angles.table_columns;
+    if (second_half_) column_a_ -= angles.table_columns, column_b_ -= angles.table_columns;
+    if (angles.axes) {
+      // The axes are in device memory, so no handler has checked them.
+      axis_a_ = min(static_cast<uint32_t>(__ldg(angles.axes + column_a_)), angles.last_axis);
+      axis_b_ = min(static_cast<uint32_t>(__ldg(angles.axes + column_b_)), angles.last_axis);
+    }
+    first_offset_ = tile.offset(angles.offset.stride, 0);
+    first_position_ = angles.first_index + tile.offset(angles.positions.stride, 0);
+    if (!kReadsTables) first_position_ += axis_a_ * angles.position_axis_stride;
+    if (kPins) first_position_ = pinned(first_position_), first_offset_ = pinned(first_offset_);
   }
 
   __device__ __forceinline__ Fetched fetch(uint32_t token, Head head) const {
     if constexpr (kReadsTables) {
       return look_up(token, head);
     } else {
-      return {position(token, axis_a_), kSource == AngleSource::kUsual ? Wide{} : frequency(token, head),
-              offset(token)};
+      return {position(token), kSource == AngleSource::kUsual ? Wide{} : frequency(token, head), offset(token)};
     }
   }
 
@@ -47,18 +54,20 @@ class AngleReader {
     const auto bits = [](Wide wide) { return uint64_t{wide.high} << 32 | wide.low; };
     const CosSin<float> angle =
         kSource == AngleSource::kUsual
-            ? turns_.at(factors.position.integer(DType::kS32) + factors.offset.integer(DType::kS32))
-            : cos_sin_of<float>({bits(factors.position), angles_.positions.dtype},
-                                {bits(factors.offset), angles_.offset.dtype},
-                                {bits(factors.frequency), angles_.frequencies.dtype});
+            ? turns_.at<kTrig>(factors.position.integer(DType::kS32) + factors.offset.integer(DType::kS32))
+            : cos_sin_of<float, kTrig>({bits(factors.position), angles_.positions.dtype},
+                                       {bits(factors.offset), angles_.offset.dtype},
+                                       {bits(factors.frequency), angles_.frequencies.dtype});
     return {angle, angle};
   }
 
   __device__ __forceinline__ PairAngles<float> angles_from(const Cells& cells) const {
-    const DType dtype = angles_.cos.dtype;
-    if (kSource == AngleSource::kOneTable)
-      return decode_pair(angles_.entries, cells.cos_a.value(dtype), cells.cos_b.value(dtype));
-    return {{cells.cos_a.value(dtype), cells.sin_a.value(dtype)}, {cells.cos_b.value(dtype), cells.sin_b.value(dtype)}};
+    // Every row starts a word, so the column alone says which half of one holds an entry.
+    const DType dtype = angles_.tables[0].cos.dtype;
+    const auto a = [&](uint32_t word) { return Narrow{word, column_a_ * size_of(dtype)}.value(dtype); };
+    const auto b = [&](uint32_t word) { return Narrow{word, column_b_ * size_of(dtype)}.value(dtype); };
+    if (kSource == AngleSource::kOneTable) return decode_pair(angles_.entries, a(cells.cos_a), b(cells.cos_b));
+    return {{a(cells.cos_a), a(cells.sin_a)}, {b(cells.cos_b), b(cells.sin_b)}};
   }
 
  private:
@@ -66,9 +75,8 @@ class AngleReader {
     return kSource == AngleSource::kUsual ? usual : view.dtype;
   }
 
-  __device__ __forceinline__ Wide position(uint32_t token, uint32_t axis) const {
-    Wide result{angles_.first_index + tile_.offset(angles_.positions.stride, token) +
-                axis * angles_.position_axis_stride};
+  __device__ __forceinline__ Wide position(uint32_t token, uint32_t axis = 0) const {
+    Wide result{first_position_ + token * angles_.positions.stride.along[0] + axis * angles_.position_axis_stride};
     result.fetch(angles_.positions.data, dtype_of(angles_.positions, DType::kS32), result.low);
     return result;
   }
@@ -85,7 +93,7 @@ class AngleReader {
   __device__ __forceinline__ Wide offset(uint32_t token) const {
     Wide result;
     result.fetch(angles_.offset.data, dtype_of(angles_.offset, DType::kS32),
-                 tile_.offset(angles_.offset.stride, token));
+                 first_offset_ + token * angles_.offset.stride.along[0]);
     return result;
   }
 
@@ -104,26 +112,25 @@ class AngleReader {
 #pragma unroll
       for (uint32_t i = 0; i < kAxesAtOnce; ++i) {
         inside &= rows[i].below(angles_.table_rows);
-        if (first + i == axis_a_) a += rows[i].low * angles_.table_columns;
-        if (first + i == axis_b_) b += rows[i].low * angles_.table_columns;
+        const uint32_t cell = rows[i].low;
+        const uint32_t row = !kGrid ? cell : second_half_ ? cell % angles_.grid_width : cell / angles_.grid_width;
+        if (first + i == axis_a_) a += row * angles_.table_columns;
+        if (first + i == axis_b_) b += row * angles_.table_columns;
       }
-      constexpr Narrow kNan{~0u};  // In every dtype.
+      constexpr uint32_t kNan = ~0u;  // In every dtype.
       if (kSource == AngleSource::kOneTable && angles_.entries == Entries::kAngles && is_padding(rows[0])) return {};
       if (!inside) return {kNan, kNan, kNan, kNan};
     }
-    const DType dtype = angles_.cos.dtype;
-    const uint32_t start = tile_.offset(angles_.cos.stride, token) + angles_.cos.head_offset(head);
-    Narrow cos_a, sin_a, cos_b, sin_b;
-    __builtin_assume(angles_.cos.data != nullptr);
-    __builtin_assume(angles_.sin != nullptr);
-    cos_a.fetch(angles_.cos.data, start + a * size_of(dtype)), sin_a.fetch(angles_.sin, start + a * size_of(dtype));
-    cos_b.fetch(angles_.cos.data, start + b * size_of(dtype)), sin_b.fetch(angles_.sin, start + b * size_of(dtype));
+    const auto& [cos, sin] = angles_.tables[second_half_];
+    const uint32_t start = tile_.offset(cos.stride, token) + cos.head_offset(head);
+    a = start + a * size_of(cos.dtype), b = start + b * size_of(cos.dtype);
+    const Cells cells{Narrow::word_at(cos.data, a), Narrow::word_at(sin, a), Narrow::word_at(cos.data, b),
+                      Narrow::word_at(sin, b)};
     if (start < angles_.table_prefetch.limit) {
-      const uint32_t later = start + angles_.table_prefetch.distance;
-      prefetch(angles_.cos.data + (later + a * size_of(dtype))), prefetch(angles_.sin + (later + a * size_of(dtype)));
-      prefetch(angles_.cos.data + (later + b * size_of(dtype))), prefetch(angles_.sin + (later + b * size_of(dtype)));
+      a += angles_.table_prefetch.distance, b += angles_.table_prefetch.distance;
+      prefetch(cos.data + a), prefetch(sin + a), prefetch(cos.data + b), prefetch(sin + b);
     }
-    return {cos_a, sin_a, cos_b, sin_b};
+    return cells;
   }
 
   // As `Angles::outside_entry`.
@@ -143,6 +150,9 @@ class AngleReader {
   const TiledAngles& angles_;
   const Tile& tile_;
   uint32_t column_a_, column_b_, axis_a_ = 0, axis_b_ = 0;
+  // Where those of the tile's first token are. The former is on `axis_a_`, unless there are tables.
+  uint32_t first_position_, first_offset_;
+  bool second_half_;
   Turns turns_;
 };
 

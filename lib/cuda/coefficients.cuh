@@ -54,11 +54,18 @@ __device__ __forceinline__ void rotate(const Launch& launch, const char* first, 
   launch.angles.pair_distance.value == 1 ? run(std::true_type{}) : run(std::false_type{});
 }
 
+// Where a channel's are in the first row, as an address in shared memory.
 template <class Vec>
-__device__ __forceinline__ void write_coefficients(const Launch& launch, uint32_t row, uint32_t first_vector,
-                                                   uint32_t channel, float2 value) {
-  reinterpret_cast<float2*>(
-      coefficients_of<Vec>(launch, row, first_vector + channel / Vec::kSize))[channel % Vec::kSize] = value;
+__device__ __forceinline__ uint32_t address_of_channel(const Launch& launch, uint32_t channel) {
+  return __cvta_generic_to_shared(coefficients_of<Vec>(launch, 0, channel / Vec::kSize)) +
+         channel % Vec::kSize * sizeof(float2);
+}
+
+template <class Vec>
+__device__ __forceinline__ void write_coefficients(const Launch& launch, uint32_t address, uint32_t row,
+                                                   uint32_t first_vector, float2 value) {
+  *static_cast<float2*>(__cvta_shared_to_generic(address + (row * launch.row_vectors + first_vector) *
+                                                               coefficient_bytes(Vec::kSize))) = value;
 }
 
 // A thread takes `kBatch` rows at a time, and so waits for their loads only once.
@@ -73,8 +80,9 @@ __device__ __forceinline__ void fill_span(const Launch& launch, const Tile& tile
   do {
     const uint32_t distance = angles.pair_distance.value, a = pair + angles.pair_distance.divide(pair) * distance,
                    b = a + distance;
-    AngleReader<kSource> reader(angles, tile, pair, a);
-    typename AngleReader<kSource>::Fetched fetched[kBatch];
+    using Reader = AngleReader<kSource, size_of(Vec::kDType) == 2 ? Trig::kHardware : Trig::kSeries, (kBatch > 1)>;
+    Reader reader(angles, tile, pair, a);
+    typename Reader::Fetched fetched[kBatch];
     const auto fetch = [&](uint32_t row) {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
@@ -94,6 +102,8 @@ __device__ __forceinline__ void fill_span(const Launch& launch, const Tile& tile
       weight_b[j].fetch(job.norm, tile, job.span_start * Vec::kSize + b);
     }
     reader.prepare();
+    uint32_t to_a = address_of_channel<Vec>(launch, a), to_b = address_of_channel<Vec>(launch, b);
+    if (kBatch > 1) to_a = pinned(to_a), to_b = pinned(to_b);
 #pragma unroll 1
     for (uint32_t row = first_row;;) {
       if (!kEarly) fetch(row);
@@ -108,8 +118,8 @@ __device__ __forceinline__ void fill_span(const Launch& launch, const Tile& tile
           const float for_a = kFolds ? weight_a[j].value(job.norm) : 1,
                       for_b = kFolds ? weight_b[j].value(job.norm) : 1;
           const uint32_t first = j ? job.first_coefficient : 0;
-          write_coefficients<Vec>(launch, row, first, a, {plain.a.own * for_a, plain.a.other * for_b});
-          write_coefficients<Vec>(launch, row, first, b, {plain.b.own * for_b, plain.b.other * for_a});
+          write_coefficients<Vec>(launch, to_a, row, first, {plain.a.own * for_a, plain.a.other * for_b});
+          write_coefficients<Vec>(launch, to_b, row, first, {plain.b.own * for_b, plain.b.other * for_a});
         }
       }
       if (row >= rows) break;
@@ -128,8 +138,8 @@ __device__ __forceinline__ void fill_outside_span(const Launch& launch, const Ti
     weight.fetch(job.norm, tile, job.other_start * Vec::kSize + i);
 #pragma unroll 1
     for (uint32_t token = 0; token < tile.tokens; ++token) {
-      write_coefficients<Vec>(launch, token, job.first_coefficient, 2 * launch.angles.pairs + i,
-                              {weight.value(job.norm), 0});
+      write_coefficients<Vec>(launch, address_of_channel<Vec>(launch, 2 * launch.angles.pairs + i), token,
+                              job.first_coefficient, {weight.value(job.norm), 0});
     }
   }
 }
@@ -144,8 +154,9 @@ __device__ __forceinline__ void fill_coefficients(const Launch& launch, const Ti
     fill_span<Vec, AngleSource::kAnyDTypes, kFeatures, 1>(launch, tile);
   } else if (source == AngleSource::kTables) {
     fill_span<Vec, AngleSource::kTables, kFeatures, kBatch>(launch, tile);
-  } else if constexpr (kFeatures & kOneTable) {
+  } else if constexpr (kFeatures & kPortTables) {
     if (source == AngleSource::kOneTable) fill_span<Vec, AngleSource::kOneTable, kFeatures, 1>(launch, tile);
+    if (source == AngleSource::kGridTables) fill_span<Vec, AngleSource::kGridTables, kFeatures, 1>(launch, tile);
   }
   const bool partial = launch.jobs[0].other_vectors | launch.jobs[1].other_vectors;
 #pragma unroll 1

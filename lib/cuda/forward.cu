@@ -18,6 +18,8 @@ __device__ __forceinline__ float divided(float value, float scale, float recipro
 template <class Vec, Features kFeatures>
 class ForwardPass {
   static constexpr int kHeads = heads_per_thread(Vec::kBytes);
+  // Whether the heads that it holds are of neighbouring tokens. Such builds have only the packed way.
+  static constexpr bool kOfTokens = kFeatures & kFewHeads;
   using Values = Floats<Vec::kSize>;
 
  public:
@@ -29,12 +31,12 @@ class ForwardPass {
 
   __device__ __forceinline__ void start_loads() {
     lane_ = Lane(launch_, job_);
+    if (kOfTokens) lane_.token *= kHeads;
     const TiledView source = job_.source;
-    const uint32_t from = offset(source.stride);
 #pragma unroll
     for (int i = 0; i < kHeads; ++i) {
       const OwnHead own = head(i);
-      const uint32_t start = from + source.head_offset(own);
+      const uint32_t start = offset(source.stride, i) + source.head_offset(own);
       const uint32_t first_of_round = (tile_.head_tile * launch_.thread_heads + i) * job_.head_rows.value;
       if (i < launch_.thread_heads && first_of_round < job_.heads) rounds_ = i + 1;
       if (own.exists) held_[i].x.load(source.data, start, lane_), count_ = i + 1;
@@ -50,7 +52,7 @@ class ForwardPass {
 #pragma unroll
     for (int i = 0; i < kHeads; ++i) {
       const OwnHead own = head(i);
-      held_[i].to = offset(job_.target.stride) + job_.target.head_offset(own);
+      held_[i].to = offset(job_.target.stride, i) + job_.target.head_offset(own);
       if (converts() && job_.cache.scale.data && !job_.cache.writes_scale && own.exists) {
         held_[i].scale = __ldg(reinterpret_cast<const float*>(
             job_.cache.scale.data + job_.cache.scale.head_offset(own) + offset(job_.cache.scale.stride)));
@@ -106,13 +108,14 @@ class ForwardPass {
   // Goes word by word, which reads each coefficient once for all the heads and needs few registers.
   __device__ __forceinline__ void rotate_packed() {
     if (!count_ || !stores_) return;
-    const char* first = coefficients_of<Vec>(launch_, lane_.token, lane_.coefficients);
     const float multiplier = multiplies() ? multiplier_of(job_, tile_, lane_.token) : 1;
     const auto run = [&](auto interleaved) {
 #pragma unroll
       for (int w = 0; w < Vec::kWords; ++w) {
 #pragma unroll
-        for (Held& held : held_) {
+        for (int i = 0; i < kHeads; ++i) {
+          Held& held = held_[i];
+          const char* first = coefficients_of<Vec>(launch_, token(i < count_ ? i : 0), lane_.coefficients);
           float2 a = held.x.a.words[w].unpack(), b = held.x.b.words[w].unpack();
           WordCoefficients<Vec::kSize>(first, lane_, w).template apply<decltype(interleaved)::value>(a, b);
           const float factor = kFeatures & kFoldedNorm ? held.factor * multiplier : 1;
@@ -137,10 +140,8 @@ class ForwardPass {
       if (converts()) {
         convert_and_store(i, transformed(i), held);
       } else {
-        if (job_.span_lanes || normed() || multiplies()) {
-          const Values values = transformed(i);
-          if (lane_.in_span || normed() || multiplies()) held.x = values.template narrowed<Vec>();
-        }
+        // Under a norm every thread takes this branch, so all of them reach its sums.
+        if (lane_.in_span || normed() || multiplies()) held.x = transformed(i).template narrowed<Vec>();
         if (stores_ && i < count_) held.x.store(kFeatures & kCaches ? target_ : job_.target.data, held.to, lane_);
       }
 #pragma unroll
@@ -167,8 +168,16 @@ class ForwardPass {
   __device__ __forceinline__ bool has_coefficients() const {
     return lane_.in_span || (kFeatures & kFoldedNorm && normed());
   }
-  __device__ __forceinline__ OwnHead head(int i) const { return OwnHead(job_, tile_, lane_, i, launch_.thread_heads); }
-  __device__ __forceinline__ uint32_t offset(const Index& stride) const { return tile_.offset(stride, lane_.token); }
+  __device__ __forceinline__ uint32_t token(int i) const { return lane_.token + (kOfTokens ? i : 0); }
+  __device__ __forceinline__ uint32_t offset(const Index& stride, int i = 0) const {
+    return tile_.offset(stride, token(i));
+  }
+
+  __device__ __forceinline__ OwnHead head(int i) const {
+    Lane lane = lane_;
+    lane.token = token(i);
+    return kOfTokens ? OwnHead(job_, tile_, lane, 0, 1) : OwnHead(job_, tile_, lane, i, launch_.thread_heads);
+  }
 
   __device__ __forceinline__ void rotate_head(int i, Values& values) const {
     if (!has_coefficients() || i >= count_) return;
@@ -310,14 +319,16 @@ class ForwardPass {
 
 }  // namespace
 
-// The loads come first, so that the angles are worked out while they are in flight. Blocks are in memory order, heads
-// before tokens, which keeps the DRAM pages in use few.
+// The loads come first, so that the angles are worked out while they are in flight. Blocks are in memory order,
+// which keeps the DRAM pages in use few.
 template <class Vec, Features kFeatures>
 __global__ void __maxnreg__(forward_registers(kFeatures)) tiled_forward(const __grid_constant__ Launch launch) {
-  uint32_t token_tile = blockIdx.x;
-  const uint32_t head_tile = launch.head_tiles.take(token_tile);
+  Index place{{blockIdx.x, blockIdx.y, blockIdx.z}};
+  const bool tokens_first = can_go_along_tokens(kFeatures) && launch.tokens_first;
+  const uint32_t head_tile =
+      tokens_first ? launch.head_tiles.take(place.along[1]) : launch.head_tiles.take(place.along[0]);
   const bool apart = kFeatures & kAcrossWarps && launch.jobs_apart;
-  const Tile tile(launch, {{token_tile, blockIdx.y, blockIdx.z}}, apart ? 0 : head_tile);
+  const Tile tile(launch, place, apart ? 0 : head_tile);
   const uint32_t warp = uniform(threadIdx.x);
   const TiledJob& job = launch.jobs[uniform(apart ? head_tile : job_of_thread(launch))];
   const bool in_job = warp < (apart ? job.threads : launch.job_threads);

@@ -20,9 +20,10 @@ struct Jobs {
 template <class Real>
 __device__ CosSin<Real> table_entry(const Angles& angles, const Token& token, Head head, int32_t column) {
   if (!angles.inside_table(token)) return {angles.outside_entry(token), NAN};
-  const int64_t i = angles.table_offset(token, angles.axis_of(column)) + column;
-  return {load<Real>(angles.cos.at(token, head), angles.cos.dtype, i),
-          load<Real>(angles.sin.at(token, head), angles.sin.dtype, i)};
+  const bool second_half = column >= angles.columns;
+  const TableRows rows = angles.rows_of(token, head, angles.axis_of(column), second_half);
+  if (second_half) column -= angles.columns;
+  return {load<Real>(rows.cos, angles.cos.dtype, column), load<Real>(rows.sin, angles.sin.dtype, column)};
 }
 
 // A pair of the span's channels, or one channel outside it.

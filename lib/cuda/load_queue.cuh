@@ -5,12 +5,6 @@
 
 namespace jax_rope::cuda {
 
-// Keeps a value in a register. The compiler would otherwise work it out again at every use, from slow sources.
-__device__ __forceinline__ uint32_t pinned(uint32_t value) {
-  asm volatile("" : "+r"(value));
-  return value;
-}
-
 // Each stage holds the thread's share of two heads.
 template <class Vec, int kStages>
 class LoadQueue {

@@ -28,9 +28,13 @@ struct Wide {
 struct Narrow {
   uint32_t word = 0, offset = 0;
 
+  __device__ __forceinline__ static uint32_t word_at(const char* data, uint32_t at) {
+    return __ldg(reinterpret_cast<const uint32_t*>(data + (at & ~3u)));
+  }
+
   __device__ __forceinline__ void fetch(const char* data, uint32_t at) {
     offset = at;
-    if (data) word = __ldg(reinterpret_cast<const uint32_t*>(data + (at & ~3u)));
+    if (data) word = word_at(data, at);
   }
 
   __device__ __forceinline__ float value(DType dtype) const {

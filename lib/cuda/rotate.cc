@@ -1,20 +1,14 @@
+#include "cuda/device.h"
 #include "cuda/kernels.h"
 #include "plan/tiling.h"
 
 namespace jax_rope::cuda {
 namespace {
 
-// A failed query surfaces as the launch's error.
 Gpu current_gpu() {
-  int device = 0;
-  cudaGetDevice(&device);
-  const auto query = [&](cudaDeviceAttr attribute) {
-    int value = 0;
-    cudaDeviceGetAttribute(&value, attribute, device);
-    return value;
-  };
-  return {query(cudaDevAttrMultiProcessorCount), query(cudaDevAttrMaxRegistersPerMultiprocessor),
-          query(cudaDevAttrMaxSharedMemoryPerMultiprocessor), query(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
+  return {device_attribute(cudaDevAttrMultiProcessorCount), device_attribute(cudaDevAttrMaxRegistersPerMultiprocessor),
+          device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
+          device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
 }
 
 cudaError_t launch_together(const std::vector<Job>& jobs, const Gpu& gpu, cudaStream_t stream) {

@@ -41,6 +41,12 @@ struct Tile {
 // registers and spares branches the bookkeeping of divergence. Nor does it work the value out again at every use.
 __device__ __forceinline__ uint32_t uniform(uint32_t value) { return __shfl_sync(~0u, value, 0); }
 
+// Keeps a value in a register. The compiler would otherwise work it out again at every use, from slow sources.
+__device__ __forceinline__ uint32_t pinned(uint32_t value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 __device__ __forceinline__ uint32_t job_of_thread(const Launch& launch) {
   const uint32_t* starts = launch.job_starts;
   return (threadIdx.x >= starts[1]) + (threadIdx.x >= starts[2]) + (threadIdx.x >= starts[3]);

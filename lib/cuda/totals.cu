@@ -6,7 +6,7 @@
 namespace jax_rope::cuda {
 namespace {
 
-constexpr int kThreads = 512, kLoads = 8, kTotalsPerLaunch = 16;
+constexpr int kThreads = 1024, kLoads = 16, kTotalsPerLaunch = 16;
 
 struct Totals {
   Total each[kTotalsPerLaunch];
@@ -15,31 +15,31 @@ struct Totals {
 // A block takes `kChannels` channels, and spreads the slots over the rest of its threads.
 template <class Real, int kChannels>
 __device__ __forceinline__ void add_up_slots(const Total& total, Real* sums) {
-  constexpr int kSlotRows = kThreads / kChannels;
+  constexpr int kSlotRows = kThreads / kChannels, kAdders = kChannels < kWarp ? kWarp : kChannels;
   const int32_t column = threadIdx.x % kChannels, row = threadIdx.x / kChannels;
-  const int64_t channel = int64_t{blockIdx.x} * kChannels + column;
+  const int64_t channel = int64_t{blockIdx.x} * kChannels + column, step = kSlotRows * total.width;
   if (channel - column >= total.width) return;
+#pragma unroll 1
   for (int64_t number = blockIdx.y; number < total.count; number += gridDim.y) {
-    const Real* slots = reinterpret_cast<const Real*>(total.sums) + number * total.slots * total.width + channel;
+    const Real* next = reinterpret_cast<const Real*>(total.sums) + (number * total.slots + row) * total.width + channel;
     Real sum = 0;
-    const int64_t end = channel < total.width ? total.slots : 0;
-    for (int64_t slot = row; slot < end; slot += kLoads * kSlotRows) {
+#pragma unroll 1
+    for (int32_t left = channel < total.width ? total.slots - row : 0; left > 0; left -= kLoads * kSlotRows) {
       Real values[kLoads];
 #pragma unroll
-      for (int i = 0; i < kLoads; ++i)
-        values[i] = slot + i * kSlotRows < end ? slots[(slot + i * kSlotRows) * total.width] : 0;
+      for (int i = 0; i < kLoads; ++i, next += step) values[i] = i * kSlotRows < left ? *next : 0;
 #pragma unroll
       for (Real value : values) sum += value;
     }
 #pragma unroll
-    for (int rows = kSlotRows / 8; rows; rows /= 8) {
-      __syncthreads();
-      sums[threadIdx.x] = sum;
-      __syncthreads();
+    for (int distance = kChannels; distance < kWarp; distance *= 2) sum += __shfl_xor_sync(~0u, sum, distance);
+    __syncthreads();
+    sums[threadIdx.x] = sum;
+    __syncthreads();
+    if (row || channel >= total.width) continue;
 #pragma unroll
-      for (int i = 1; i < 8; ++i) sum += row < rows ? sums[threadIdx.x + i * rows * kChannels] : 0;
-    }
-    if (row == 0 && channel < total.width) store(total.result, total.dtype, number * total.width + channel, sum);
+    for (int other = kAdders; other < kThreads; other += kAdders) sum += sums[other + column];
+    store_float(total.result, total.dtype, number * total.width + channel, sum);
   }
 }
 

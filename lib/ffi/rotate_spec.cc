@@ -92,7 +92,7 @@ Total read_total(const Call& call, const TotalSpec& spec) {
   const Buffer sums = call.result(spec.sums, "the partial sums", kWideFloats);
   const Buffer total = call.result(spec.total, "the total gradient", kFloats);
   require(sums.rank() >= kRank && total.rank() == sums.rank(), total, " must have the rank of ", sums);
-  bool fits = sums.is_in_order() && total.is_in_order() && !sums.empty() &&
+  bool fits = sums.is_in_order() && total.is_in_order() && !sums.empty() && sums.size(kInner) <= INT32_MAX &&
               total.size(kInner) * total.size(kLast) == sums.size(kLast);
   for (int d = 0; d < sums.rank() + kInner; ++d) fits &= total.size(d) == sums.size(d);
   require(fits, total, " is not the sum of ", sums);

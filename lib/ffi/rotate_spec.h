@@ -26,6 +26,7 @@ struct RotationSpec {
   // With one of these, `cos` is the only table. `Entries` says what they mean.
   bool holds_angles = false, holds_cos_then_sin = false;
   int64_t positions = kAbsent, offset = kAbsent, frequencies = kAbsent, cos = kAbsent, sin = kAbsent, axes = kAbsent;
+  int64_t grid_width = 0, column_cos = kAbsent, column_sin = kAbsent;  // As in `Angles`.
 };
 
 // Some of a buffer's inner heads, from some channel on.

@@ -78,6 +78,9 @@ class Reader {
     rotation.cos = operand(from, "cos");
     rotation.sin = operand(from, "sin");
     rotation.axes = operand(from, "axes");
+    rotation.grid_width = from.optional<int64_t>("grid_width");
+    rotation.column_cos = operand(from, "column_cos");
+    rotation.column_sin = operand(from, "column_sin");
   }
 
   static void read_window(Attributes& from, Window& window) {

@@ -187,8 +187,9 @@ class SliceReader {
     Angles& angles = job_.angles;
     angles.scale = rotation_.scale, angles.transposed = rotation_.transposed;
     angles.per_channel = rotation_.per_channel, angles.lookup = rotation_.lookup;
-    angles.columns = angles.per_channel ? span : span / 2;
+    angles.columns = angles.per_channel && !rotation_.grid_width ? span : span / 2;
     rotation_.frequencies == kAbsent ? read_tables() : read_frequencies();
+    if (rotation_.grid_width || rotation_.column_cos != kAbsent || rotation_.column_sin != kAbsent) read_grid();
     if (rotation_.axes == kAbsent)
       return require(angles.axis_count == 1, "several position axes need the operand axes");
     const Buffer axes = call_.arg(rotation_.axes, "axes", {DType::kS32});
@@ -252,6 +253,25 @@ class SliceReader {
     angles.table_rows = cos.size(kInner);
     const int32_t position_axes = read_positions(kIntegers);
     require(position_axes == 1 || position_axes == angles.axis_count, "positions and ", cos, " differ in their axes");
+  }
+
+  void read_grid() {
+    Angles& angles = job_.angles;
+    require(angles.lookup && angles.per_channel && angles.entries == Entries::kApart && rotation_.axes == kAbsent &&
+                angles.columns % (2 * rotation_.pair_distance) == 0,
+            "a grid's tables are looked up, have a column for each channel of whole pairs, and exclude axes");
+    require(rotation_.grid_width > 0 && rotation_.grid_width <= INT32_MAX &&
+                angles.table_rows <= INT64_MAX / rotation_.grid_width,
+            "grid_width must be positive and within int32, got ", rotation_.grid_width);
+    const auto read = [&](Role role, int64_t number, const char* name, const HeadView& by_row) {
+      const Buffer table = attach_parameter(role, number, name, {by_row.dtype}, angles.columns, bit(kInner));
+      require(table.is_in_order() && table.size(kInner) >= rotation_.grid_width && !varies_by_head(role), table,
+              " must have a row for each of the grid's ", rotation_.grid_width, " columns, which all heads share");
+    };
+    read(kColumnCos, rotation_.column_cos, "column_cos", angles.cos);
+    read(kColumnSin, rotation_.column_sin, "column_sin", angles.sin);
+    angles.grid_width = static_cast<int32_t>(rotation_.grid_width);
+    angles.table_rows *= angles.grid_width;
   }
 
   void read_norm(const NormSpec& spec) {

@@ -48,15 +48,15 @@ class Normaliser {
   }
 
   // Before the weight and the bias.
-  template <class Values>
+  template <bool kCentered = true, class Values>
   JAX_ROPE_INLINE Values unit(Values d) const {
-    return d * inverse_ - shift_;
+    return kCentered ? d * inverse_ - shift_ : d * inverse_;
   }
 
   // The value's cotangent, given its `unit`.
-  template <class Values>
+  template <bool kCentered = true, class Values>
   JAX_ROPE_INLINE Values pull_back(Values unit, Values g) const {
-    return g * inverse_ - (unit * radial_ + drift_);
+    return g * inverse_ - (kCentered ? unit * radial_ + drift_ : unit * radial_);
   }
 
  private:

@@ -46,6 +46,18 @@ JAX_ROPE_INLINE CosSin<Real> exact_cos_sin(double position, double frequency) {
   return reduced_cos_sin(bit_cast<uint64_t>(rounded), static_cast<Real>(fabs(product) < kLargestAngle ? reduced : NAN));
 }
 
+// The GPU's own sine and cosine take an eighth as many instructions as the series. They are off by less than 1e-6,
+// which suits results of 16 bits.
+enum class Trig { kSeries, kHardware };
+
+#ifdef __CUDACC__
+// The phase counts 2^32 to a turn.
+__device__ __forceinline__ CosSin<float> hardware_cos_sin(float phase) {
+  constexpr float kRadians = 0x1.921fb54442d18p+2 * 0x1p-32;
+  return {__cosf(phase * kRadians), __sinf(phase * kRadians)};
+}
+#endif
+
 // A frequency in turns, as a 64-bit binary fraction. Its product with an integer wraps, which removes whole turns
 // exactly. That needs no float64, which many GPUs run at a thirtieth of their usual rate or less.
 class Turns {
@@ -67,12 +79,16 @@ class Turns {
   JAX_ROPE_INLINE uint64_t fraction() const { return fraction_; }
 
   // As `exact_cos_sin`.
+  template <Trig kTrig = Trig::kSeries>
   JAX_ROPE_INLINE CosSin<float> at(int64_t position) const {
     constexpr float kRadians = 0x1.921fb54442d18p-32;  // A quarter turn is 2^32 of them.
     const uint64_t phase = position * fraction_;
     const float angle = static_cast<int32_t>(phase >> 30) * kRadians;
     const int32_t low = position, high = (position - low) >> 32;
     const bool in_range = fabsf(fmaf(high, 0x1p32f, low) * frequency_) < kLargestAngle;
+#ifdef __CUDA_ARCH__
+    if (kTrig == Trig::kHardware) return hardware_cos_sin(in_range ? static_cast<int32_t>(phase >> 32) : NAN);
+#endif
     return reduced_cos_sin((static_cast<uint32_t>(phase >> 32) + (1u << 29)) >> 30, in_range ? angle : NAN);
   }
 
@@ -91,14 +107,14 @@ struct Number {
 };
 
 // Of (position + offset) * frequency, with no float64 where the dtypes allow.
-template <class Real>
+template <class Real, Trig kTrig = Trig::kSeries>
 JAX_ROPE_INLINE CosSin<Real> cos_sin_of(Number position, Number offset, Number frequency) {
   if constexpr (std::is_same_v<Real, float>) {
     const int64_t first = decode_integer(position.bits, position.dtype),
                   second = decode_integer(offset.bits, offset.dtype);
     const bool whole = position.is_integer() && (offset.is_integer() || offset.bits == 0);
     if (whole && frequency.dtype == DType::kF32 && Turns::reaches(first) && Turns::reaches(second)) {
-      return Turns(bit_cast<float>(static_cast<uint32_t>(frequency.bits))).at(first + second);
+      return Turns(bit_cast<float>(static_cast<uint32_t>(frequency.bits))).template at<kTrig>(first + second);
     }
   }
   return exact_cos_sin<Real>(position.value() + offset.value(), frequency.value());

@@ -21,11 +21,13 @@ constexpr Features kCaches = 1 << 7;
 constexpr Features kConverts = 1 << 8;  // A cache of another dtype.
 // Angles for each head, given moments, or a cache of wider floats.
 constexpr Features kRareOptions = 1 << 9;
-constexpr Features kOneTable = 1 << 10;  // It stands for both cosines and sines.
+constexpr Features kPortTables = 1 << 10;  // Tables as other libraries keep them: one for both, or those of a grid.
 // For a backward pass whose norm needs more threads than fit otherwise: fewer registers, and a shorter queue.
 constexpr Features kManyThreads = 1 << 11;
 // Jobs that need only the coefficients have a shorter way through the forward pass. No launch requires it.
 constexpr Features kPacked = 1 << 12;
+// With few heads, a thread in the forward pass holds one head of several tokens, and not several heads of one.
+constexpr Features kFewHeads = 1 << 13;
 constexpr Features kEveryOption = (kManyThreads - 1) & ~kFoldedNorm;
 
 struct Build {
@@ -35,7 +37,7 @@ struct Build {
 
 inline constexpr Build kForwardBuilds[] = {
     {kPacked, 8},
-    {kPacked | kOtherAngles | kOneTable, 16},
+    {kPacked | kOtherAngles | kPortTables, 16},
     {kPacked | kFoldedNorm | kCaches, 16},
     {kPacked | kFoldedNorm | kCaches | kOtherAngles | kMultiplies, 4},
     {kPacked | kFoldedNorm | kCaches | kConverts, 16},
@@ -44,6 +46,8 @@ inline constexpr Build kForwardBuilds[] = {
     {kOwnWeights | kCaches | kOtherAngles | kMultiplies | kAfterRope, 16},
     {kOwnWeights | kCaches | kOtherAngles | kMultiplies | kCentered, 16},
     {kEveryOption, 8},
+    {kPacked | kFewHeads, 16},
+    {kPacked | kFewHeads | kFoldedNorm, 16},
 };
 
 inline constexpr Build kBackwardBuilds[] = {
@@ -56,6 +60,11 @@ inline constexpr Build kBackwardBuilds[] = {
 
 JAX_ROPE_INLINE constexpr int forward_registers(Features features) { return features & kRareOptions ? 80 : 64; }
 JAX_ROPE_INLINE constexpr int backward_registers(Features features) { return features & kManyThreads ? 64 : 128; }
+
+// Whether blocks may take all of a head's tokens first. With a norm, that gains nothing and costs registers.
+JAX_ROPE_INLINE constexpr bool can_go_along_tokens(Features features) {
+  return !(features & (kFoldedNorm | kOwnWeights));
+}
 
 // In the backward pass, a thread has this many tokens in flight. More spread its reads over too much memory.
 JAX_ROPE_INLINE constexpr int queue_stages(Features features) { return features & kManyThreads ? 2 : 3; }

@@ -15,6 +15,10 @@ struct Span {
   int32_t pair_distance = 1;  // From a channel to its partner.
 };
 
+struct TableRows {
+  char *cos, *sin;
+};
+
 // Angles are (positions + offset) * frequencies, or else come from the tables.
 struct Angles {
   HeadView frequencies, cos, sin;
@@ -22,12 +26,16 @@ struct Angles {
   View sequence_index;  // With `first_index`, counts the tokens of a sequence. It stands in for absent positions.
   int32_t first_index = 0, axis_count = 1;
   const int32_t* axes = nullptr;  // The position axis of each column.
-  int32_t columns = 0;            // One for each pair, or for each channel if `per_channel`.
+  int32_t columns = 0;  // One for each pair, or each channel if `per_channel`. A grid's tables have half each.
   bool transposed = false, per_channel = false;
   bool lookup = false;  // Whether the tables have rows, to be read at the positions.
   Entries entries = Entries::kApart;
   double scale = 1;
   int64_t position_axis_stride = 0, table_axis_stride = 0, table_rows = 0;  // The tables' stride is in elements.
+  // With a width, positions count a grid's cells row by row. The span's first half reads `cos` and `sin` at a cell's
+  // row, and its second half reads these at the cell's column. `table_rows` then counts the cells.
+  HeadView column_cos, column_sin;
+  int32_t grid_width = 0;
 
   JAX_ROPE_INLINE bool vary_by_head() const {
     return frequencies.varies_by_head() || cos.varies_by_head() || sin.varies_by_head();
@@ -64,9 +72,13 @@ struct Angles {
     return entries == Entries::kAngles && table_row(token, 0) == ~uint64_t{0} ? 0 : NAN;
   }
 
-  // In elements, from the head's own start in either table.
-  JAX_ROPE_INLINE int64_t table_offset(const Token& token, int32_t axis) const {
-    return axis * table_axis_stride + (lookup ? table_row(token, axis) * columns : 0);
+  // Where the token's entries start, in the tables of one position axis or one half of a grid.
+  JAX_ROPE_INLINE TableRows rows_of(const Token& token, Head head, int32_t axis, bool second_half) const {
+    uint64_t row = lookup ? table_row(token, axis) : 0;
+    if (grid_width) row = second_half ? row % grid_width : row / grid_width;
+    const int64_t first = axis * table_axis_stride + row * columns;
+    return {(second_half ? column_cos : cos).at(token, head) + first * size_of(cos.dtype),
+            (second_half ? column_sin : sin).at(token, head) + first * size_of(sin.dtype)};
   }
 
  private:

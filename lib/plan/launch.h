@@ -107,6 +107,12 @@ enum class AngleSource : int32_t {
   kAnyDTypes,
   kTables,
   kOneTable,
+  kGridTables,
+};
+
+struct TiledTables {
+  TiledView cos;
+  const char* sin;  // Laid out as `cos`.
 };
 
 struct TiledAngles {
@@ -122,9 +128,8 @@ struct TiledAngles {
   float scale;
   uint32_t transposed, per_channel, lookup;
   Entries entries;
-  TiledView cos;
-  const char* sin;  // Laid out as `cos`.
-  uint32_t table_axis_stride, table_rows, table_columns;
+  TiledTables tables[2];  // The second are a grid's, by column.
+  uint32_t table_axis_stride, table_rows, table_columns, grid_width;
   Prefetch table_prefetch;
   Divisor heads, heads_in_group;  // A token has a row of coefficients for each of these heads. Mostly that is one.
 };
@@ -137,7 +142,8 @@ struct Launch {
   uint32_t job_starts[kTiledJobs];  // Each job's first thread.
 
   Divisor head_tiles;
-  Divisor distance;  // In vectors, from the first to the second of a lane in the span.
+  uint32_t tokens_first;  // In the forward pass: whether the grid counts head tiles along y, and not along x.
+  Divisor distance;       // In vectors, from the first to the second of a lane in the span.
   TiledAngles angles;
   TiledJob jobs[kTiledJobs];
 

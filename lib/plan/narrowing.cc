@@ -36,8 +36,8 @@ bool same_angles(const Job& first, const Job& second) {
   };
   const bool same_heads = first.heads == second.heads && first.heads_in_group == second.heads_in_group;
   return same(a.frequencies, b.frequencies) && same(a.cos, b.cos) && same(a.sin, b.sin) &&
-         same(a.positions, b.positions) && same(a.offset, b.offset) && a.first_index == b.first_index &&
-         (same_heads || !a.vary_by_head());
+         same(a.column_cos, b.column_cos) && same(a.column_sin, b.column_sin) && same(a.positions, b.positions) &&
+         same(a.offset, b.offset) && a.first_index == b.first_index && (same_heads || !a.vary_by_head());
 }
 
 // Whether every offset of the view, and `beyond` bytes more, is aligned, and fits 32 bits when counted in units.
@@ -60,15 +60,18 @@ bool heads_fit(const Job& job, const HeadView& view, int vector) {
   return view.dtype != DType::kF64 && addressable(job, view, job.width * size, vector * size, vector * size);
 }
 
+bool tables_fit(const Job& job, const HeadView& cos, const HeadView& sin) {
+  const Angles& angles = job.angles;
+  const int64_t rows = std::clamp<int64_t>(angles.table_rows, 1, UINT32_MAX);
+  const int64_t entries = (angles.axis_count - 1) * angles.table_axis_stride + rows * angles.columns;
+  return cos.dtype != DType::kF64 && cos.dtype == sin.dtype && same_strides(cos, sin) &&
+         reinterpret_cast<intptr_t>(sin.data) % sizeof(float) == 0 &&
+         addressable(job, cos, entries * size_of(cos.dtype), sizeof(float));
+}
+
 bool angles_fit(const Job& job) {
   const Angles& angles = job.angles;
-  if (angles.cos.dtype == DType::kF64 || angles.cos.dtype != angles.sin.dtype || !same_strides(angles.cos, angles.sin))
-    return false;
-  if ((reinterpret_cast<intptr_t>(angles.cos.data) | reinterpret_cast<intptr_t>(angles.sin.data)) % sizeof(float))
-    return false;
-  const int64_t table =
-      (angles.axis_count - 1) * angles.table_axis_stride + std::max<int64_t>(angles.table_rows, 1) * angles.columns;
-  return addressable(job, angles.cos, table * size_of(angles.cos.dtype)) &&
+  return tables_fit(job, angles.cos, angles.sin) && tables_fit(job, angles.column_cos, angles.column_sin) &&
          addressable(job, angles.frequencies, angles.columns * sizeof(double)) &&
          addressable(job, angles.offset, sizeof(double)) &&
          addressable(job, angles.positions, angles.axis_count * angles.position_axis_stride + sizeof(double));
@@ -152,6 +155,7 @@ AngleSource source_of(const Angles& angles) {
   const bool usual = angles.frequencies.dtype == DType::kF32 && is_int32(angles.positions) && is_int32(angles.offset) &&
                      !angles.vary_by_head() && !angles.frequencies.stride[0];
   if (angles.entries != Entries::kApart) return AngleSource::kOneTable;
+  if (angles.grid_width) return AngleSource::kGridTables;
   return angles.cos ? AngleSource::kTables : usual ? AngleSource::kUsual : AngleSource::kAnyDTypes;
 }
 
@@ -166,9 +170,10 @@ TiledAngles narrowed_angles(const Job& job) {
   tiled.position_axis_stride = angles.position_axis_stride;
   tiled.scale = angles.scale, tiled.transposed = angles.transposed;
   tiled.per_channel = angles.per_channel, tiled.lookup = angles.lookup, tiled.entries = angles.entries;
-  tiled.cos = in_bytes(angles.cos), tiled.sin = angles.sin.data;
+  tiled.tables[0] = {in_bytes(angles.cos), angles.sin.data};
+  tiled.tables[1] = {in_bytes(angles.column_cos), angles.column_sin.data};
   tiled.table_axis_stride = angles.table_axis_stride, tiled.table_rows = angles.table_rows;
-  tiled.table_columns = angles.columns;
+  tiled.table_columns = angles.columns, tiled.grid_width = angles.grid_width;
   if (angles.vary_by_head()) tiled.heads = Divisor(job.heads), tiled.heads_in_group = Divisor(job.heads_in_group);
   tiled.source = source_of(angles);
   return tiled;
@@ -185,7 +190,7 @@ Features features_of(const Job& job, int vector) {
                     ((norm || job.cache.writes_scale) && count_lanes(job, vector) > kWarp);
   const std::pair<Features, bool> needs[] = {
       {kOtherAngles, job.span.dim && source_of(job.angles) != AngleSource::kUsual},
-      {kOneTable, job.angles.entries != Entries::kApart},
+      {kPortTables, job.angles.entries != Entries::kApart || job.angles.grid_width},
       {kOwnWeights, norm || multiplies_unturned(job)},
       {kAcrossWarps, wide},
       {kCentered, norm.centered || norm.bias},

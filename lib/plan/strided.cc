@@ -9,6 +9,9 @@ namespace {
 // Kernels take several tokens at a time along dimension 0, so it should be at least this long.
 constexpr int64_t kShortDimension = 16;
 
+// Fewer heads than this do not repay the angles that they share.
+constexpr int64_t kEnoughHeads = 4;
+
 using Slices = std::vector<StridedSlice>;
 
 template <class Predicate>
@@ -51,19 +54,34 @@ void set_heads(Job& job, Dimension outer, Dimension within) {
   }
 }
 
-// A short batch just outside the heads, as in "sbhd". Counted as tokens, it would be read with gaps.
-bool batch_joins_heads(const Slices& slices, int groups, int inner) {
-  return groups + 1 == inner && std::all_of(slices.begin(), slices.end(), [&](const StridedSlice& slice) {
-           const Dimension &batch = slice.dimensions[groups - 1], &heads = slice.dimensions[groups];
-           return !slice.job.norm.all_heads && is_constant(batch, kWeight, kRoles) &&
-                  is_constant(heads, kWeight, kRoles) && batch.size < kShortDimension &&
-                  heads.size < INT32_MAX / kShortDimension && slice.dimensions[inner].size == 1;
-         });
+// A batch whose sequences share their angles may count as groups of heads. That pays where heads are few and sequences
+// long, and for a short batch just outside the heads, as in "sbhd", where tokens would be read with gaps.
+bool joins_heads(const Slices& slices, int batch, int heads, int unused) {
+  return std::all_of(slices.begin(), slices.end(), [&](const StridedSlice& slice) {
+    const std::vector<Dimension>& dimensions = slice.dimensions;
+    const int64_t sequences = dimensions[batch].size, count = dimensions[heads].size;
+    const auto is_longer = [&](const Dimension& other) { return other.size > sequences; };
+    const bool few = count < kEnoughHeads && std::any_of(dimensions.begin(), dimensions.end(), is_longer);
+    const bool just_outside = sequences < kShortDimension && batch + 1 == heads && heads + 1 == unused;
+    return !slice.job.norm.all_heads && is_constant(dimensions[batch], kWeight, kRoles) &&
+           is_constant(dimensions[heads], kWeight, kRoles) && dimensions[unused].size == 1 && sequences > 1 &&
+           count < INT32_MAX / sequences && (few || just_outside);
+  });
 }
 
-void take_heads(Slices& slices, int groups) {
-  int inner = static_cast<int>(slices[0].dimensions.size()) - 1;
-  if (batch_joins_heads(slices, groups, inner)) --groups, --inner;
+// The dimensions that may hold a job's groups, and the heads inside them.
+std::pair<int, int> head_dimensions(const Slices& slices, int groups) {
+  const int inner = static_cast<int>(slices[0].dimensions.size()) - 1;
+  for (int batch = inner - 1; batch >= 0; --batch) {
+    if (batch == groups) continue;
+    if (joins_heads(slices, batch, groups, inner)) return {batch, groups};
+    if (joins_heads(slices, batch, inner, groups)) return {batch, inner};
+  }
+  return {groups, inner};
+}
+
+void take_heads(Slices& slices, int head_row) {
+  const auto [groups, inner] = head_dimensions(slices, head_row);
   const bool take_groups = holds_heads(slices, groups) && !groups_keep_sums(slices, groups, inner);
   const bool take_inner = holds_heads(slices, inner);
   for (auto& [job, dimensions] : slices) {
@@ -133,6 +151,8 @@ View& view_of(Job& job, Role role) {
                          &angles.frequencies,
                          &angles.cos,
                          &angles.sin,
+                         &angles.column_cos,
+                         &angles.column_sin,
                          &angles.positions,
                          &angles.offset,
                          &angles.sequence_index,

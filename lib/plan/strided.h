@@ -21,6 +21,8 @@ enum Role {
   kFrequencies,
   kCos,
   kSin,
+  kColumnCos,
+  kColumnSin,
   kHeadRoles,  // Those before this are `HeadView`s.
   kPositions = kHeadRoles,
   kOffset,

@@ -8,7 +8,7 @@ namespace jax_rope::cuda {
 namespace {
 
 constexpr int kWidestVector = 16;
-constexpr int64_t kSmallThreads = 128, kUsualThreads = 256, kMostThreads = 1024;
+constexpr int64_t kFewThreads = 96, kSmallThreads = 128, kMediumThreads = 192, kUsualThreads = 256, kMostThreads = 1024;
 constexpr int64_t kFewestAngleThreads = 64, kMostAngleThreads = 128;
 // A tile shape is good enough if this share of its threads has work.
 constexpr double kGoodShare = 0.7;
@@ -19,6 +19,9 @@ constexpr int64_t kFewestGoodSteps = 8, kMostSteps = 16;
 constexpr int64_t kMostCoefficientBytes = 24 << 10;
 // About what the blocks that run at once have in flight. Much more is evicted before it is read.
 constexpr int64_t kBytesAhead = 2 << 20;
+// Where blocks go along the tokens: how much of a token each takes, and what tables stay in L2 until the next heads.
+constexpr int64_t kMostTokenBytes = 3 << 10, kMostTableBytes = 2 << 20;
+constexpr int64_t kManyTokens = 1024;
 constexpr int64_t kMaxGridYZ = 65535;
 constexpr size_t kGroupsSearched = 32;
 
@@ -58,6 +61,7 @@ class Planner {
   }
 
   bool plan() {
+    launch_.tokens_first = goes_along_tokens();
     if (whole_tokens_) make_room_for_whole_tokens();
     const TileShape tile = choose_tile();
     if (threads(tile) > thread_limit()) return false;
@@ -92,8 +96,10 @@ class Planner {
   int64_t thread_heads() const {
     const bool has_room = jobs_[0].tokens() * lanes_per_token_ <= kUsualThreads * gpu_.multiprocessors;
     const bool spreads = shape_.features & kConverts && has_room && !whole_tokens_;
-    return backward_ || spreads ? 1 : heads_per_thread(shape_.vector_bytes);
+    return backward_ || spreads || shape_.features & kFewHeads ? 1 : heads_per_thread(shape_.vector_bytes);
   }
+
+  int64_t thread_tokens() const { return shape_.features & kFewHeads ? heads_per_thread(shape_.vector_bytes) : 1; }
 
   int64_t head_rows(size_t i, TileShape tile) const {
     const int64_t rows = ceil_div<int64_t>(jobs_[i].heads, tile.head_tiles * thread_heads()),
@@ -102,7 +108,7 @@ class Planner {
   }
 
   int64_t job_threads(size_t i, TileShape tile) const {
-    return whole_warps(launch_.jobs[i].lanes.value * head_rows(i, tile) * tile.token_rows);
+    return whole_warps(launch_.jobs[i].lanes.value * head_rows(i, tile) * ceil_div(tile.token_rows, thread_tokens()));
   }
 
   int64_t threads(TileShape tile) const {
@@ -141,6 +147,25 @@ class Planner {
   // As in "bhsd". A tile then reads a run of `token_rows` tokens from each head.
   bool tokens_adjoin() const { return jobs_[0].heads > 1 && jobs_[0].source.stride[0] == head_bytes(); }
 
+  // Then memory order is along the tokens, and the fewer heads are read at once, the fewer DRAM pages are open.
+  bool goes_along_tokens() const {
+    const Angles& angles = jobs_[0].angles;
+    const int64_t table_bytes =
+        angles.cos ? 2 * size_of(angles.cos.dtype) * int64_t{angles.axis_count} * angles.columns : 0;
+    return can_go_along_tokens(shape_.features) && load_ == Load::kFull && tokens_adjoin() &&
+           table_bytes <= kMostTableBytes / launch_.extent && jobs_[0].extent[1] * most_heads_ <= kMaxGridYZ;
+  }
+
+  int64_t fewest_head_tiles() const {
+    if (!launch_.tokens_first) return 1;
+    const int64_t fewest = std::min(most_heads_, ceil_div(lanes_per_token_ * 2 * shape_.vector_bytes, kMostTokenBytes));
+    // A tile or two more are worth it if they split the heads evenly.
+    for (int64_t count = fewest; count <= fewest + 2; ++count) {
+      if (most_heads_ % (count * thread_heads()) == 0) return count;
+    }
+    return fewest;
+  }
+
   // Short runs that end inside a 256-byte stretch of memory slow a full launch by up to 7%.
   bool has_ragged_runs(TileShape tile) const {
     return !backward_ && tokens_adjoin() && tile.token_rows % 4 && tile.token_rows * head_bytes() % 256;
@@ -148,14 +173,21 @@ class Planner {
 
   int64_t angles_per_token() const { return int64_t{launch_.angles.pairs} * launch_.angles.heads.value; }
 
+  // Its threads would wait for more than two rows of angles, one after another.
+  bool fills_slowly(TileShape tile) const {
+    return launch_.tokens_first &&
+           tile.token_rows > 2 * std::max<int64_t>(1, threads(tile) / std::max(1u, launch_.angles.pairs));
+  }
+
   // Counts threads over the whole launch: those that idle, those that repeat an angle, and a share for each block.
   double cost(TileShape tile) const {
     const double count = 1.0 * count_tiles(tile) * (threads(tile) + tile.token_rows * angles_per_token() / 2 + 8);
-    return load_ == Load::kFull && has_ragged_runs(tile) ? 2 * count : count;
+    return load_ == Load::kFull && (has_ragged_runs(tile) || fills_slowly(tile)) ? 2 * count : count;
   }
 
   double share_at_work(TileShape tile) const {
-    return 1.0 * lanes_per_token_ * launch_.extent / thread_heads() / (1.0 * count_tiles(tile) * threads(tile));
+    return 1.0 * lanes_per_token_ * launch_.extent / thread_heads() / thread_tokens() /
+           (1.0 * count_tiles(tile) * threads(tile));
   }
 
   // Of at most `limit` threads, if there is one. It takes no further tokens once it has `enough`.
@@ -165,7 +197,7 @@ class Planner {
         std::min({max_tokens_, limit, std::max<int64_t>(1, kMostCoefficientBytes / token_bytes())});
     TileShape best{most_head_tiles, 1};
     for (int64_t tokens = 1; tokens <= most_tokens; tokens = tokens < 4 ? tokens + 1 : 2 * tokens) {
-      int64_t fewest = std::max<int64_t>(1, threads({1, tokens}) / limit);
+      int64_t fewest = std::max(fewest_head_tiles(), threads({1, tokens}) / limit);
       // A job of one head takes its threads in every tile, which leaves fewer for the others.
       while (tokens == 1 && fewest < most_head_tiles && threads({fewest, 1}) > limit) fewest += 1 + fewest / 8;
       for (TileShape tile{fewest, tokens}; tile.head_tiles <= std::min(fewest + 4, most_head_tiles);
@@ -177,15 +209,21 @@ class Planner {
     return best;
   }
 
+  TileShape cheapest_busy_tile(int64_t limit, int64_t next_limit) const {
+    const TileShape tile = cheapest_tile(limit);
+    return share_at_work(tile) > kGoodShare ? tile : cheapest_tile(next_limit);
+  }
+
   TileShape choose_tile() const {
-    if (backward_) return cheapest_tile(thread_limit());
+    // Two or more such blocks share a multiprocessor, so one reads while another works out angles.
+    if (backward_) return cheapest_busy_tile(kUsualThreads, thread_limit());
     // More blocks reach more of the GPU.
     const int64_t enough = jobs_[0].tokens() <= gpu_.multiprocessors ? 0 : kSmallThreads;
     if (load_ != Load::kFull) return cheapest_tile(load_ == Load::kMostlyIdle ? kSmallThreads : kUsualThreads, enough);
-    // Small blocks get a little more out of the memory, but with a norm, repeating the coefficients costs more.
+    // Small blocks get a little more out of the memory, but repeating the coefficients of a norm or tables costs more.
     if (launch_.angles.folded || shape_.features & kOwnWeights) return cheapest_tile(kUsualThreads);
-    const TileShape small = cheapest_tile(kSmallThreads);
-    return share_at_work(small) > kGoodShare ? small : cheapest_tile(kUsualThreads);
+    const int64_t small = launch_.tokens_first ? kFewThreads : jobs_[0].angles.cos ? kMediumThreads : kSmallThreads;
+    return cheapest_busy_tile(small, kUsualThreads);
   }
 
   // Warps that only work out angles shorten a block's life, but take the place of warps that move memory.
@@ -206,7 +244,7 @@ class Planner {
       // Taking turns, a small job fills the block with more tokens.
       job.token_rows = backward_ && launch_.jobs_apart ? std::min(launch_.job_threads / token_threads, max_tokens_)
                                                        : tile.token_rows;
-      job.threads = whole_warps(token_threads * job.token_rows);
+      job.threads = whole_warps(token_threads * ceil_div<int64_t>(job.token_rows, thread_tokens()));
       job.norm.threads = job.norm.all_heads ? token_threads : job.lanes.value;
       launch_.job_starts[i] = job.first_thread = next;
       if (!launch_.jobs_apart) next += job.threads;
@@ -233,33 +271,32 @@ class Planner {
     TiledAngles& angles = launch_.angles;
     const uint32_t head = angles.heads.value - 1;
     if (!angles.lookup)
-      angles.table_prefetch = prefetch_of(angles.cos, step, {head, head / angles.heads_in_group.value});
+      angles.table_prefetch = prefetch_of(angles.tables[0].cos, step, {head, head / angles.heads_in_group.value});
   }
 
-  // It costs more than it gains for runs that are not a multiple of 64 bytes, and for tables where tokens adjoin.
-  bool prefetch_pays() const {
-    if (load_ != Load::kFull) return false;
-    if (!tokens_adjoin()) return head_bytes() % 64 == 0;
-    return head_bytes() * token_rows_ % 64 == 0 && !launch_.angles.cos.data;
+  void prefetch_forward() {
+    const int64_t lanes = launch_.tokens_first ? lanes_per_token_ / launch_.head_tiles.value : lanes_per_token_;
+    const int64_t step = ceil_div(kBytesAhead, lanes * 2 * shape_.vector_bytes);
+    for (size_t i = 0; i < jobs_.size(); ++i) {
+      launch_.jobs[i].prefetch = prefetch_of(launch_.jobs[i].source, step, jobs_[i].head(jobs_[i].heads - 1));
+    }
+    if (!tokens_adjoin()) prefetch_tables(step);
   }
 
   bool plan_forward() {
-    if (prefetch_pays()) {
-      const int64_t step = ceil_div(kBytesAhead, lanes_per_token_ * 2 * shape_.vector_bytes);
-      for (size_t i = 0; i < jobs_.size(); ++i) {
-        launch_.jobs[i].prefetch = prefetch_of(launch_.jobs[i].source, step, jobs_[i].head(jobs_[i].heads - 1));
-      }
-      prefetch_tables(step);
-    }
+    if (load_ == Load::kFull) prefetch_forward();
     if (token_rows_ * token_bytes() > gpu_.block_shared_bytes) return false;
     launch_.tile_tokens = token_rows_;
     launch_.exchange_start = token_rows_ * token_bytes();
     shape_.shared_bytes = launch_.exchange_start + exchange_bytes();
     if (launch_.jobs_apart) launch_.head_tiles = Divisor(launch_.jobs_apart);
     const int32_t* extent = jobs_[0].extent;
-    const int64_t blocks = count_tiles(tile_of(1));
-    shape_.grid[0] = blocks, shape_.grid[1] = extent[1], shape_.grid[2] = extent[2];
-    return blocks <= INT32_MAX / launch_.head_tiles.value && std::max(extent[1], extent[2]) <= kMaxGridYZ;
+    const int64_t head_tiles = launch_.head_tiles.value, token_tiles = ceil_div<int64_t>(extent[0], token_rows_);
+    const int64_t along_x = launch_.tokens_first ? token_tiles : token_tiles * head_tiles;
+    const int64_t along_y = launch_.tokens_first ? extent[1] * head_tiles : extent[1];
+    shape_.grid[0] = along_x, shape_.grid[1] = along_y, shape_.grid[2] = extent[2];
+    return (launch_.tokens_first ? along_y : along_x) <= INT32_MAX / head_tiles &&
+           std::max<int64_t>(along_y, extent[2]) <= kMaxGridYZ;
   }
 
   // How long a tile can be, if a multiprocessor is to hold this many blocks.
@@ -340,11 +377,21 @@ const Build* first_build(const Build (&builds)[kCount], Features needed, int vec
   return found == builds + kCount ? nullptr : found;
 }
 
+// Whether threads that each take two heads of a token would leave a quarter of their places empty, in a long launch.
+bool has_few_heads(const std::vector<Job>& jobs) {
+  int64_t heads = 0, empty = 0;
+  for (const Job& job : jobs) heads += job.heads, empty += job.heads % 2;
+  return 4 * empty >= heads + empty && jobs[0].extent[0] > kManyTokens;
+}
+
 const Build* choose_build(const std::vector<Job>& jobs, const KernelShape& shape) {
   const int bytes = shape.vector_bytes, vector = bytes / size_of(shape.dtype);
   if (shape.kernel == Kernel::kBackward)
     return first_build(kBackwardBuilds, features_needed(jobs, vector, false), bytes);
-  const Build* folded = first_build(kForwardBuilds, features_needed(jobs, vector, true), bytes);
+  const Features needed = features_needed(jobs, vector, true);
+  if (const Build* few = has_few_heads(jobs) ? first_build(kForwardBuilds, needed | kFewHeads, bytes) : nullptr)
+    return few;
+  const Build* folded = first_build(kForwardBuilds, needed, bytes);
   return folded ? folded : first_build(kForwardBuilds, features_needed(jobs, vector, false), bytes);
 }
 

@@ -15,11 +15,9 @@ struct alignas(8) QuickTurns {
     return {static_cast<int32_t>(fraction), static_cast<int32_t>((fraction + (1u << 31)) >> 32)};
   }
 
-  // Within half a turn of zero, they are off by less than 1e-6.
   __device__ __forceinline__ PairCoefficients<float> at(int32_t position, float scale) const {
-    constexpr float kRadians = 0x1.921fb54442d18p+2 * 0x1p-32;
     const int32_t phase = static_cast<uint32_t>(position) * high + __mulhi(position, low);
-    const CosSin<float> both{__cosf(phase * kRadians), __sinf(phase * kRadians)};
+    const CosSin<float> both = hardware_cos_sin(phase);
     return pair_coefficients(both, both, scale, false);
   }
 };

@@ -2,6 +2,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "cuda/device.h"
 #include "cuda/projection/kernel.cuh"
 #include "cuda/projection/project.h"
 
@@ -98,18 +99,15 @@ cudaError_t launch_for_heads(const Problem& problem, int32_t clusters, cudaStrea
 }  // namespace
 
 cudaError_t project(const Problem& problem, cudaStream_t stream) {
-  int device, major, multiprocessors;
-  cudaError_t error = cudaGetDevice(&device);
-  if (!error) error = cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
-  if (!error) error = cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device);
-  if (error) return error;
+  const int major = cuda::device_attribute(cudaDevAttrComputeCapabilityMajor);
+  if (const cudaError_t error = cudaGetLastError()) return error;
   if (major != 9) {
     throw std::invalid_argument(
         "this program was made with fuse_matmul=True, which needs a Hopper GPU, and this one has "
         "compute capability " +
         std::to_string(major) + ".x. Make it again with fuse_matmul=None");
   }
-  const int32_t clusters = multiprocessors / kClusterBlocks;
+  const int32_t clusters = cuda::device_attribute(cudaDevAttrMultiProcessorCount) / kClusterBlocks;
   if (problem.dtype == DType::kBF16) return launch_for_heads<DType::kBF16>(problem, clusters, stream);
   return launch_for_heads<DType::kF16>(problem, clusters, stream);
 }
