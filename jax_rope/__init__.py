@@ -20,7 +20,7 @@ from jax_rope._specs.tables import Tables
 
 from jax_rope import compat  # isort: skip  # It is built on the names above.
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "LayerNorm",
