@@ -33,10 +33,15 @@ ANGLES = {
 }
 
 
-def assert_angles_are_exact(implementation, dtype="float32", **operands):
-    """Turns (1, 0) in every pair, which gives cos and sin themselves, forward and backward."""
-    x = np.zeros((1, 512, 1, 64), dtype)
+def unit_pairs(tokens, dtype):
+    """(1, 0) in every pair, which turns into cos and sin themselves."""
+    x = np.zeros((1, tokens, 1, 64), jnp.dtype(dtype))
     x[..., :32] = 1
+    return x
+
+
+def assert_angles_are_exact(implementation, dtype="float32", **operands):
+    x = unit_pairs(512, dtype)
 
     def program(x, operands):
         return with_vjp(lambda x: apply_rope(x, implementation=implementation, **operands))(x, x)
@@ -70,8 +75,7 @@ def test_cos_and_sin_are_within_2e_6(implementation, case):
 @pytest.mark.parametrize("name", ["any int32 position", "large and negative frequencies", "sums above int32"])
 def test_so_they_are_before_a_16_bit_result_is_rounded(implementation, name, dtype):
     """Entries near zero, or near the middle between two 16-bit numbers, show an error of that size."""
-    x = np.zeros((1, 512, 1, 64), jnp.dtype(dtype))
-    x[..., :32] = 1
+    x = unit_pairs(512, dtype)
     y = run(implementation, lambda x, rest: apply_rope(x, implementation=implementation, **rest), x, ANGLES[name])
     assert_close(y, oracle.rotate(x, **ANGLES[name]), dtype, tolerance=2e-6)
 
@@ -99,8 +103,7 @@ def test_an_angle_is_exact_below_2_to_the_50_and_nan_from_there(implementation, 
     positions = np.exp2(np.linspace(0, largest, 254)) * np.resize([1, -1], 254)
     positions = np.append(positions, [2**30, 2**30 - 64]).astype(position_dtype)
     inv_freq = np.append(np.exp2(np.linspace(-10, 40, 31)) * np.resize([1, 1, -1], 31), 2**20).astype(np.float32)
-    x = np.zeros((1, 256, 1, 64), dtype)
-    x[..., :32] = 1
+    x = unit_pairs(256, dtype)
 
     def program(x, positions, inv_freq):
         return with_vjp(lambda x: apply_rope(x, positions, inv_freq=inv_freq, implementation=implementation))(x, x)
