@@ -23,6 +23,7 @@ CASES = {
     "axes, default positions": dict(per="pair", axes=(0, 1) * 4, positions=None),
     "axes that split pairs": dict(per="channel", axes=(0,) * 4 + (1,) * 6 + (2,) * 6, b=3, rows=(3, 5)),
     "axes, no batch": dict(per="channel", axes=(0, 1, 1, 0) * 4, layout="shd"),
+    "more axes than a Rope may have": dict(per="pair", axes=(0, 1024) * 4),
     "in place, partial": dict(per="channel", inplace=True, dim=8, span="back"),
     "bfloat16": dict(per="channel", dtype="bfloat16", table_dtype="bfloat16"),
     "float16 x, bfloat16 tables": dict(per="pair", dtype="float16", table_dtype="bfloat16"),

@@ -207,16 +207,7 @@ def static_tuple(values: object, name: str, *, item: Callable[..., T], **bounds:
 
 
 def static_axes(values: object, name: str) -> tuple[int, ...]:
-    """Return the position axis of each pair, or of each column of a table."""
-    # Every call rebuilds its `Tables`, and so checks them again. Entry by entry, that takes longer than the call.
-    if (
-        type(values) is np.ndarray
-        and values.dtype == np.int32
-        and values.ndim == 1
-        and values.size <= limits.MAX_ENTRIES
-        and ((values >= 0) & (values < limits.MAX_AXES)).all()
-    ):
-        return tuple(values.tolist())
+    """Return the position axis of each pair."""
     return static_tuple(values, name, item=static_integer, maximum=limits.MAX_AXES - 1)
 
 

@@ -57,7 +57,7 @@ class Tables:
             "pairing": checks.one_of(self.pairing, "pairing", ("half", "interleaved")),
             "span": checks.one_of(self.span, "span", (None, "front", "back")),
             "blocks": checks.static_count(self.blocks, "blocks"),
-            "axes": None if self.axes is None else checks.static_axes(checks.as_integers(self.axes, "axes"), "axes"),
+            "axes": None if self.axes is None else _static_axes(self.axes),
         }
         for name, value in settings.items():
             object.__setattr__(self, name, value)
@@ -95,3 +95,11 @@ class GridTables(Tables):
     column_cos: ArrayLike
     column_sin: ArrayLike
     grid_width: int = dataclasses.field(metadata=_STATIC)
+
+
+def _static_axes(axes: Sequence[int]) -> tuple[int, ...]:
+    """Unlike a `Rope`'s, these are bounded only by the tables' shape, and are checked again on every call."""
+    known = checks.concrete(checks.as_integers(axes, "axes"))
+    if known is None or known.ndim != 1 or (known < 0).any():
+        raise ValueError(f"axes must be a concrete sequence of axis numbers from 0 up, got {checks.shown(axes)}.")
+    return tuple(known.tolist())
