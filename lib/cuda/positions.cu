@@ -2,12 +2,11 @@
 #include <algorithm>
 
 #include "cuda/kernels.h"
-#include "cuda/vector.cuh"
 
 namespace jax_rope::cuda {
 namespace {
 
-constexpr int kThreads = 128, kLineInts = 16;
+constexpr int kThreads = 128;
 
 template <class Problem>
 cudaError_t launch(void (*kernel)(Problem), const Problem& problem, cudaStream_t stream) {
@@ -44,14 +43,8 @@ __device__ Patch find_patch(const GridProblem& problem, int64_t item, int64_t to
 
 __global__ void __launch_bounds__(kThreads) packed_kernel(const PackedProblem problem) {
   const int64_t token = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  for (int64_t item = blockIdx.y; item < problem.batch; item += gridDim.y) {
-    // A search waits for each of its reads in turn, so the block first asks for their cache lines all at once.
-    if (const int64_t sequence = threadIdx.x * kLineInts; sequence < problem.sequences) {
-      prefetch(problem.bounds + item * (problem.sequences + 1) + sequence);
-      if (problem.offsets) prefetch(problem.offsets + item * problem.sequences + sequence);
-    }
-    if (token < problem.tokens) problem.write(item, token);
-  }
+  if (token >= problem.tokens) return;
+  for (int64_t item = blockIdx.y; item < problem.batch; item += gridDim.y) problem.write(item, token);
 }
 
 __global__ void __launch_bounds__(kThreads) grid_kernel(const GridProblem problem) {
