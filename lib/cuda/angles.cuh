@@ -5,6 +5,7 @@
 
 namespace jax_rope::cuda {
 
+// `kPins` is for the backward pass, where norms after the rotation or with weights by head gain a few percent by it.
 template <AngleSource kSource, Trig kTrig, bool kPins>
 class AngleReader {
   static constexpr bool kGrid = kSource == AngleSource::kGridTables;

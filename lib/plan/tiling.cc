@@ -244,7 +244,7 @@ class Planner {
       // Taking turns, a small job fills the block with more tokens.
       job.token_rows = backward_ && launch_.jobs_apart ? std::min(launch_.job_threads / token_threads, max_tokens_)
                                                        : tile.token_rows;
-      job.threads = whole_warps(token_threads * ceil_div<int64_t>(job.token_rows, thread_tokens()));
+      job.threads = job_threads(i, {tile.head_tiles, job.token_rows});
       job.norm.threads = job.norm.all_heads ? token_threads : job.lanes.value;
       launch_.job_starts[i] = job.first_thread = next;
       if (!launch_.jobs_apart) next += job.threads;
