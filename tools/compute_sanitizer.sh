@@ -27,6 +27,12 @@ case $check in
 esac
 shift
 
+# Version 2025.3 reports races across a block's barrier when only some of its warps also wait at a named one.
+year=$(compute-sanitizer --version | sed -n 's/^Version \([0-9]*\).*/\1/p')
+if [ "$check" = racecheck ] && [ "${year:-0}" -lt 2026 ]; then
+  echo "racecheck needs compute-sanitizer 2026.1 or later: put CUDA 13.2's on PATH." >&2 && exit 2
+fi
+
 # XLA's other allocators, "platform" too, take blocks of 2 MiB or more, inside which a stray access would go unseen.
 export XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async
 # XLA's autotuner reads memory that it never wrote.
