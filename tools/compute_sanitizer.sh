@@ -13,7 +13,8 @@ selection="not threads"
 names=""
 
 case $check in
-  memcheck) options="--tool memcheck $ours" selection="" ;;
+  # Stream order is XLA's to keep, and reports on its copies would fill the print limit and hide those on the kernels.
+  memcheck) options="--tool memcheck $ours --track-stream-ordered-races no" selection="" ;;
   # The host replays every access, by default with a worker on every core for each share.
   racecheck) options="--tool racecheck $ours --racecheck-num-workers 2" selection="$selection and not huge"
     names="not hopper or ragged"
