@@ -18,6 +18,11 @@ case $check in
   # The host replays every access, by default with a worker on every core for each share.
   racecheck) options="--tool racecheck $ours --racecheck-num-workers 2" selection="$selection and not huge"
     names="not hopper or ragged"
+    # Version 2025.3 reports races across a block's barrier when only some of its warps also wait at a named one.
+    year=$(compute-sanitizer --version | sed -n 's/^Version \([0-9]*\).*/\1/p')
+    if [ "${year:-0}" -lt 2026 ]; then
+      echo "racecheck needs compute-sanitizer 2026.1 or later: put CUDA 13.2's on PATH." >&2 && exit 2
+    fi
     # On Hopper, some of cuBLAS's kernels crash it even when they run alone. With this, the tests ask XLA for Triton's.
     export UNDER_RACECHECK=1 ;;
   # A copy of a `__device__` variable counts as uninitialised, and XLA starts its loops with one. So none is followed.
@@ -27,12 +32,6 @@ case $check in
   *) echo "The first argument must be memcheck, racecheck, initcheck or initcheck-copies." >&2 && exit 2 ;;
 esac
 shift
-
-# Version 2025.3 reports races across a block's barrier when only some of its warps also wait at a named one.
-year=$(compute-sanitizer --version | sed -n 's/^Version \([0-9]*\).*/\1/p')
-if [ "$check" = racecheck ] && [ "${year:-0}" -lt 2026 ]; then
-  echo "racecheck needs compute-sanitizer 2026.1 or later: put CUDA 13.2's on PATH." >&2 && exit 2
-fi
 
 # XLA's other allocators, "platform" too, take blocks of 2 MiB or more, inside which a stray access would go unseen.
 export XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async
