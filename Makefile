@@ -60,9 +60,9 @@ test-asan:
 
 test-compute-sanitizer: $(VENV)/test.extra
 	$(SANITIZE) memcheck $(ARGS)
-	$(SANITIZE) racecheck $(ARGS)
 	$(SANITIZE) initcheck $(ARGS)
 	$(SANITIZE) initcheck-copies tests/test_kernel_paths.py
+	$(SANITIZE) racecheck $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
