@@ -11,27 +11,29 @@ writers="--kernel-name-exclude kns=input_scatter_fusion"
 selection="not threads"
 # initcheck does not see the fused projection's bulk stores. racecheck is too slow for all but its tests of ragged tiles.
 names=""
+# AVOID_CUBLAS makes the tests ask XLA for Triton's matmuls. In these tests it picks cuBLAS's for itself.
+needs_cublas="(stacked_transforms and projection)"
 
 case $check in
   # Stream order is XLA's to keep. Tracking it reports XLA's own copies, and kills a scan with XLA's kernels alone.
   memcheck) options="--tool memcheck $ours --track-stream-ordered-races no" ;;
   # The host replays every access, by default with a worker on every core for each share.
   racecheck) options="--tool racecheck $ours --racecheck-num-workers 2" selection="$selection and not huge"
-    names="not hopper or ragged"
-    # A share grows to 14 GB of host memory.
+    names="(not hopper or ragged) and not $needs_cublas"
+    # A share grows to about 10 GB of host memory, and some to 17.
     jobs=$(free -g | awk -v cores="$jobs" '/^Mem:/ { fit = int($2 / 16) + 1; print fit < cores ? fit : cores }')
     # Version 2025.3 reports races across a block's barrier when only some of its warps also wait at a named one.
     year=$(compute-sanitizer --version | sed -n 's/^Version \([0-9]*\).*/\1/p')
     if [ "${year:-0}" -lt 2026 ]; then
       echo "racecheck needs compute-sanitizer 2026.1 or later: put CUDA 13.2's on PATH." >&2 && exit 2
     fi
-    # On Hopper, some of cuBLAS's kernels crash it even when they run alone. With this, the tests ask XLA for Triton's.
+    # On Hopper, some of cuBLAS's kernels crash it even when they run alone.
     export AVOID_CUBLAS=1 ;;
   # A copy of a `__device__` variable counts as uninitialised, and XLA starts its loops with one. So none is followed.
   initcheck) options="--tool initcheck $writers --check-api-memory-access no"
-    # It misses cuBLAS's 16-bit stores on Hopper too. XLA picks cuBLAS for some matmuls under stacked transforms anyway.
+    # It misses cuBLAS's 16-bit stores on Hopper too.
     export AVOID_CUBLAS=1
-    names="not hopper and not (stacked_transforms and projection)" ;;
+    names="not hopper and not $needs_cublas" ;;
   # For tests without loops: following copies also finds results that a kernel left unwritten.
   initcheck-copies) options="--tool initcheck $writers" ;;
   *) echo "The first argument must be memcheck, racecheck, initcheck or initcheck-copies." >&2 && exit 2 ;;
