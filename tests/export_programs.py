@@ -7,9 +7,10 @@ but leave these as they are.
 import pathlib
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from helpers import allowing, integers, normal
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jax_rope import (
@@ -77,7 +78,7 @@ def positions(implementation, cu_seqlens, grids, inv_freq):
 
 def paged_float8(implementation, qkv, k_cache, v_cache, slots, scale):
     options = {"num_heads": 4, "num_kv_heads": 2, "slots": slots, "k_scale": scale, "v_scale": 0.25}
-    return apply_rope_and_cache(qkv, k_cache, v_cache, None, **options, implementation=implementation)
+    return apply_rope_and_cache(qkv, k_cache, v_cache, np.arange(2), **options, implementation=implementation)
 
 
 def separate_qkv(implementation, q, k, v, k_cache, v_cache, rows, weight):
@@ -142,7 +143,8 @@ def joint_tables(implementation, text, image, cos, sin, weight):
 
 def stacked_quantized(implementation, qkv, values, scales, index, layer):
     options = {"num_heads": 4, "num_kv_heads": 2, "cache_layout": "bl2hsd", "cache_index": index, "layer": layer[0]}
-    return apply_rope_and_cache(qkv, Quantized(values, scales), None, None, **options, implementation=implementation)
+    cache = Quantized(values, scales)
+    return apply_rope_and_cache(qkv, cache, None, np.arange(1), **options, implementation=implementation)
 
 
 def paged_int8(implementation, q, k, v, cache, slots, cos, sin):
@@ -172,6 +174,26 @@ def grid_tables(implementation, x, by_row, by_column):
     )
 
 
+def operand_forms(implementation, x, inv_freq, positions, cos, sin, values, scales, rows):
+    """The forms that only `_v1`'s programs would hold otherwise."""
+    options = {"implementation": implementation}
+    tables = Tables(cos, sin, per="pair", axes=(0, 1, 1, 0))
+    caches = Quantized(values, scales), values.astype("float16")
+    return (
+        apply_rope(x, positions, inv_freq=inv_freq, inplace=True, **options),
+        apply_rope_and_cache((x, x, x), *caches, jnp.stack([rows + 1, 3 - rows]), tables, cache_index=rows, **options),
+    )
+
+
+# The programs below call `jax_rope_project_v1`, and are stored for one Hopper GPU alone.
+
+
+def with_summed_gradient(function, weight):
+    """The gradient of a norm's weight reads the products that the kernel saved."""
+    results, pullback = jax.vjp(function, weight)
+    return results, pullback(jax.tree.map(jnp.ones_like, results))
+
+
 def fused_projection(fuse_matmul, x, weights, bias, weight, positions):
     rope = Rope.multimodal(32, (8, 4, 4), span="back")
     options = {"head_dim": 64, "gate": True, "offset": 70_000, "scale": 1.25, "q_multiplier": 0.5}
@@ -181,18 +203,96 @@ def fused_projection(fuse_matmul, x, weights, bias, weight, positions):
         biases = None, bias, None
         return project_qkv(x, weights, positions, rope, bias=biases, fuse_matmul=fuse_matmul, **norms, **options)
 
-    results, pullback = jax.vjp(function, weight)
-    return results, pullback(jax.tree.map(jax.numpy.ones_like, results))
+    return with_summed_gradient(function, weight)
 
 
-# It is stored for one Hopper GPU alone. Small integers make its products exact, however they are multiplied.
-FUSED_ARGUMENTS = (
-    integers((2, 3, 64), -1, 2, jax.numpy.bfloat16),
-    tuple(integers((64, width), -1, 2, jax.numpy.bfloat16, seed) for seed, width in enumerate((256, 64, 64))),
-    integers((64,), -2, 3, "float32"),
-    normal((64,)),
-    integers((3, 2, 3)),
-)
+def fused_packed(fuse_matmul, x, weights, bias, by_head, weight):
+    """Vectors in x's dtype, a norm weight for each head, and neither positions nor an offset."""
+    options = {"num_heads": 2, "num_kv_heads": 1, "bias": bias, "fuse_matmul": fuse_matmul}
+
+    def function(weight):
+        norms = {"q_norm": RMSNorm(by_head), "k_norm": RMSNorm(weight, eps=0.5, weight_offset=-2.0)}
+        return project_qkv(x, weights, None, Rope(128, pairing="interleaved"), **norms, **options)
+
+    return with_summed_gradient(function, weight)
+
+
+def fused_grouped(fuse_matmul, x, weights, bias, by_head, positions, offset):
+    """Runs of heads, blocks of pairs, a norm on v, positions that the batch shares and an offset for each sequence."""
+    options = {"num_heads": 4, "num_kv_heads": 2, "packing": "grouped", "bias": bias, "offset": offset}
+    norms = {"k_norm": RMSNorm(by_head), "v_norm": RMSNorm(eps=0.25)}
+    rope = Rope(32, span="front", blocks=2)
+    return project_qkv(x, weights, positions, rope, fuse_matmul=fuse_matmul, **norms, **options)
+
+
+def fused_joined(fuse_matmul, x, weights, biases, weight, inv_freq):
+    """Three products saved side by side, and positions along the outer dimension."""
+    options = {"head_dim": 256, "layout": "sbhd", "bias": biases, "inv_freq": inv_freq, "fuse_matmul": fuse_matmul}
+
+    def function(weight):
+        norms = {f"{letter}_norm": RMSNorm(weight[i]) for i, letter in enumerate("qkv")}
+        return project_qkv(x, weights, None, Rope(20, pairing="interleaved", span="back"), **norms, **options)
+
+    # Weights are joined only where they are known to be whole, and have fewer columns than there are tokens.
+    with jax.sharding.use_abstract_mesh(AbstractMesh((1,), ("only",), (AxisType.Auto,))):
+        results, gradient = with_summed_gradient(function, weight)
+    return [each[::399] for each in results], gradient
+
+
+def fused_unrotated(fuse_matmul, x, weights):
+    """A packed gate, and no rotation or norm."""
+    options = {"num_heads": 2, "num_kv_heads": 1, "gate": True, "q_multiplier": -1.5, "layout": "shd"}
+    return project_qkv(x, weights, None, Rope.identity(), fuse_matmul=fuse_matmul, **options)
+
+
+def fused_mapped(fuse_matmul, x, weights, positions, offset):
+    """`vmap` over tokens with four position axes, and over weights with axes but no positions."""
+
+    def function(x, weights, positions, offset):
+        rope = Rope.multimodal(64, (8, 8, 8, 8), order="interleaved")
+        return project_qkv(x, weights, positions, rope, layout="shd", offset=offset, fuse_matmul=fuse_matmul)
+
+    return (
+        jax.vmap(function, (0, None, 0, 0))(x, weights, positions, offset),
+        jax.vmap(function, (None, 0, None, None))(x[0], [jnp.stack([each, -each]) for each in weights], None, 3),
+    )
+
+
+def exact(dtype, *shapes):
+    """Arrays of -1, 0 and 1. Their products are exact in 16 bits, however they are multiplied."""
+    return tuple(integers(shape, -1, 2, jnp.dtype(dtype), seed) for seed, shape in enumerate(shapes))
+
+
+FUSED_PROGRAMS = {
+    fused_projection: (
+        *exact("bfloat16", (2, 3, 64)),
+        exact("bfloat16", (64, 256), (64, 64), (64, 64)),
+        integers((64,), -2, 3, "float32"),
+        normal((64,)),
+        integers((3, 2, 3)),
+    ),
+    fused_packed: (*exact("bfloat16", (2, 2, 64), (64, 512), (512,)), normal((2, 128), "bfloat16"), normal((128,))),
+    fused_grouped: (
+        *exact("float16", (2, 2, 72), (72, 512), (512,)),
+        normal((2, 64), "float16"),
+        np.int32([7, 100_000]),
+        np.int32([5, -9]),
+    ),
+    fused_joined: (
+        *exact("float16", (400, 2, 64)),
+        exact("float16", *[(64, 256)] * 3),
+        exact("float32", *[(256,)] * 3),
+        normal((3, 256)),
+        normal((10,)),
+    ),
+    fused_unrotated: exact("bfloat16", (3, 128), (128, 384)),
+    fused_mapped: (
+        *exact("bfloat16", (2, 2, 64)),
+        exact("bfloat16", *[(64, 1, 64)] * 3),
+        integers((2, 4, 2)),
+        np.int32([0, 2**30]),
+    ),
+}
 
 # Axes of length 8 that come first are the ones to shard.
 PROGRAMS = {
@@ -249,6 +349,15 @@ PROGRAMS = {
         *(normal((8, 3, width)) for width in (24, 16, 8)),
         integers((8,), -1, 4),
         normal((16,)),
+    ),
+    operand_forms: (
+        normal((8, 2, 2, 8)),
+        normal((2, 4)),
+        1e3 * normal((8, 2)),
+        *(normal((2, 5, 4), seed=seed) for seed in (0, 1)),
+        normal((8, 3, 2, 8), "float8_e4m3fn"),
+        normal((8, 3, 2, 1), "bfloat16"),
+        np.int32([[i % 4 - 1, i % 4] for i in range(8)]),
     ),
 }
 

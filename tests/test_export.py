@@ -10,11 +10,10 @@ import numpy as np
 import oracle
 import pytest
 from export_programs import (
-    FUSED_ARGUMENTS,
+    FUSED_PROGRAMS,
     PROGRAMS,
     VARIANTS,
     allowing_dtypes_of,
-    fused_projection,
     path_of,
     results_path,
     shardings_for,
@@ -22,7 +21,7 @@ from export_programs import (
 from helpers import assert_all_close, assert_close, compile_for, integers, kernel_calls, normal
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from projection_checks import FUSED
+from projection_checks import FUSED, UNTUNED
 from sharding_cases import AXES, Sharded, expected_of, make_mesh
 
 import jax_rope
@@ -160,10 +159,22 @@ def test_a_stored_program_traced_afresh_gives_its_stored_results(program, implem
 
 
 @pytest.mark.hopper
-def test_the_stored_fused_projection_still_gives_its_stored_results():
-    compiled = compile_for(stored(fused_projection, "cuda", 1).call, *FUSED_ARGUMENTS)
+@pytest.mark.parametrize("program", FUSED_PROGRAMS)
+def test_a_stored_fused_projection_still_gives_its_stored_results(program):
+    args = FUSED_PROGRAMS[program]
+    compiled = compile_for(stored(program, "cuda", 1).call, *args, compiler_options=UNTUNED)
     assert FUSED in kernel_calls(compiled)
-    assert_stored_results(fused_projection, compiled(*FUSED_ARGUMENTS))
+    assert_stored_results(program, compiled(*args))
+
+
+@pytest.mark.parametrize("fuse_matmul", [False, pytest.param(True, marks=pytest.mark.hopper)])
+@pytest.mark.parametrize("program", FUSED_PROGRAMS)
+def test_a_stored_projection_traced_afresh_gives_its_stored_results(program, fuse_matmul):
+    args = FUSED_PROGRAMS[program]
+    compiled = compile_for(functools.partial(program, fuse_matmul), *args, compiler_options=UNTUNED)
+    assert_stored_results(program, compiled(*args))
+    types = [(each.shape, each.dtype) for each in stored(program, "cuda", 1).in_avals]
+    assert types == [(each.shape, each.dtype) for each in jax.tree.leaves(args)]
 
 
 def assert_stored_results(program, results):
@@ -175,21 +186,49 @@ def assert_stored_results(program, results):
                 assert_close(got, wanted, tolerance=1e-12 if got.dtype == np.float64 else 1e-5)
 
 
-def test_the_stored_artifacts_cover_every_attribute():
-    """A name that `_v2` reads is part of the stored format from its first release on."""
-    reader = (pathlib.Path(__file__).parents[1] / "lib/ffi/rotate_v2.cc").read_text()
-    read = set(
-        re.findall(r'(?:optional|required|operand|section|read_list|pair)(?:<\S+>)?[({](?:from, )?"(\w+)"', reader)
-    )
+def names_read_by(reader):
+    source = (pathlib.Path(__file__).parents[1] / "lib/ffi" / reader).read_text()
+    readers = "optional|required|operand|section|read_list|pair|size|vector"
+    return set(re.findall(rf'\b(?:{readers})(?:<\S+>)?[({{](?:from, |inner, )?"(\w+)"', source))
+
+
+def names_set_by(calls):
+    """A zero would not show whether its attribute is still read."""
+    return set(re.findall(r"(\w+) = (?!0 :|0\.0+e)", "\n".join(calls)))
+
+
+def stored_fused_calls():
+    programs = (stored(program, "cuda", 1).mlir_module() for program in FUSED_PROGRAMS)
+    return re.findall(rf"@{FUSED}.*", "\n".join(programs))
+
+
+def test_the_stored_artifacts_cover_every_attribute_of_the_rotation():
+    """A name that a target reads is part of the stored format from its first release on."""
+    read = names_read_by("rotate_v2.cc")
     programs = (stored(program, "cpu", devices).mlir_module() for program in PROGRAMS for devices in (1, 8))
-    calls = re.findall(r"@jax_rope_rotate\w*_v2.*", "\n".join(programs))
     assert len(read) > 50
-    assert read - set(re.findall(r"(\w+) = ", "\n".join(calls))) == set()
+    assert read - names_set_by(re.findall(r"@jax_rope_rotate\w*_v2.*", "\n".join(programs))) == set()
+
+
+def test_the_stored_artifacts_cover_every_attribute_of_the_fused_projection():
+    read = names_read_by("project_call.cc") | {"q", "k", "v", "gate"}
+    assert len(read) > 25
+    assert read - names_set_by(stored_fused_calls()) == set()
+
+
+def test_the_stored_fused_projections_cover_each_width_and_dtype_and_leave_out_each_option():
+    calls = stored_fused_calls()
+    assert {re.search(r"head_dim = (\d+)", call)[1] for call in calls} == {"64", "128", "256"}
+    assert {re.search(r": \(tensor<[\dx]+(\w+)>", call)[1] for call in calls} == {"bf16", "f16"}
+    for name in "rotation", "gate", "saved", "bias", "norm":
+        assert any(f"{name} = " not in call for call in calls), name
+    for name in "positions", "offset", "axes":
+        assert any("rotation = " in call and not re.search(rf"\b{name} = ", call) for call in calls), name
 
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])
 def test_the_stored_artifacts_cover_every_target(platform):
     variants = [variant for variant in VARIANTS if variant[0] == platform]
     covered = {name for program in PROGRAMS for v in variants for name in targets(stored(program, *v))}
-    covered |= targets(stored(fused_projection, "cuda", 1)) & {FUSED}
+    covered |= {name for program in FUSED_PROGRAMS for name in targets(stored(program, "cuda", 1))} & {FUSED}
     assert covered == {check.is_custom_call() for check in jax_rope.export_checks()}

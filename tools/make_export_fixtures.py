@@ -32,7 +32,7 @@ def main() -> None:
     def store_results(program: Callable[..., object], option: object, args: Sequence[object]) -> None:
         if not (path := programs.results_path(program)).exists():
             results = jax.jit(functools.partial(program, option))(*args)
-            np.savez(path, *(np.float64(leaf) for leaf in jax.tree.leaves(results)))
+            np.savez_compressed(path, *(np.float64(leaf) for leaf in jax.tree.leaves(results)))
 
     def store(
         program: Callable[..., object], option: object, args: Sequence[object], platform: str, device_count: int
@@ -50,9 +50,9 @@ def main() -> None:
                 store(program, "native", placed, platform, device_count)
 
     # No CPU runs the fused kernel, so its results are those of XLA's matmul, before any rounding to 16 bits.
-    args = programs.FUSED_ARGUMENTS
-    store_results(programs.fused_projection, False, (*jax.tree.map(np.float32, args[:2]), *args[2:]))
-    store(programs.fused_projection, True, args, "cuda", 1)
+    for program, args in programs.FUSED_PROGRAMS.items():
+        store_results(program, False, jax.tree.map(lambda x: np.float32(x) if x.itemsize == 2 else x, args))
+        store(program, True, args, "cuda", 1)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,36 @@
+"""Norms, tables and caches that an earlier release pickled still open, and mean what they did."""
+
+import pickle
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from helpers import assert_same_bits
+
+from jax_rope import LayerNorm, Quantized, RMSNorm, Tables
+
+FIRST, SECOND = np.arange(16, dtype=np.float32).reshape(2, 2, 4) / 8
+
+# tests/fixtures/pytrees_v1.pickle holds these. Never rewrite that file: every release must open it.
+PYTREES = {
+    "rms_norm": RMSNorm(FIRST, 0.5, 1.0, over="all_heads", after_rope=True),
+    "bare_layer_norm": LayerNorm(),
+    "layer_norm": LayerNorm(FIRST, SECOND, 0.25, -1.0, over="all_heads", after_rope=True),
+    "bare_tables": Tables(FIRST, SECOND, per="pair"),
+    "tables": Tables(
+        FIRST[:, None], SECOND[:, None], per="channel", pairing="interleaved", span="back", blocks=2, axes=(0, 0, 1, 1)
+    ),
+    "quantized": Quantized(np.int8(8 * FIRST), SECOND[:, :1]),
+}
+
+
+@pytest.mark.parametrize("name", PYTREES)
+def test_a_stored_pickle_has_the_same_settings_and_arrays(name):
+    stored = pickle.loads((Path(__file__).parent / "fixtures" / "pytrees_v1.pickle").read_bytes())[name]
+    assert jax.tree.structure(stored) == jax.tree.structure(PYTREES[name])
+    assert_same_bits(stored, PYTREES[name])
+
+
+def test_pickles_hold_no_private_name():
+    assert b"jax_rope._" not in pickle.dumps(PYTREES)
