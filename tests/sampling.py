@@ -16,22 +16,24 @@ HEADED_LAYOUTS = ["bshd", "bshd", "bhsd", "sbhd", "shd", "hsd"]
 
 @dataclasses.dataclass(frozen=True)
 class Sizes:
-    """What to draw from. `most` bounds the elements of q, k and v together, which the oracle's time follows."""
+    """What to draw from. `least` and `most` bound the elements of q, k and v, which the oracle's time follows."""
 
     tokens: tuple = ((2, 5), (1, 1), (3, 3), (1, 9))
     heads: tuple = ((4, 2), (3, 3), (2, 1), (1, 1), (6, 2))
     widths: tuple = (8, 16, 20, 32, 7, 64)
     dtypes: tuple = tuple(DTYPES)
+    least: int = 0
     most: int = 10**5
 
 
 SMALL = Sizes()
 # Those of real models, and a few that divide nothing. The CUDA kernels choose their path by them.
 REAL = Sizes(
-    tokens=((1, 1), (3, 1), (1, 3), (64, 1), (1, 64), (3, 67), (1, 1031), (3, 1031)),
+    tokens=((1, 1), (3, 1), (1, 3), (64, 1), (1, 64), (3, 67), (2, 256), (1, 1031), (3, 1031), (2, 4096), (1, 33001)),
     heads=(
         (1, 1),
         (4, 1),
+        (4, 2),
         (7, 1),
         (12, 12),
         (16, 2),
@@ -43,29 +45,39 @@ REAL = Sizes(
         (96, 8),
         (128, 128),
     ),
-    widths=(64, 64, 72, 80, 96, 128, 128, 128, 128, 256, 512, 45, 102),
+    widths=(64, 64, 72, 80, 96, 128, 128, 128, 128, 256, 512, 1024, 45, 102),
     dtypes=("bfloat16",) * 5 + ("float32", "float32", "float16", "float64"),
     most=5 * 10**6,
 )
+# Several waves of blocks on an H100, where the planner picks other tiles and prefetches.
+FILLING = dataclasses.replace(REAL, least=13 * 10**6, most=18 * 10**6)
 
 
 class Draw(random.Random):
+    def __init__(self, seed):
+        super().__init__(seed)
+        # A launch gets the leanest kernel that has all its options, so some cases must have few of them.
+        self.richness = self.one(0.3, 0.6, 1, 1)
+
     def one(self, *options):
         return options[int(self.random() * len(options))]  # Unlike `choice`, `random` is fixed across versions.
 
     def chance(self, probability):
         return self.random() < probability
 
+    def option(self, probability):
+        return self.chance(probability * self.richness)
+
     def sizes(self, sizes):
         while True:
             (b, s), heads, d = self.one(*sizes.tokens), self.one(*sizes.heads), self.one(*sizes.widths)
-            if b * s * (heads[0] + 2 * heads[1]) * d <= sizes.most:
+            if sizes.least <= b * s * (heads[0] + 2 * heads[1]) * d <= sizes.most:
                 dtype, layout = self.one(*sizes.dtypes), self.one(*HEADED_LAYOUTS)
                 return dict(b=b if "b" in layout else 1, s=s, heads=heads, d=d, dtype=dtype, layout=layout)
 
     def norm(self, dtype):
         parameter = self.one(dtype, dtype, "float32", "float32", "bfloat16")
-        centered = self.chance(0.4)
+        centered, over = self.option(0.5), "all_heads" if self.chance(0.4) else "head"
         weight = parameter if self.chance(0.85) else None
         return Norm(
             weight=weight,
@@ -73,17 +85,17 @@ class Draw(random.Random):
             weight_offset=self.one(0.0, 0.0, 1.0) if weight else 0.0,
             centered=centered,
             bias=parameter if centered and self.chance(0.7) else None,
-            over=self.one("head", "head", "all_heads"),
-            after_rope=self.chance(0.3),
-            shape=self.one("d", "d", "hd", "(hd)"),
+            over=over,
+            after_rope=self.option(0.4),
+            shape=self.one("d", "d", "hd", "hd" if over == "head" else "(hd)"),
             bias_shape=self.one(None, None, None, "d", "hd"),
         )
 
     def norms(self, case):
-        """For q and k. Models give both the same kind, so that is the usual case."""
+        """For q and k. Their threads share a block, so unlike kinds must not disturb each other."""
         first, second = self.norm(case["dtype"]), self.norm(case["dtype"])
         none = (first, first) if case.get("identity") else (None, None)  # With nothing to do, no kernel would run.
-        return self.one(*[(first, first)] * 4, (first, second), (first, None), (None, first), none)
+        return self.one(*[(first, first)] * 2, *[(first, second)] * 5, (first, None), (None, first), none)
 
     def angles(self, dim, case, *, by_head, learned):
         """How a span of `dim` channels turns: by a rope, by given frequencies or by tables."""
@@ -92,7 +104,7 @@ class Draw(random.Random):
             options["blocks"] = 2
         if self.chance(0.25):
             options["scale"] = 1.25
-        columns, source = dim // 2, self.one("rope", "rope", "inv_freq", "tables", "tables")
+        columns, source = dim // 2, self.one("inv_freq", "tables", "tables") if self.option(0.7) else "rope"
         if source == "tables":
             shape = self.one("rows", "rows", "bs", "1s", "bs1", *["bsh", "1sh"] * by_head)
             table = Table(self.one("pair", "channel"), shape, self.one("float32", "float32", case["dtype"]))
@@ -124,7 +136,7 @@ class Draw(random.Random):
         case |= dict(norm=self.norms(case), gate=self.chance(0.25))
         if self.chance(0.3):
             case["v_norm"] = self.norm(case["dtype"])
-        if self.chance(0.35):
+        if self.option(0.4):
             case["q_multiplier"] = self.one(0.3, "batched", "one row")
         stackable = len(set(case["heads"])) == 1 and not case["gate"] and case["layout"] in ("bshd", "shd")
         if stackable and self.chance(0.3):
@@ -168,7 +180,17 @@ def rope_case(seed, sizes=SMALL):
     draw = Draw(seed)
     case = draw.sizes(sizes)
     case |= draw.rotation(case)
-    return case | dict(norm=draw.norms(case), inplace=draw.chance(0.2))
+    case |= dict(norm=draw.norms(case), inplace=draw.chance(0.2))
+    by_head = np.ndim(case.get("inv_freq")) == 2 or "h" in getattr(case.get("table"), "shape", "")
+    if draw.chance(0.3) and not by_head:  # Further arrays, each with heads and a norm of its own.
+        more = [draw.one(1, 2, case["heads"][1]) for _ in range(draw.one(1, 2, 3))]
+        case["heads"] += tuple(more)
+        case["norm"] += tuple(draw.norm(case["dtype"]) if draw.chance(0.7) else None for _ in more)
+    if case.get("span") and draw.chance(0.3):
+        case["d"] = tuple(draw.one(case["d"], case["dim"], case["dim"] + 64) for _ in case["heads"])
+    if case["dtype"] != "float64" and draw.chance(0.1):
+        case["dtype"] = tuple(draw.one("bfloat16", "float16", "float32") for _ in case["heads"])
+    return case
 
 
 def qkv_case(seed, sizes=SMALL):
@@ -194,7 +216,7 @@ def cache_case(seed, sizes=SMALL):
     case = draw.projection(sizes, learned=False)
     case |= draw.places(case, heads=True)
     first = draw.cache_kind(case["dtype"])
-    alike = "2" in case["cache_layout"] or draw.chance(0.7)
+    alike = "2" in case["cache_layout"] or draw.chance(0.5)
     case["cache_dtype"] = (first, first if alike else draw.cache_kind(case["dtype"]))
     for name, kind in zip(("k_scale", "v_scale"), case["cache_dtype"], strict=True):
         if kind == "int8" or (kind == FLOAT8 and draw.chance(0.7)):
@@ -217,3 +239,26 @@ def latent_case(seed, sizes=SMALL):
     if kind in ("int8", FLOAT8):
         return case | dict(cache_dtype=draw.one(kind, (kind, kind)), cache_scale=np.float32(0.04))
     return case | dict(cache_dtype=draw.one(kind, kind, (kind, kind), (kind, case["dtype"])))
+
+
+def fused_case(seed, sizes=REAL):
+    """One that the fused projection takes."""
+    draw = Draw(5000 + seed)
+    case = draw.sizes(dataclasses.replace(sizes, widths=(64, 128, 128, 256), dtypes=("bfloat16", "float16")))
+    d, layout = case["d"], case["layout"].replace("bhsd", "bshd").replace("hsd", "shd")
+    dim = draw.one(d, d, d, d // 2, d // 4, 48, 12)
+    case |= dict(layout=layout, e=draw.one(64, 72, 320, 1024), dim=dim, span=draw.one("front", "back"))
+    case |= dict(pairing=draw.one("half", "half", "interleaved"), scale=draw.one(1.0, 1.0, 1.25))
+    case |= dict(axes=draw.one(None, None, (0, 2) * (dim // 4)), positions=draw.one("batched", "one row", "shared"))
+    if draw.chance(0.3):
+        case["offset"] = np.int32(draw.one(3, 2**31 - 500, -(2**31) + 500))
+
+    def norm():
+        weight = draw.one(case["dtype"], "float32", None)
+        offset = draw.one(0.0, 1.0) if weight else 0.0
+        return Norm(weight, weight_offset=offset, shape=draw.one("d", "hd")) if draw.chance(0.7) else None
+
+    case |= dict(norm=(norm(), norm()), v_norm=draw.one(None, norm()), q_multiplier=draw.one(None, None, 0.3))
+    packing = draw.one(None, None, "concat", "grouped")
+    case |= dict(packing=packing, gate=packing != "grouped" and draw.chance(0.25))
+    return case | dict(bias=draw.one("", "", "qkv", "qkv" if packing else "k"), gradients=draw.chance(0.5))

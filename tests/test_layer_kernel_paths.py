@@ -5,7 +5,7 @@ Every program runs three times, and must give the same bits. The cases with few 
 
 import pytest
 from checks import Norm, Scaled, Table, check_cache, check_latent, check_qkv, check_rope, named
-from sampling import FLOAT8, REAL, cache_case, joint_case, latent_case, qkv_case, rope_case
+from sampling import FLOAT8
 
 gpu = pytest.mark.gpu
 PAIRS = dict(pairing="interleaved")
@@ -102,20 +102,23 @@ def test_deepseeks_latent_cache(cache_dtype, tokens):
     check_latent("native", **sizes, **PAIRS, norm=Norm("bfloat16"), cache_dtype=cache_dtype, repeats=2)
 
 
+# Warps of q and of k exchange their sums side by side in shared memory, and these kinds have unequally many sums.
+KINDS = {
+    f"{'layer' if centered else 'RMS'} over {over}": Norm(centered=centered, over=over)
+    for centered in (False, True)
+    for over in ("head", "all_heads")
+}
+UNLIKE = {f"{q}, {k}": (KINDS[q], KINDS[k]) for q in KINDS for k in KINDS if q != k}
+
+
 @gpu
-@pytest.mark.parametrize(
-    ("check", "draw", "seed"),
-    [
-        pytest.param(check, draw, seed, id=f"{draw.__name__}-{seed}")
-        for check, draw, count in [
-            (check_rope, rope_case, 40),
-            (check_qkv, qkv_case, 100),
-            (check_qkv, joint_case, 20),
-            (check_cache, cache_case, 80),
-            (check_latent, latent_case, 20),
-        ]
-        for seed in range(count)
-    ],
-)
-def test_random_combinations(check, draw, seed):
-    check("native", repeats=2, **draw(seed, REAL))
+@pytest.mark.parametrize(("heads", "d"), [((32, 8), 128), ((12, 12), 64), ((4, 2), 1024)])
+@pytest.mark.parametrize(**named(UNLIKE))
+def test_unlike_norms_side_by_side(case, heads, d):
+    check_rope("native", b=1, s=1024 if d < 1024 else 256, heads=heads, d=d, dtype="bfloat16", norm=case, repeats=2)
+
+
+@gpu
+@pytest.mark.parametrize(**named(UNLIKE))
+def test_unlike_norms_beside_a_cache_that_finds_its_scales(case):
+    check_cache("native", b=1, s=256, d=1024, dtype="bfloat16", norm=case, cache_dtype=Scaled(), repeats=2)
