@@ -44,6 +44,13 @@ def test_no_layer_is_needed_where_those_with_attention_agree():
     assert qkv_options(config("gemma3_text"), layer_type="full_attention", **NORMS)["rope"] == Rope(16, 1e6)
 
 
+def test_a_flat_weight_for_each_head_gets_its_heads_back():
+    weights = {"q_norm_weight": np.arange(64.0), "k_norm_weight": np.arange(32.0)}
+    norm = qkv_options(config("cohere", use_qk_norm=True), **weights)["k_norm"]
+    assert norm.over == "head"
+    np.testing.assert_array_equal(norm.weight, np.arange(32.0).reshape(2, 16), strict=True)
+
+
 def test_weights_may_be_traced_and_get_gradients():
     def total(weight):
         norm = qkv_options(config("qwen3"), q_norm_weight=weight, k_norm_weight=W)["q_norm"]

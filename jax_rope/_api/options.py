@@ -116,7 +116,7 @@ def _parameter(name: str, value: ArrayLike | None, shapes: list[tuple[int, ...]]
     array = as_floats(value, name)
     if array.shape not in shapes:
         raise ValueError(f"{name} must have shape {wanted} by the config, got {list(array.shape)}.")
-    return array
+    return array.reshape(shapes[0])
 
 
 def _q_multiplier(scale: QueryScale, positions: ArrayLike | None) -> jax.Array:
