@@ -390,6 +390,7 @@ class Sharded:
     mode: str
     mesh: Mesh
     plan: dict
+    check_vma: bool = True
 
     @classmethod
     def named(cls, name, mode, platform="cpu"):
@@ -405,11 +406,15 @@ class Sharded:
         manual = MODES[self.mode][1]
         if not manual:
             return forward
-        plan = {letter: axis for letter, axis in self.plan.items() if axis in manual}
+        plan = {
+            letter: tuple(axis for axis in jax.tree.leaves(axes) if axis in manual) or None
+            for letter, axes in self.plan.items()
+        }
         inputs, results = (
             [P(*map(plan.get, letters)) for letters in arrays] for arrays in (self.case.inputs, self.case.results)
         )
-        return jax.shard_map(forward, mesh=self.mesh, in_specs=tuple(inputs), out_specs=results, axis_names=set(manual))
+        options = {"mesh": self.mesh, "axis_names": set(manual), "check_vma": self.check_vma}
+        return jax.shard_map(forward, in_specs=tuple(inputs), out_specs=results, **options)
 
     @property
     def argument_shardings(self):

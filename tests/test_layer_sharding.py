@@ -7,8 +7,6 @@ import dataclasses
 import math
 
 import jax
-import numpy as np
-import oracle
 import pytest
 from helpers import assert_all_close, compile_for, kernel_calls, normal
 from jax.sharding import NamedSharding
@@ -32,7 +30,7 @@ from jax_rope import LayerNorm, RMSNorm, apply_rope, apply_rope_and_cache
 ALL_HEADS = {
     "packed": CASES["all_heads"],
     "heads first, no weights": Case(
-        lambda q, k: apply_rope((q, k), layout="bhsd", norm=(RMSNorm(over="all_heads"),) * 2), "bhsd bksd"
+        lambda q, k: apply_rope((q, k), layout="bhsd", norm=(RMSNorm(over="all_heads", axis_name=()),) * 2), "bhsd bksd"
     ),
     "cache": dataclasses.replace(
         CASES["cache"],
@@ -42,7 +40,7 @@ ALL_HEADS = {
             v_cache,
             positions,
             cache_index=index,
-            k_norm=LayerNorm(weight, over="all_heads"),
+            k_norm=LayerNorm(weight, over="all_heads", axis_name=()),
             num_heads=SIZES["h"],
             num_kv_heads=SIZES["k"],
             packing="grouped",
@@ -63,20 +61,6 @@ def test_a_norm_over_sharded_heads_all_reduces_its_sums_and_gathers_nothing(name
     results = sharded.case.results
     for letters, got, wanted in zip(results, compiled.output_shardings[0], sharded.shardings(results), strict=True):
         assert got.is_equivalent_to(wanted, len(letters))
-
-
-def test_inside_shard_map_all_heads_are_the_shards():
-    x, weight, mesh = normal((2, 4, 6, 8)), normal((6, 8)), make_mesh("manual")
-
-    @jax.shard_map(mesh=mesh, in_specs=(P("data", None, "heads"), P("heads")), out_specs=P("data", None, "heads"))
-    def function(x, weight):
-        return apply_rope(x, norm=RMSNorm(weight, over="all_heads"))
-
-    compiled = compile_for(function, x, weight)
-    assert kernel_calls(compiled) and not collectives(compiled)
-    halves = zip(np.split(x, 2, axis=2), np.split(weight, 2), strict=True)
-    normed = np.concatenate([oracle.rms_norm(*half, over="all_heads") for half in halves], axis=2)
-    assert_all_close(compiled(x, weight), oracle.rotate(normed))
 
 
 @pytest.mark.parametrize("over", ["head", "all_heads"])

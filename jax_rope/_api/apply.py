@@ -105,7 +105,7 @@ def _apply(
     def part(x: Array, own: Heads, norm: AnyNorm | None) -> RotatePart:
         plan = Plan(
             slices=(HeadSlice(span=arguments.span, norm=0 if norm else None),),
-            norms=(plan_norm(norm, own, layout, "norm"),) if norm else (),
+            norms=(plan_norm(norm, own, layout, "norm", [x]),) if norm else (),
             input_forms=(form,),
             output_form=form,
         )

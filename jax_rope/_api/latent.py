@@ -150,7 +150,7 @@ def _rotate_and_cache(
 
 
 def _latent_part(latent: Array, unturned: int, norm: AnyNorm | None, layout: Layout, outputs: int) -> RotatePart:
-    norms: tuple[Norm, ...] = (plan_norm(norm, Heads.apart(1, unturned), layout, "norm"),) if norm else ()
+    norms: tuple[Norm, ...] = (plan_norm(norm, Heads.apart(1, unturned), layout, "norm", [latent]),) if norm else ()
     number, dims = 0 if norm else None, layout.dims(heads=())
     slices: tuple[HeadSlice, ...]
     if outputs == 1:

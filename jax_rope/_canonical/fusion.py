@@ -148,7 +148,7 @@ class Fusion:
         (given,) = self.arguments.norms[letter]
         if given is None:
             return None
-        norm = plan_norm(given, heads, self.layout, f"{letter}_norm")
+        norm = plan_norm(given, heads, self.layout, f"{letter}_norm", self.linear.weights)
         return jax.tree.map(lambda weight: weight[0, 0, 0, :, 0], norm)
 
 

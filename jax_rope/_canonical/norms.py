@@ -1,11 +1,13 @@
 """Turns a public norm into a canonical `Norm`."""
 
 import dataclasses
+from collections.abc import Sequence
 
 from jax import Array
 
 from jax_rope._base.checks import as_floats
 from jax_rope._canonical.layout import Heads, Layout
+from jax_rope._jax import mesh
 from jax_rope._ops.plan import Norm
 from jax_rope._specs.norms import AnyNorm, LayerNorm, RMSNorm
 
@@ -27,7 +29,9 @@ def _parameters(norm: AnyNorm, name: str) -> dict[str, Array]:
     return {field: as_floats(value, f"The {field} of {name}") for field, value in given.items() if value is not None}
 
 
-def plan_norm(norm: AnyNorm, heads: Heads, layout: Layout, name: str) -> Norm:
+def plan_norm(norm: AnyNorm, heads: Heads, layout: Layout, name: str, inputs: Sequence[Array]) -> Norm:
+    """`inputs` are the arrays that hold the heads."""
+
     def place(field: str, array: Array) -> Array:
         width, count = heads.width, heads.count
         forms = [((width,), ["d"]), ((count, width), ["hi", "d"]), ((count * width,), ["hid"])]
@@ -48,4 +52,27 @@ def plan_norm(norm: AnyNorm, heads: Heads, layout: Layout, name: str) -> Norm:
         centered=isinstance(norm, LayerNorm),
         all_heads=norm.over == "all_heads",
         after_rope=norm.after_rope,
+        mapped_axes=_axes_that_split_heads(norm, name, inputs, heads) if norm.over == "all_heads" else (),
     )
+
+
+def _axes_that_split_heads(norm: AnyNorm, name: str, inputs: Sequence[Array], heads: Heads) -> tuple[str, ...]:
+    sizes = mesh.manual_axis_sizes()
+    if norm.axis_name is None:
+        weight = _parameters(norm, name).get("weight")
+        # A weight for each head that is the same on every shard lists all the heads that there are.
+        lists_heads = weight is not None and weight.shape != (heads.width,) and not mesh.may_vary(weight)
+        if mesh.may_vary(inputs) and not lists_heads:
+            raise ValueError(
+                f"{name} has over='all_heads' inside shard_map or pmap, where its {heads.count} heads may be only one "
+                f"shard's. Give the norm axis_name=, the mapped axis that splits the heads (here they are "
+                f"{list(sizes)}), or axis_name=() if every shard has all the heads."
+            )
+        return ()
+    axes = (norm.axis_name,) if isinstance(norm.axis_name, str) else norm.axis_name
+    if not set(axes) <= set(sizes):
+        raise ValueError(
+            f"{name} has axis_name={norm.axis_name!r}, but the axes that shard_map or pmap maps here are "
+            f"{list(sizes)}. Name only those. Under jit alone, the mean covers sharded heads with no axis_name."
+        )
+    return tuple(axis for axis in axes if sizes[axis] > 1)

@@ -90,7 +90,7 @@ class QkvPlanner:
         plan = Plan(
             slices=tuple(slices),
             norms=tuple(
-                plan_norm(norm, self.heads[letter], self.layout, f"{letter}_norm")
+                plan_norm(norm, self.heads[letter], self.layout, f"{letter}_norm", self._arrays_with(letter))
                 for (letter, _), norm in norms.items()
             ),
             input_forms=tuple(each.form for each in inputs),
@@ -101,6 +101,9 @@ class QkvPlanner:
 
     def restore(self, result: Array) -> Array:
         return self.layout.restore(result, self.layout.dims(["hi"]))
+
+    def _arrays_with(self, letter: str) -> list[Array]:
+        return [source.array for each in self.projections for source in each.sources if letter in source.holds]
 
     def _step(self, letter: str) -> int:
         return self.options.q_step if letter == "q" else 1

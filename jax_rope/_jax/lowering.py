@@ -11,14 +11,12 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir, lower_with_sharding_in_types
 from jax.interpreters import mlir
-from jax.sharding import AbstractMesh, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
 from jax_rope import _native as native
 from jax_rope._jax import ffi, mesh
 from jax_rope._jax.op import Call, Op, OperandsT, Results, by_groups, flatten, regroup
 from jax_rope._jax.versions import Structure
-
-_NO_MESH = AbstractMesh((), ())
 
 
 def register(primitive: Primitive) -> None:
@@ -38,6 +36,8 @@ def _lower(
     keep_types = False
     if not op.has_kernel or not _use_kernel(op.implementation, platform):
         function = op.reference
+    elif not op.fits_one_call(types):
+        function = op.composed(types) or op.reference
     elif devices == 1:
         function = partial(_on_one_device, op)
     elif symbolic:
@@ -69,9 +69,17 @@ def lower_function(
     if explicit_mesh is None:
         types = cast("Sequence[ShapedArray]", ctx.avals_in)
         ctx = ctx.replace(avals_in=[ShapedArray(aval.shape, aval.dtype) for aval in types])
-    with jax.sharding.use_abstract_mesh(_NO_MESH if explicit_mesh is None else explicit_mesh):
+    with jax.sharding.use_abstract_mesh(_untyped_mesh() if explicit_mesh is None else explicit_mesh):
         results = mlir.lower_fun(function)(ctx, *values)
     return [lower_with_sharding_in_types(ctx, *pair) for pair in zip(results, ctx.avals_out, strict=True)]
+
+
+def _untyped_mesh() -> AbstractMesh:
+    """A mesh with no Explicit axes. Collectives still need the manual ones."""
+    current = jax.sharding.get_abstract_mesh()
+    if not current.manual_axes:
+        return AbstractMesh((), ())
+    return current.update_axis_types(dict.fromkeys(current.explicit_axes, AxisType.Auto))
 
 
 def _use_kernel(implementation: str | None, platform: str | None) -> bool:
@@ -107,7 +115,7 @@ def _launch(op: Op[OperandsT], operands: OperandsT, launch: Callable[[Call], lis
 
 
 def _on_one_device(op: Op[OperandsT], operands: OperandsT) -> Results:
-    return _launch(op, operands, ffi.launch)
+    return _launch(op, op.with_collectives(operands), ffi.launch)
 
 
 def _on_auto_mesh(op: Op[OperandsT], devices: int, operands: OperandsT) -> Results:

@@ -74,6 +74,20 @@ def _varying(tree: object) -> frozenset[str]:
     return frozenset().union(*(jax.typeof(leaf).manual_axis_type.varying for leaf in jax.tree.leaves(tree)))
 
 
+def manual_axis_sizes() -> dict[str, int]:
+    """Those of the `shard_map` or `pmap` that is being traced."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return {str(axis): mesh.shape[axis] for axis in mesh.manual_axes}
+
+
+def may_vary(tree: object) -> bool:
+    """Whether the shards of a `shard_map` or `pmap` may hold different values."""
+    axes = tuple(manual_axis_sizes())
+    # Under `pmap` or `check_vma=False`, no type shows what varies, even after a cast.
+    untracked = bool(axes) and not _varying(lax.pcast(0, axes, to="varying"))
+    return untracked or bool(_varying(tree))
+
+
 def _vary_alike(part: Part, shared: object) -> Part:
     return _vary(part, _varying((part, shared)))
 

@@ -118,6 +118,14 @@ class Op(Generic[OperandsT]):
         """Return an equal operation that needs nothing from other shards. If `tiled`, parameters will be repeated."""
         return self, operands
 
+    def with_collectives(self, operands: OperandsT) -> OperandsT:
+        """Add the operands that come from the other shards of the caller's `shard_map`."""
+        return operands
+
+    def fits_one_call(self, types: OperandsT) -> bool:
+        """Whether a kernel call can take these operands at all. If not, `composed` stands in."""
+        return True
+
     def fits_shards(self, types: OperandsT) -> bool:
         """Whether each shard, as these Explicit types cut it, holds all that its kernel call needs."""
         return True

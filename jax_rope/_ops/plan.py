@@ -98,6 +98,8 @@ class Norm:
     after_rope: bool = static()
     width: int | None = static(default=None)
     """If it covers only the channels before the span, how many they are."""
+    mapped_axes: tuple[str, ...] = static(default=())
+    """The axes of `shard_map` that split the heads, over which its means are averaged."""
 
 
 @pytree

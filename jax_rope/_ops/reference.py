@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -82,12 +83,10 @@ def moments(rotation: Rotation, piece: HeadSlice, norm: Norm, heads: Array, cota
     """Stack the `Moments` of `lib/math/norm_math.h`. The backward pass gives the cotangent of the slice's result."""
     dtype = compute_dtype(heads.dtype)
     angles = _cos_sin(rotation, heads) if rotation.dim and piece.span else None
-    d = heads.astype(dtype)
+    d = heads[..., : norm.width].astype(dtype)
     d = _rotate(rotation, piece, d, angles) if norm.after_rope else d
 
-    def mean(values: Array) -> Array:
-        return _mean(rotation, norm, values)
-
+    mean = _Mean.of(rotation, norm)
     zero = jnp.zeros_like(mean(d))
     pivot = mean(d) if norm.centered else zero
     d -= pivot
@@ -146,18 +145,26 @@ def _cos_sin(rotation: Rotation, x: Array) -> CosSin:
     return cos.astype(dtype) * rotation.scale, sin.astype(dtype) * rotation.scale
 
 
-def _covered_axes(rotation: Rotation, norm: Norm) -> tuple[int, ...]:
-    return (rotation.head_axis, INNER, -1) if norm.all_heads else (-1,)
+@dataclasses.dataclass(frozen=True)
+class _Mean:
+    """The mean over the channels that one norm covers."""
 
+    dims: tuple[int, ...]
+    mapped_axes: tuple[str, ...]
 
-def _mean(rotation: Rotation, norm: Norm, values: Array) -> Array:
-    return jnp.mean(values, _covered_axes(rotation, norm), keepdims=True)
+    @classmethod
+    def of(cls, rotation: Rotation, norm: Norm) -> Self:
+        return cls((rotation.head_axis, INNER, -1) if norm.all_heads else (-1,), norm.mapped_axes)
+
+    def __call__(self, values: Array) -> Array:
+        local = jnp.mean(values, self.dims, keepdims=True)
+        return lax.pmean(local, self.mapped_axes) if self.mapped_axes else local
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _unit(axes: tuple[int, ...], eps: float, values: Array) -> tuple[Array, Array]:
+def _unit(mean: _Mean, eps: float, values: Array) -> tuple[Array, Array]:
     """Return the values over their root mean square, and its inverse."""
-    inverse = lax.rsqrt(jnp.mean(values * values, axes, keepdims=True) + eps)
+    inverse = lax.rsqrt(mean(values * values) + eps)
     # Squares that overflowed would make the head silently all zeros. With no `eps`, they may also vanish.
     inverse *= jnp.where((inverse > 0) & (inverse < math.inf), 1.0, math.nan)
     return values * inverse, inverse
@@ -165,12 +172,12 @@ def _unit(axes: tuple[int, ...], eps: float, values: Array) -> tuple[Array, Arra
 
 @_unit.defjvp
 def _unit_jvp(
-    axes: tuple[int, ...], eps: float, primals: tuple[Array], tangents: tuple[Array]
+    mean: _Mean, eps: float, primals: tuple[Array], tangents: tuple[Array]
 ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
     """The rule of `rsqrt` cubes the inverse, which leaves float32's range long before the squares do."""
-    unit, inverse = _unit(axes, eps, *primals)
+    unit, inverse = _unit(mean, eps, *primals)
     change = tangents[0] * inverse
-    radial = jnp.mean(unit * change, axes, keepdims=True)
+    radial = mean(unit * change)
     return (unit, inverse), (change - unit * radial, -inverse * radial)
 
 
@@ -182,10 +189,11 @@ def _normalise(rotation: Rotation, norm: Norm, heads: Array) -> Array:
     if norm.width is not None:
         covered = _normalise(rotation, dataclasses.replace(norm, width=None), heads[..., : norm.width])
         return jnp.concatenate([covered, heads[..., norm.width :]], -1)
+    mean = _Mean.of(rotation, norm)
     if norm.centered:  # The second step takes off what rounding left of a large mean.
-        heads -= lax.stop_gradient(_mean(rotation, norm, heads))
-        heads -= _mean(rotation, norm, heads)
-    unit, _ = _unit(_covered_axes(rotation, norm), norm.eps, heads)
+        heads -= lax.stop_gradient(mean(heads))
+        heads -= mean(heads)
+    unit, _ = _unit(mean, norm.eps, heads)
     heads = _times_weight(norm, unit)
     return heads if norm.bias is None else heads + norm.bias.astype(heads.dtype)
 

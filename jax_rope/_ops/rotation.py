@@ -54,19 +54,27 @@ class RotationOp(Op[Operands[Rotation, Arrays, Plan]]):
             rotation = reference.looked_up(rotation, like)
         elif rotation.counts_tokens and not is_joined(operands):
             rotation = dataclasses.replace(rotation, positions=reference.sequence_index(rotation, like))
-        parts = tuple(self._with_moments(rotation, part) for part in operands.parts) if tiled else operands.parts
+        parts = operands.parts
+        if tiled:
+            parts = tuple(self._with_moments(rotation, part, tiled=True) for part in parts)
         return self, operands._replace(shared=rotation, parts=parts)
 
-    def _with_moments(self, rotation: Rotation, part: Part[Arrays, Plan]) -> Part[Arrays, Plan]:
-        """A shard may hold only some of a token's heads, so `jax.numpy` takes the means over all of them."""
-        plan = part.parameters
-        if part.first.shape[rotation.head_axis] == 1 or not any(norm.all_heads for norm in plan.norms):
-            return part
+    def with_collectives(self, operands: Operands[Rotation, Arrays, Plan]) -> Operands[Rotation, Arrays, Plan]:
+        parts = (self._with_moments(operands.shared, part, tiled=False) for part in operands.parts)
+        return operands._replace(parts=tuple(parts))
+
+    def fits_one_call(self, types: Operands[Rotation, Arrays, Plan]) -> bool:
+        # Moments are worked out for one input at a time.
+        return not (is_joined(types) and any(norm.mapped_axes for _, plan, _ in types.parts for norm in plan.norms))
+
+    def _with_moments(self, rotation: Rotation, part: Part[Arrays, Plan], *, tiled: bool) -> Part[Arrays, Plan]:
+        """Where a shard may hold only some of a token's heads, `jax.numpy` takes the means over all of them."""
+        plan, may_be_tiled = part.parameters, tiled and part.first.shape[rotation.head_axis] != 1
         inputs, cotangents = self.inputs_and_cotangents(part)
 
         def measured(piece: HeadSlice) -> HeadSlice:
             norm, siblings = plan.norm_of(piece), plan.slices_from(piece.input)
-            if not (norm and norm.all_heads):
+            if not (norm and norm.all_heads and (norm.mapped_axes or may_be_tiled)):
                 return piece
             place = [each is piece for each in siblings].index(True)
             heads = reference.split_heads(inputs[piece.input], siblings)[place]

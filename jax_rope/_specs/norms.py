@@ -6,9 +6,10 @@ from typing import Literal
 import jax
 from jax.typing import ArrayLike
 
-from jax_rope._base.checks import one_of, static_flag, static_number
+from jax_rope._base.checks import one_of, shown, static_flag, static_number
 
 Reach = Literal["head", "all_heads"]
+AxisName = str | tuple[str, ...] | None
 _STATIC = {"static": True}
 
 
@@ -21,13 +22,15 @@ class RMSNorm:
     gradients reach it.
 
     Args:
-        weight: `[D]`, shared by the heads, or `[heads, D]` or `[heads * D]`, each head its own. Any float dtype.
-            `None` leaves the factor out.
+        weight: `[D]`, shared by the heads, or `[heads, D]`, each head its own. With `over="all_heads"`, also
+            `[heads * D]`. Any float dtype. `None` leaves the factor out.
         eps: Added to the mean square.
         weight_offset: 1.0 for models that store `weight - 1`, such as Gemma.
         over: What one mean covers: a `"head"`, or `"all_heads"` of the array for one token (OLMo-2, Wan).
-            **Inside `shard_map` that is the shard's heads alone.** Under any other sharding it is all of them.
         after_rope: Normalise the rotated, scaled head (HunYuan), rather than rotate the normalised one.
+        axis_name: With `over="all_heads"` under `shard_map` or `pmap`: the mapped axis, or tuple of axes, that splits
+            the heads. The mean then covers every shard's. `()` says that the heads are whole. It is required there,
+            unless the input varies over no mapped axis, or there is a weight for each head that does not vary.
 
     Example:
         ```python
@@ -44,6 +47,7 @@ class RMSNorm:
     _: dataclasses.KW_ONLY
     over: Reach = dataclasses.field(default="head", metadata=_STATIC)
     after_rope: bool = dataclasses.field(default=False, metadata=_STATIC)
+    axis_name: AxisName = dataclasses.field(default=None, metadata=_STATIC)
 
     def __post_init__(self) -> None:
         _check_settings(self)
@@ -64,6 +68,7 @@ class LayerNorm:
         weight_offset: As in `RMSNorm`.
         over: As in `RMSNorm`.
         after_rope: As in `RMSNorm`.
+        axis_name: As in `RMSNorm`.
 
     Example:
         ```python
@@ -80,6 +85,7 @@ class LayerNorm:
     _: dataclasses.KW_ONLY
     over: Reach = dataclasses.field(default="head", metadata=_STATIC)
     after_rope: bool = dataclasses.field(default=False, metadata=_STATIC)
+    axis_name: AxisName = dataclasses.field(default=None, metadata=_STATIC)
 
     def __post_init__(self) -> None:
         _check_settings(self)
@@ -95,8 +101,19 @@ def _check_settings(norm: AnyNorm) -> None:
         "weight_offset": static_number(norm.weight_offset, f"{kind}'s weight_offset"),
         "over": one_of(norm.over, f"{kind}'s over", ("head", "all_heads")),
         "after_rope": static_flag(norm.after_rope, f"{kind}'s after_rope"),
+        "axis_name": _checked_axis_name(norm.axis_name, f"{kind}'s axis_name"),
     }
     for name, value in settings.items():
         object.__setattr__(norm, name, value)
     if norm.eps < 0:
         raise ValueError(f"{kind}'s eps must not be negative, got {norm.eps}.")
+
+
+def _checked_axis_name(value: object, name: str) -> AxisName:
+    if value is None or isinstance(value, str):
+        return value
+    if not isinstance(value, tuple | list) or not all(isinstance(axis, str) for axis in value):
+        raise TypeError(f"{name} must be the name of a mapped axis, a tuple of names or None, got {shown(value)}.")
+    if len(set(value)) != len(value):
+        raise ValueError(f"{name} must name each axis once, got {shown(value)}.")
+    return tuple(value)
