@@ -12,6 +12,7 @@ from jax_rope._base.checks import (
     as_array,
     as_integers,
     concrete,
+    static_flag,
     static_integer,
     static_number,
     static_tuple,
@@ -74,6 +75,7 @@ def mrope_positions(
     merge_size = static_integer(merge_size, "merge_size", minimum=1)
     images = _token_grids(image_grids, "image_grids", merge_size)
     videos = _token_grids(video_grids, "video_grids", merge_size)
+    split_frames = static_flag(split_frames, "split_frames")
     steps = _time_steps(time_steps, len(videos), split_frames)
     if split_frames:
         if (count := sum(frames for frames, _, _ in videos)) > types.size:
