@@ -532,7 +532,7 @@ def check_cache(implementation, *, cache_dtype=None, k_scale=None, v_scale=None,
     scales = [k_scale, v_scale]
 
     def program(qkv, caches, norms, angles, traced):
-        options = given.options(norms, angles, traced) | places.static
+        options = {"offset": 0} | given.options(norms, angles, traced) | places.static
         return jax_rope.apply_rope_and_cache(qkv, *caches, implementation=implementation, **options)
 
     with allowing(given.dtype, *_dtypes_of(kinds), *given.rotation.dtypes):
@@ -583,7 +583,7 @@ def check_latent(
     caches = tuple(places.draw(kind, 1, width, 50) for kind, width in zip(kinds, widths, strict=True))
 
     def program(q, latent, caches, norm, angles, traced):
-        options = rotation.options(angles, traced) | places.static | constant
+        options = {"offset": 0} | rotation.options(angles, traced) | places.static | constant
         cache = caches if paired else caches[0]
         return jax_rope.apply_rope_and_cache_latent(
             q, latent, cache, norm=norm, implementation=implementation, **options

@@ -89,7 +89,7 @@ def test_int64_slots_beyond_int32_write_nothing(implementation, x64):
     slots = np.int64([[2**32 + 1, 2, -(2**32)]])
     _, _, v_cache = run(
         implementation,
-        lambda qkv, cache, s: store(implementation, qkv, cache, cache, slots=s),
+        lambda qkv, cache, s: store(implementation, qkv, cache, cache, slots=s, offset=0),
         qkv,
         cache,
         slots,
@@ -102,7 +102,7 @@ def test_one_array_as_both_caches_is_left_unchanged(implementation):
     cache = jnp.asarray(before.copy())
     q, k, v = oracle.split_qkv(qkv, 1, 1)
     written = [oracle.write_cache(before, values, cache_index=1) for values in (oracle.rotate(k), v)]
-    assert_all_close(store(implementation, qkv, cache, cache, cache_index=1), (oracle.rotate(q), *written))
+    assert_all_close(store(implementation, qkv, cache, cache, cache_index=1, offset=0), (oracle.rotate(q), *written))
     assert_same_bits(cache, before)
 
 

@@ -122,7 +122,7 @@ def test_vmap_equals_a_loop(implementation, mapped):
 
     def op(qkv, cache, slots, layer):
         options = dict(cache_layout="lps(h2)d", slots=slots, layer=layer, num_heads=4, num_kv_heads=2)
-        return apply_rope_and_cache(qkv, cache, None, None, implementation=implementation, **options)
+        return apply_rope_and_cache(qkv, cache, None, None, offset=0, implementation=implementation, **options)
 
     args = [operands[name][0] if name in mapped else element(name, 0) for name in operands]
     in_axes = [operands[name][1] if name in mapped else None for name in operands]
@@ -142,7 +142,7 @@ def test_stacked_caches_of_more_than_2_to_the_31_elements():
 
     def write(cache, layer):
         options = dict(cache_layout="ls(h2)d", slots=slots, layer=layer, num_heads=32, num_kv_heads=8)
-        return apply_rope_and_cache(qkv, cache, None, None, implementation="native", **options)[1]
+        return apply_rope_and_cache(qkv, cache, None, None, offset=0, implementation="native", **options)[1]
 
     @jax.jit
     def rows_in_use(cache):

@@ -1,7 +1,5 @@
 """Calls that once gave a wrong result in silence, or advice that led to one."""
 
-import warnings
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,25 +19,22 @@ def weights(*shape):
 @pytest.mark.parametrize("packing", ["concat", "grouped"])
 @pytest.mark.parametrize("shape", [(5, 4, 8), (4, 4, 8), (4, 8), (2, 5, 4, 8)], ids=str)
 def test_flax_kernels_are_packed_by_head_given_head_dim(shape, packing):
-    with warnings.catch_warnings(action="error"):
-        packed = pack_qkv(*weights(*shape), num_heads=4, head_dim=8, packing=packing)
+    packed = pack_qkv(*weights(*shape), num_heads=4, head_dim=8, packing=packing)
     assert_same_bits(packed, oracle.join_qkv(*weights(*shape), packing).reshape(*shape[:-2], -1))
 
 
 @pytest.mark.parametrize("shape", [(5, 4, 8), (4, 8)], ids=str)
-def test_weights_that_can_be_read_both_ways_warn_and_stay_flat(shape):
-    with pytest.warns(UserWarning, match="head_dim") as caught:
-        packed = pack_qkv(*weights(*shape), num_heads=4)
-    assert caught[0].filename == __file__
+def test_weights_that_can_be_read_both_ways_need_head_dim(shape):
+    assert_refused(lambda: pack_qkv(*weights(*shape), num_heads=4), "head_dim=8", "head_dim=2")
+    packed = pack_qkv(*weights(*shape), num_heads=4, head_dim=2)
     assert_same_bits(packed, np.concatenate(weights(*shape), axis=-1))
 
 
 @pytest.mark.parametrize(
     ("shape", "options"), [((5, 32), {}), ((32,), {}), ((4, 5, 32), {}), ((4, 32), {"head_dim": 8})]
 )
-def test_weights_with_one_reading_do_not_warn(shape, options):
-    with warnings.catch_warnings(action="error"):
-        packed = pack_qkv(*weights(*shape), num_heads=4, **options)
+def test_weights_with_one_reading_are_packed_flat(shape, options):
+    packed = pack_qkv(*weights(*shape), num_heads=4, **options)
     assert_same_bits(packed, np.concatenate(weights(*shape), axis=-1))
 
 

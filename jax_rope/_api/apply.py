@@ -8,7 +8,7 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_rope._base.checks import Implementation, as_floats, known_implementation, shown
+from jax_rope._base.checks import Implementation, as_floats, known_implementation, shown, static_flag
 from jax_rope._canonical.angles import WHOLE_HEAD, RopeArguments, plan_rotation, rope_arguments
 from jax_rope._canonical.layout import Heads, Layout, checked_layout, shared_tokens
 from jax_rope._canonical.norms import checked_norm, plan_norm
@@ -47,7 +47,8 @@ def apply_rope(
     Args:
         x: An array or a tuple such as `(q, k)`, in float32, bfloat16, float16 or float64.
         positions: `[S]` or `[B or 1, S]` whatever the layout, as integers, float32 or float64. With `rope.axes`,
-            `[A, B or 1, S]`, or `[A, S]` where `x` has no batch. `None` means 0 to S - 1.
+            `[A, B or 1, S]`, or `[A, S]` where `x` has no batch. `None` means 0 to S - 1 on every axis, which is
+            right for text under M-RoPE, and is refused for a grid's rope such as `Rope.axial`.
         rope: A `Rope` or `Tables`. By default the whole head turns, as `Rope(D)`.
         offset: Added to the positions on every axis: a scalar or `[B]`.
         layout: `"bshd"` (the default for four dimensions), `"bhsd"` or `"sbhd"`, or one of them without `b` or `h`.
@@ -55,7 +56,7 @@ def apply_rope(
         norm: An `RMSNorm` or `LayerNorm`. For a tuple, one (or `None`) for each array.
         inv_freq: `[R/2]` or `[H, R/2]` in float32 or float64, in place of the rope's own. Differentiable.
             As everywhere in JAX, float64 stays float64 only with `jax_enable_x64`.
-        seq_len: The length that `Dynamic` and `LongRope` scaling depend on. May be traced.
+        seq_len: The length that `Dynamic` and `LongRope` scaling depend on, above every position. May be traced.
         scale: Multiplies the span. By default `rope.attention_factor`; pass 1.0 to turn cached keys further.
         inverse: Undo the same call: turn by the opposite angle and divide by the scale.
         inplace: Let the result reuse the buffer of `x`, so that without a norm only the span is read and
@@ -73,15 +74,14 @@ def apply_rope(
     """
     arrays = _as_arrays(x)
     norms = _norm_for_each(norm, x)
+    inverse, inplace = static_flag(inverse, "inverse"), static_flag(inplace, "inplace")
     if inverse and any(norms):
         raise ValueError("inverse=True cannot undo a norm. Leave norm out to undo the rotation alone.")
     letters, shape = checked_layout(layout), arrays[0].shape
     arguments = rope_arguments(
         positions, rope, offset, inv_freq, seq_len, scale, lambda: Layout.of(letters, shape).size(shape, "s")
     )
-    return _like(
-        x, _apply(arrays, arguments, norms, letters, bool(inverse), bool(inplace), known_implementation(implementation))
-    )
+    return _like(x, _apply(arrays, arguments, norms, letters, inverse, inplace, known_implementation(implementation)))
 
 
 @partial(jax.jit, static_argnums=(3, 4, 5, 6))

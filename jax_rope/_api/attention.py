@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_rope._api.apply import apply_rope
-from jax_rope._base.checks import Implementation, as_positions
+from jax_rope._base.checks import Implementation, as_positions, concrete
 from jax_rope._specs.rope import Rope
 
 
@@ -37,7 +37,7 @@ def with_rope(
         attention_fn: Such as `flax.nnx.dot_product_attention` or `jax.nn.dot_product_attention`.
         rope: The rotation.
         positions: The queries' positions, `[S]` or `[..., S]`, with a leading `A` for a rope with axes.
-            The default is 0..S-1.
+            The default is 0..S-1, except for a grid's rope, which has none.
         key_positions: The keys' positions, where they are not the queries' (cross-attention).
         seq_len: For `Dynamic` and `LongRope`.
         implementation: As for `apply_rope`.
@@ -70,13 +70,17 @@ def with_rope(
             raise ValueError(
                 f"with_rope needs query and key as [..., length, heads, width], got {query.shape} and {key.shape}"
             )
-        query_at, key_at = positions if input_positions is None else input_positions, key_positions
+        stated = positions if input_positions is None else input_positions
+        query_at, key_at = stated, key_positions
         if key_at is None and query.shape[-3] == key.shape[-3]:
             query, key = rotate((query, key), query_at)
         else:
             if key_at is None:
                 query_at, key_at = _decode_positions(query, key, kwargs.get("mask"), query_at, rope)
             (query,), (key,) = rotate((query,), query_at), rotate((key,), key_at)
+        for at in (stated, key_positions):  # Under `jit`, a broadcast hides their values from `apply_rope`.
+            if at is not None:
+                rope._require_within(seq_len, functools.partial(concrete, as_positions(at, "positions")))
         if rope.softmax_scale_factor != 1:
             query = query * rope.softmax_scale_factor
         return attention_fn(query, key, *args, **kwargs)
@@ -107,6 +111,8 @@ def _decode_positions(
     row = jnp.broadcast_to(jnp.arange(rows, dtype=jnp.int32), (*batch, rows))
     visible = jnp.broadcast_to(mask, (*batch, query.shape[-2], 1, rows)).astype(bool).any(axis=(-3, -2))
     current = jnp.where(visible, row, 0).max(axis=-1, keepdims=True)
+    if rope._needs_seq_len:
+        row = jnp.minimum(row, current)  # Later rows are masked, and may lie beyond `seq_len`.
     if stated is None:
         return current, row
     position = jnp.broadcast_to(as_positions(stated, "positions"), current.shape)

@@ -12,9 +12,9 @@ from jax_rope._base.checks import Implementation, known_implementation
 from jax_rope._canonical import caches
 from jax_rope._canonical.angles import WHOLE_HEAD, rope_arguments
 from jax_rope._canonical.caches import Address, Cache, Destination
-from jax_rope._canonical.layout import Layout, layout_with_heads
+from jax_rope._canonical.layout import Layout, Tokens, layout_with_heads
 from jax_rope._canonical.packing import HeadOptions, PackingName
-from jax_rope._canonical.projection import QKV, as_projected, read_projection
+from jax_rope._canonical.projection import QKV, as_projected, read_projection, require_one_reading
 from jax_rope._canonical.qkv import QkvArguments, QkvPlanner
 from jax_rope._jax.op import Operands, flatten
 from jax_rope._jax.primitive import bind
@@ -51,7 +51,7 @@ def apply_rope_and_cache(
     k_norm: AnyNorm | None = None,
     v_norm: AnyNorm | None = None,
     q_multiplier: ArrayLike | None = None,
-    offset: ArrayLike = 0,
+    offset: ArrayLike | None = None,
     inv_freq: ArrayLike | None = None,
     seq_len: ArrayLike | None = None,
     scale: float | None = None,
@@ -60,22 +60,26 @@ def apply_rope_and_cache(
     """Do what `apply_rope_qkv` does, writing k and v straight into their caches. For inference only.
 
     Donate the caches, or carry them in a `scan` or `while_loop`, and they are updated in place. Where a token is stored
-    is independent of its position, so exactly one of `cache_index` and `slots` is required. A negative or too large
-    index writes nothing, and what a repeated one holds is unspecified. Arguments not listed are `apply_rope_qkv`'s.
+    is independent of its position, so exactly one of `cache_index` and `slots` is required. A token whose own index
+    is negative or too large is padding, and is not written. Padding may also share a spare row, whose content is then
+    unspecified. Arguments not listed are `apply_rope_qkv`'s.
 
     Args:
         k_cache: An array in any float dtype of 16 bits or more, float8_e4m3fn or int8, or a `Quantized`.
         v_cache: As `k_cache`, or `None` where `cache_layout` has a `2`, and `k_cache` holds both.
-        cache_index: The first row to write, a scalar or `[B]`, or every row, `[B, S]`. A sequence whose first row is
-            negative is not written at all. Without a batch, a scalar or `[S]`.
+        positions: As for `apply_rope`. `None` needs an `offset`, or a concrete `cache_index` of 0, unless the rope is
+            `Rope.identity()` or tables with a row for each token.
+        cache_index: The first row to write, a scalar or `[B]`, or every row, `[B, S]`. Without a batch, a scalar or
+            `[S]`. A sequence whose first row is negative is not written at all. Tokens that run from a first row past
+            the cache's end are an error if that row is concrete, and are not written if it is traced.
         slots: `[B, S]`, or `[S]` without a batch: each token's `page * page_size + row`.
         cache_layout: The caches' dimensions, in any order that ends in `d`: `l` layer, `b` batch (with `cache_index`),
             `p` page (with `slots`; without it, `s` is the flat slot), `s` row, `h` head, `d` channel, and `2`, which
             holds k at 0 and v at 1. `(h2)` is one dimension in which k and v alternate, and `(2h)` has all k heads
             first. By default `"bshd"` (`"shd"` without a batch) with `cache_index`, and `"pshd"` with `slots`.
         layer: The index along `l`. Out of range, it is an error if concrete, and writes nothing if traced.
-        k_scale: A scalar or `[K]`. An 8-bit array stores `value / scale`, rounded to nearest and saturating. It is 1 by
-            default for float8. int8 requires it, stays within ±127, and stores 0 for NaN.
+        k_scale: A positive scalar or `[K]`. An 8-bit array stores `value / scale`, rounded to nearest and saturating.
+            It is 1 by default for float8. int8 requires it, stays within ±127, and stores 0 for NaN.
         v_scale: As `k_scale`.
 
     Returns:
@@ -90,6 +94,7 @@ def apply_rope_and_cache(
     """
     arrays = as_projected(qkv, "qkv")
     options, named = HeadOptions.checked(num_heads, num_kv_heads, head_dim, packing, gate), layout_with_heads(layout)
+    require_one_reading(arrays, options, layout, "qkv")
     address = caches.checked_address(cache_index, slots, cache_layout, layer, named, heads=True)
     if address.combined != (v_cache is None):
         raise ValueError(
@@ -109,6 +114,7 @@ def apply_rope_and_cache(
     fresh, updated = _rotate_and_cache(
         arrays, given, scales, address, arguments, options, named, known_implementation(implementation)
     )
+    caches.require_sound_rows(address, given[0], Tokens.of(named, fresh[0].shape, named.letters), angles, offset)
     results = fresh[0], updated[0], None if address.combined else updated[1], *fresh[1:]
     return cast("tuple[Array, KCache, VCache, *tuple[Array, ...]]", results)
 

@@ -43,7 +43,7 @@ def apply_rope_and_cache_latent(
     layer: ArrayLike | None = None,
     q_multiplier: ArrayLike | None = None,
     layout: str | None = None,
-    offset: ArrayLike = 0,
+    offset: ArrayLike | None = None,
     inv_freq: ArrayLike | None = None,
     seq_len: ArrayLike | None = None,
     scale: float | None = None,
@@ -59,7 +59,7 @@ def apply_rope_and_cache_latent(
         cache: One cache of width C + R, or a pair of widths C and R. A `Quantized` counts as one.
         rope: A `Rope` or `Tables`, which turns R channels.
         norm: For the latent's first C channels alone.
-        cache_scale: A scalar, for an int8 or float8 array.
+        cache_scale: A positive scalar, for an int8 or float8 array.
         cache_layout: It has no `h` or `2`. By default `"bsd"` with `cache_index`, and `"psd"` with `slots`.
 
     Returns:
@@ -84,6 +84,7 @@ def apply_rope_and_cache_latent(
     arguments = rope_arguments(positions, rope, offset, inv_freq, seq_len, scale, lambda: _tokens(arrays, named).length)
     operands = given, _checked_scales(cache_scale, given), address, arguments, checked, checked_multiplier(q_multiplier)
     rotated, updated = _rotate_and_cache(arrays, *operands, named, known_implementation(implementation))
+    caches.require_sound_rows(address, given[0], Tokens.of(named, rotated.shape, named.letters), arguments, offset)
     if not isinstance(cache, tuple | list) or not is_pair:
         return rotated, cast(LatentCache, updated[0])
     return rotated, cast(LatentCache, getattr(type(cache), "_make", type(cache))(updated))

@@ -1,7 +1,6 @@
 """`pack_qkv` and `unpack_qkv`."""
 
 import itertools
-import warnings
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -33,7 +32,7 @@ def pack_qkv(
         wv: As `wk`.
         num_heads: H.
         num_kv_heads: K, by default H.
-        head_dim: D. Without it the weights are taken to be flat, with a warning where they could also be Flax's.
+        head_dim: D. Without it the weights are taken to be flat, and are refused if they could also be Flax's.
         packing: `"concat"` or `"grouped"`, as for `apply_rope_qkv`.
         gate: Each q head is followed by its gate, so `wq` has 2D in place of D.
 
@@ -89,11 +88,10 @@ def _read_shapes(shapes: Sequence[tuple[int, ...]], order: Packing) -> tuple[int
                 return len(leading), stated
     elif fit(shapes[0][:-1], flat(last // order.kv_heads)):
         if fit(shapes[0][:-2], apart(last)):
-            warnings.warn(
-                f"wq, wk and wv have shapes {shapes}, and are read as flat, [..., heads * D]. They could also be "
-                f"[..., heads, D], as Flax holds them. Say which with head_dim={last // order.kv_heads} or "
-                f"head_dim={last}.",
-                stacklevel=3,
+            raise ValueError(
+                f"wq, wk and wv have shapes {shapes}, which can be read in two ways. Pass head_dim={last} if they are "
+                f"[..., heads, D], as Flax holds them, or head_dim={last // order.kv_heads} if they are flat, "
+                "[..., heads * D]."
             )
         return len(shapes[0]) - 1, last // order.kv_heads
     wanted = ", ".join(f"[..., {count} * D]" for count in order.counts)

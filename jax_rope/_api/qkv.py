@@ -13,7 +13,7 @@ from jax_rope._canonical.layout import Layout, layout_with_heads
 from jax_rope._canonical.multiplier import checked_multiplier
 from jax_rope._canonical.norms import checked_norm
 from jax_rope._canonical.packing import HeadOptions, PackingName
-from jax_rope._canonical.projection import QKV, Projection, as_projected, read_projection
+from jax_rope._canonical.projection import QKV, Projection, as_projected, read_projection, require_one_reading
 from jax_rope._canonical.qkv import QkvArguments, QkvPlanner
 from jax_rope._jax import mesh
 from jax_rope._jax.op import Operands, flatten
@@ -61,8 +61,8 @@ def apply_rope_qkv(
         num_kv_heads: K, by default H.
         head_dim: D of q and k, which is checked. Without it, a partial rope cannot tell a wrong head count from a
             right one.
-        packing: `"concat"`: all q heads, then k, then v. `"grouped"`: K groups of H/K q heads, one k and one v,
-            which shards over heads with no communication. `pack_qkv` puts weights in either order.
+        packing: The order of a packed array. `"concat"`: all q heads, then k, then v. `"grouped"`: K groups of H/K q
+            heads, one k and one v, which shards over heads with no communication. `pack_qkv` makes either order.
         gate: Each q head is followed by its gate of D channels (Qwen3.5), so q takes twice the room. The gate is not
             normalised, rotated or scaled.
         layout: `"bshd"` by default, `"shd"` where there is no batch, or another layout with heads. A flat array has
@@ -87,6 +87,7 @@ def apply_rope_qkv(
     """
     inputs = {"qkv": as_projected(qkv, "qkv")}
     options, named = HeadOptions.checked(num_heads, num_kv_heads, head_dim, packing, gate), layout_with_heads(layout)
+    require_one_reading(inputs["qkv"], options, layout, "qkv")
     angles = rope_arguments(positions, rope, offset, inv_freq, seq_len, scale, partial(_length, inputs, options, named))
     arguments = QkvArguments.checked(angles, (q_norm, k_norm, v_norm), q_multiplier)
     return rotate_projections(
@@ -136,6 +137,8 @@ def apply_rope_joint(
         raise TypeError(f"qkvs must be a list of one or more projections, such as [text, image], got {shown(qkvs)}.")
     inputs = {f"qkvs[{i}]": as_projected(qkv, f"qkvs[{i}]") for i, qkv in enumerate(qkvs)}
     options, named = HeadOptions.checked(num_heads, num_kv_heads, head_dim, packing, gate), layout_with_heads(layout)
+    for name, arrays in inputs.items():
+        require_one_reading(arrays, options, layout, name)
     arguments = QkvArguments(
         angles=rope_arguments(
             positions, rope, offset, inv_freq, seq_len, scale, partial(_length, inputs, options, named)

@@ -40,9 +40,10 @@ def concrete(value: object) -> np.ndarray | None:
     """Return `value` on the host, or None where it is traced or lives in other processes."""
     if isinstance(value, jax.core.Tracer):
         return None
-    if isinstance(value, jax.Array) and not (value.is_fully_addressable or value.is_fully_replicated):
-        return None
-    return np.asarray(value)
+    if not isinstance(value, jax.Array):
+        return np.asarray(value)
+    # Unlike `np.asarray`, this is a transfer that `jax.transfer_guard("disallow")` permits.
+    return jax.device_get(value) if value.is_fully_addressable or value.is_fully_replicated else None
 
 
 def as_array(value: object, name: str) -> jax.Array:
@@ -93,13 +94,20 @@ def as_integers(value: object, name: str) -> jax.Array:
     if array.dtype == np.int32:
         return array
     if jnp.iinfo(array.dtype).bits < 32:
-        return array.astype(np.int32)
+        return _as_int32(array)
     known = concrete(array)
     if known is None:
         return jnp.minimum(array, np.uint64(2**62)).astype(np.int64) if array.dtype == np.uint64 else array
     if known.size:
         require_int32(int(known.min()), int(known.max()), name)
-    return array.astype(np.int32)
+    return _as_int32(array)
+
+
+def _as_int32(array: jax.Array) -> jax.Array:
+    """Under `jit`, a cast of a concrete JAX array is traced, which would hide its values from later checks."""
+    narrowed = array.astype(np.int32)
+    known = concrete(array) if isinstance(narrowed, jax.core.Tracer) else None
+    return narrowed if known is None else cast(jax.Array, known.astype(np.int32))
 
 
 def as_positions(value: object, name: str) -> jax.Array:

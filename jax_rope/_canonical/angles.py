@@ -10,6 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_rope._base.checks import as_integers, as_positions, as_wide_floats, static_number
+from jax_rope._canonical.known import known_positions
 from jax_rope._canonical.layout import Heads, Tokens
 from jax_rope._canonical.tables import checked_tables, rotary_width, with_tables
 from jax_rope._ops.plan import Rotation, SpanEnd, pytree, static
@@ -47,17 +48,26 @@ class RopeArguments:
             return rotary_width(self.rope)
         return self.rope.dim if self.rope else width
 
+    def counts_tokens(self, length: int) -> bool:
+        """Whether the angles rest on the default positions, 0 to `length - 1`."""
+        if self.positions is not None:
+            return False
+        if isinstance(self.rope, Tables):
+            rows = np.shape(self.rope.cos)[self.rope.axes is not None : -1]
+            return len(rows) == 1 and rows[0] != length  # Any other tables have a row for each token.
+        return self.rope is None or self.rope.dim > 0
+
 
 def rope_arguments(
     positions: ArrayLike | None,
     rope: Rope | Tables,
-    offset: ArrayLike,
+    offset: ArrayLike | None,
     inv_freq: ArrayLike | None,
     seq_len: ArrayLike | None,
     scale: float | None,
     length: Callable[[], int],
 ) -> RopeArguments:
-    """`length` gives the sequence's, which only tables with an offset need so early."""
+    """`length` gives the sequence's, which only the checks of default positions need so early."""
     if isinstance(positions, Rope | Tables):
         raise TypeError(f"positions is a {type(positions).__name__}, which is the argument after it. Pass it as rope=.")
     if rope is None:
@@ -66,7 +76,7 @@ def rope_arguments(
         raise TypeError(f"rope must be a Rope or Tables(cos, sin, per=...), got {type(rope).__name__}.")
     convert = as_integers if isinstance(rope, Tables) else as_positions
     at = None if positions is None else convert(positions, "positions")
-    moved = None if type(offset) is int and offset == 0 else convert(offset, "offset")
+    moved = None if offset is None or (type(offset) is int and offset == 0) else convert(offset, "offset")
     if scale is None:
         scale = rope.attention_factor if isinstance(rope, Rope) else 1.0
     scale = static_number(scale, "scale")
@@ -76,8 +86,15 @@ def rope_arguments(
                 raise ValueError(f"{name} sets the angles of a Rope, but Tables hold theirs. Leave it out.")
         return RopeArguments(rope=checked_tables(rope, at, moved, length), positions=at, offset=moved, scale=scale)
     own = None if rope is WHOLE_HEAD else rope
-    if inv_freq is None and own and own.scaling is not None and own.scaling._needs_seq_len:
+    if at is None and own and own._is_for_grids:
+        raise ValueError(
+            f"rope is a grid's, with frequencies that restart on each of its {own._axis_count} axes, so it has no "
+            f"default positions. Pass positions [{own._axis_count}, B or 1, S], such as "
+            "grid_positions(grid_thw)[:, None] or jnp.indices((frames, rows, columns)).reshape(3, 1, -1)."
+        )
+    if inv_freq is None and own and own._needs_seq_len:
         inv_freq = own.inv_freq(seq_len)
+        own._require_within(seq_len, lambda: known_positions(at, moved, length))
     frequencies = None if inv_freq is None else as_wide_floats(inv_freq, "inv_freq")
     return RopeArguments(rope=own, positions=at, offset=moved, inv_freq=frequencies, scale=scale)
 

@@ -6,11 +6,14 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jax_rope._base import checks
+from jax_rope._canonical.angles import RopeArguments
 from jax_rope._canonical.layout import Heads, Layout, Tokens
 from jax_rope._ops.plan import CacheWrite, RotatePart, pytree, static
 from jax_rope._specs.quantized import Quantized
@@ -19,6 +22,7 @@ CacheLayout = tuple[str, ...]
 """A letter for each dimension, or two for a bracketed one."""
 
 _EIGHT_BITS = (np.dtype(np.int8), np.dtype(jnp.float8_e4m3fn))
+_SMALLEST_SCALE, _LARGEST_SCALE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
 
 
 @pytree
@@ -40,6 +44,8 @@ class Address:
     layer: Array | None
     layout: CacheLayout = static()
     paged: bool = static()
+    consecutive: bool = static()
+    """Whether the index gives only each sequence's first row."""
 
     @property
     def spelled(self) -> str:
@@ -95,10 +101,14 @@ def checked_scale(scale: object, cache: Cache, name: str) -> Array | None:
     if not takes_fixed_scale(cache):
         held = "Quantized, and keeps its own scales" if cache.scales is not None else cache.values.dtype
         raise ValueError(f"{name} is for an int8 or float8_e4m3fn array, but {cache.name} is {held}. Leave it out.")
-    array = checks.as_array(scale, name).astype(np.float32)
-    if isinstance(array, np.ndarray) and not np.all(np.isfinite(array) & (abs(array) >= np.finfo(np.float32).tiny)):
-        raise ValueError(f"Values are divided by {name}, so it must be finite and not 0, got {array}.")
-    return array
+    array = checks.as_array(scale, name)
+    known = checks.concrete(array)
+    if known is not None and not all(_SMALLEST_SCALE <= each <= _LARGEST_SCALE for each in known.ravel().tolist()):
+        raise ValueError(
+            f"Values are divided by {name}, so it must be a positive, finite float32, got {known}. Pass the largest "
+            "magnitude to be stored over 127, or over 448 for float8."
+        )
+    return array.astype(np.float32)
 
 
 def checked_address(
@@ -124,7 +134,8 @@ def checked_address(
     if number is not None and number.ndim:
         raise ValueError(f"layer must be a single integer, got shape {number.shape}.")
     index = checks.as_integers(slots, "slots") if paged else checks.as_integers(cache_index, "cache_index")
-    return Address(index=index, layer=number, layout=dims, paged=paged)
+    consecutive = not paged and index.ndim < 1 + batched
+    return Address(index=index, layer=number, layout=dims, paged=paged, consecutive=consecutive)
 
 
 @functools.lru_cache
@@ -157,6 +168,39 @@ def require_layer_inside(address: Address, cache: Cache) -> None:
         raise ValueError(f"layer is {known}, but {cache.name} holds {layers} layers, from 0 to {layers - 1}.")
 
 
+def require_sound_rows(
+    address: Address, cache: Cache, tokens: Tokens, angles: RopeArguments, offset: ArrayLike | None
+) -> None:
+    """Refuse tokens that would be lost, or be turned as if for other rows. `offset` is as the caller passed it.
+
+    Call it outside `jit`, after the op: that has checked the shapes, and keeps the device busy while an index is read.
+    """
+    if address.consecutive:
+        _require_room(address, cache, tokens.length)
+    if offset is None and angles.counts_tokens(tokens.length):
+        rows = None if address.paged else checks.concrete(address.index)
+        if rows is None or rows.any():
+            raise ValueError(
+                "positions is None, so the tokens would turn as positions 0 to S - 1 wherever "
+                f"{'slots' if address.paged else 'cache_index'} stores them. Pass positions, or offset= with the "
+                "position of each sequence's first token: often offset=cache_index, or offset=0 for a prompt's start."
+            )
+
+
+def _require_room(address: Address, cache: Cache, length: int) -> None:
+    rows = cache.values.shape[address.layout.index("s")]
+    if length == 0 or jax.export.is_symbolic_dim(rows) or jax.export.is_symbolic_dim(length):
+        return
+    known = checks.concrete(address.index)
+    first = 0 if known is None else int(known.max(initial=0))
+    if first + length > rows:
+        raise ValueError(
+            f"{length} consecutive tokens{f' from cache_index {first}' if first else ''} run past the end of "
+            f"{cache.name}, which has {rows} rows. Make the cache longer. To drop padding or to wrap round, give "
+            "cache_index a row for each token, with -1 for those to drop."
+        )
+
+
 def require_same_rows(address: Address, caches: Sequence[Cache]) -> None:
     shapes = [cache.values.shape for cache in caches]
     rows = {tuple(size for dim, size in zip(address.layout, shape, strict=True) if dim in "lps") for shape in shapes}
@@ -169,7 +213,7 @@ def write_into(
     part: RotatePart, destinations: Mapping[int, Destination], address: Address, tokens: Tokens
 ) -> RotatePart:
     """Send these outputs of the part to caches. Two that go to one cache are its members 0 and 1."""
-    index, consecutive = _place_index(address, tokens)
+    index = _place_index(address, tokens)
     layer = None if address.layer is None else tokens.layout.place(address.layer, "")
     buffers: list[Array] = []
     writes: dict[int, CacheWrite] = {}
@@ -183,7 +227,7 @@ def write_into(
             layer=layer,
             fixed_scale=_place_scale(destination, tokens.layout),
             layout=address.layout,
-            consecutive=consecutive,
+            consecutive=address.consecutive,
             values=values,
             scales=None if cache.scales is None else values + 1,
             member=member,
@@ -199,11 +243,10 @@ def updated(caches: Sequence[Cache], buffers: Sequence[Array]) -> list[Array | Q
     return [next(results) if cache.scales is None else Quantized(next(results), next(results)) for cache in caches]
 
 
-def _place_index(address: Address, tokens: Tokens) -> tuple[Array, bool]:
-    """Return the canonical index, and whether it gives only each sequence's first row."""
+def _place_index(address: Address, tokens: Tokens) -> Array:
     index = address.index
-    if not address.paged and index.ndim < 1 + tokens.batched:
-        return tokens.per_sequence(index, "cache_index"), True
+    if address.consecutive:
+        return tokens.per_sequence(index, "cache_index")
     if address.paged and index.shape not in (
         (tokens.batch, tokens.length),
         (tokens.length,) if tokens.batch == 1 else None,
@@ -212,7 +255,7 @@ def _place_index(address: Address, tokens: Tokens) -> tuple[Array, bool]:
         raise ValueError(
             f"slots has shape {index.shape}, but for {tokens} it must have shape {wanted}: one for each token."
         )
-    return tokens.per_token(index, "slots" if address.paged else "cache_index"), False
+    return tokens.per_token(index, "slots" if address.paged else "cache_index")
 
 
 def _require_fit(cache: Cache, address: Address, tokens: Tokens, heads: Heads) -> None:

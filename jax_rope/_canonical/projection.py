@@ -39,6 +39,20 @@ def as_projected(qkv: object, name: str) -> list[Array]:
     return [as_floats(array, f"{letter} of {name}") for array, letter in zip(qkv, QKV, strict=True)]
 
 
+def require_one_reading(arrays: Sequence[Array], options: HeadOptions, layout: str | None, name: str) -> None:
+    """Under the default layout, three arrays `[S, heads, D]` would pass for flat ones of a single head."""
+    if layout is not None or options.head_dim is None or [array.ndim for array in arrays] != [3, 3, 3]:
+        return
+    (_, heads, width), (_, kv_heads, _) = arrays[0].shape, arrays[1].shape
+    counts_fit = options.heads in (None, heads) and options.kv_heads in (None, kv_heads)
+    if counts_fit and width == options.q_step * options.head_dim:
+        raise ValueError(
+            f"The arrays in {name} have shapes {[array.shape for array in arrays]}, and end in one head of "
+            f"head_dim={options.head_dim}. Say what comes before it: layout='shd' for [S, heads, D] with no batch, or "
+            "layout='bshd' for [B, S, D] with a single head."
+        )
+
+
 def read_projection(arrays: Sequence[Array], options: HeadOptions, layout: Layout, name: str) -> Projection:
     if len(arrays) > 1:
         projection = _separate(arrays, options, layout, name)
@@ -86,7 +100,8 @@ def _stacked(array: Array, options: HeadOptions, layout: Layout, name: str) -> P
     if array.shape[dims.index("i")] != len(QKV) or options.gate:
         raise ValueError(
             f"{name} has shape {array.shape}, one dimension more than layout {layout.letters!r}. That must be a 3 just "
-            "before the heads, as in [B, S, 3, H, D], and it leaves no room for a gate."
+            "before the heads, as in [B, S, 3, H, D], and it leaves no room for a gate. Reshape [B, S, H, 3, D] to "
+            "[B, S, H * 3, D], and pass packing='grouped'."
         )
     counts, widths = [array.shape[dims.index("h")]] * 3, [array.shape[-1]] * 3
     return Projection("stacked", [Source(array, dims, QKV)], Tokens.of(layout, array.shape, dims), counts, widths)

@@ -55,6 +55,11 @@ class QkvPlanner:
         )
         self.tokens = dataclasses.replace(first.tokens, length=sum(each.tokens.length for each in projections))
         kinds = {each.kind for each in projections}
+        if options.grouped and "packed" not in kinds:
+            raise ValueError(
+                f"packing='grouped' is an order of the heads in one packed array, but q, k and v are {first.kind}. "
+                "Leave packing out. If the data is in grouped order, pass it whole, with its heads in one dimension."
+            )
         self.separate = kinds == {"separate"}
         """If not, q, k and v have the same groups, and make one part."""
         groups = Packing.of(options).groups if "packed" in kinds else first.counts[0]

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from jax_rope._base import limits
 from jax_rope._base.checks import (
     as_positions,
+    concrete,
     one_of,
     shown,
     static_axes,
@@ -124,6 +125,33 @@ class Rope(Record):
         expected = axial_frequencies(pairs or [self.dim // 2], self.theta)
         return bool(np.allclose(np.abs(self.frequencies), expected, rtol=1e-12, atol=0))
 
+    @property
+    def _axis_count(self) -> int:
+        return max(self.axes or (0,)) + 1
+
+    @functools.cached_property
+    def _is_for_grids(self) -> bool:
+        """Whether the axes have frequencies of their own. M-RoPE's share one falling run, which also serves text."""
+        speeds = [abs(frequency) for frequency in self.frequencies or () if frequency]
+        return self._axis_count > 1 and any(later >= earlier for earlier, later in itertools.pairwise(speeds))
+
+    @property
+    def _needs_seq_len(self) -> bool:
+        return self.scaling is not None and self.scaling._needs_seq_len
+
+    def _require_within(self, seq_len: ArrayLike | None, positions: Callable[[], np.ndarray | None]) -> None:
+        """Refuse a `seq_len` that the positions exceed. They may be on a device, so they are read only if need be."""
+        if not self._needs_seq_len or jax.export.is_symbolic_dim(seq_len):  # type: ignore[arg-type]
+            return
+        limit = concrete(seq_len)
+        known = None if limit is None else positions()
+        if known is not None and (known >= limit).any():
+            raise ValueError(
+                f"seq_len is {limit}, but the positions, with any offset, reach {known.max()}, so "
+                f"{type(self.scaling).__name__} would give the frequencies of a shorter context. Pass the largest "
+                f"position plus one, or more."
+            )
+
     def _runs(self) -> list[int]:
         return [len(list(run)) for _, run in itertools.groupby(self.axes or ())]
 
@@ -169,6 +197,8 @@ class Rope(Record):
     @classmethod
     def axial(cls, dims: Sequence[int], **fields: Any) -> "Rope":
         """One run of channels for each position axis, with the frequencies restarting on each.
+
+        It is for grids, so an op that is given it needs positions.
 
         Args:
             dims: The even width of each axis. R is their sum.
@@ -239,7 +269,7 @@ class Rope(Record):
             float32 `[R/2]`: a NumPy array rounded once from float64, or a JAX array if it depends on a
             traced `seq_len`.
         """
-        if self.scaling is None or not self.scaling._needs_seq_len:
+        if not self._needs_seq_len:
             return self._fixed_inv_freq.copy()
         if seq_len is None:
             raise ValueError(
@@ -259,22 +289,24 @@ class Rope(Record):
 
         Args:
             positions: Any shape `[...]`, or `[A, ...]` for a rope with `axes`.
-            seq_len: As for `inv_freq`.
+            seq_len: As for `inv_freq`. It must be above every position.
 
         Returns:
             cos and sin, each `[..., R/2]`.
         """
-        positions = jnp.asarray(as_positions(positions, "positions"))
+        given, inv_freq = as_positions(positions, "positions"), self.inv_freq(seq_len)
+        self._require_within(seq_len, lambda: concrete(given))
+        positions = jnp.asarray(given)
         if not self.axes:
             by_pair = positions[..., None]
-        elif positions.shape[:1] == (max(self.axes) + 1,):
+        elif positions.shape[:1] == (self._axis_count,):
             by_pair = jnp.moveaxis(positions, 0, -1)[..., np.array(self.axes)]
         else:
             raise ValueError(
-                f"this rope has {max(self.axes) + 1} position axes, so positions must be "
-                f"[{max(self.axes) + 1}, ...], got shape {positions.shape}"
+                f"this rope has {self._axis_count} position axes, so positions must be "
+                f"[{self._axis_count}, ...], got shape {positions.shape}"
             )
-        return exact_cos_sin(by_pair, jnp.expand_dims(self.inv_freq(seq_len), range(by_pair.ndim - 1)))
+        return exact_cos_sin(by_pair, jnp.expand_dims(inv_freq, range(by_pair.ndim - 1)))
 
     def _frequencies(self, seq_len: float | jax.Array) -> np.ndarray | jax.Array:
         given = self.frequencies
@@ -302,7 +334,7 @@ class Rope(Record):
     def _shortest_constructor(self) -> tuple[str, list[str], tuple[str, ...]]:
         """A constructor's name, its leading arguments, and the fields that those stand for."""
         if self.axes:
-            sections = tuple(self.axes.count(axis) for axis in range(max(self.axes) + 1))
+            sections = tuple(self.axes.count(axis) for axis in range(self._axis_count))
             if self.axes == chunked_axes(sections):
                 if self.frequencies == axial_frequencies(sections, self.theta):
                     return "Rope.axial", [repr(tuple(2 * n for n in sections))], ("axes", "frequencies")

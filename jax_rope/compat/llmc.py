@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_rope import Rope, apply_rope
-from jax_rope._base.checks import Implementation, as_array, static_count
+from jax_rope._base.checks import Implementation, as_array, static_bit, static_count
 from jax_rope._specs.tables import OneTable
 from jax_rope.compat._arguments import float_array, head_width, require_rows
 from jax_rope.scaling import Llama3
@@ -31,7 +31,7 @@ def precompute_freqs_cis(dim: int, end: int, theta: float = 10_000.0, use_scaled
         ```
     """
     end = static_count(end, "end", minimum=0)
-    rope = Rope(dim, theta, scaling=Llama3(8.0, 1.0, 4.0, 8192) if use_scaled else None)
+    rope = Rope(dim, theta, scaling=Llama3(8.0, 1.0, 4.0, 8192) if static_bit(use_scaled, "use_scaled") else None)
     return jnp.stack(rope.cos_sin(jnp.arange(end, dtype=jnp.int32)), axis=-1).reshape(end, dim)
 
 
