@@ -94,12 +94,7 @@ def flattened(linear: Linear, options: HeadOptions, projection: Projection) -> t
 
     weights = tuple(flat(weight, 1) for weight in linear.weights)
     biases = jax.tree.map(lambda bias: flat(bias, 0), linear.biases)
-    stated = dataclasses.replace(
-        options,
-        heads=projection.counts[0],
-        kv_heads=projection.counts[1],
-        grouped=options.grouped and len(weights) == 1,
-    )
+    stated = dataclasses.replace(options, heads=projection.counts[0], kv_heads=projection.counts[1])
     return Linear(x=linear.x, weights=weights, biases=biases), stated
 
 
