@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jax_rope._base import checks
+from jax_rope._canonical.known import known_positions
 from jax_rope._canonical.layout import Dims, Heads, Tokens
 from jax_rope._ops.plan import Grid, Rotation
 from jax_rope._specs.tables import GridTables, OneTable, Tables
@@ -33,18 +34,8 @@ def checked_tables(tables: Tables, positions: Array | None, offset: Array | None
 
 
 def _require_rows_inside(positions: Array | None, offset: Array | None, rows: int, length: Callable[[], int]) -> None:
-    moves = np.zeros(1) if offset is None else checks.concrete(offset)
-    if moves is None or jax.export.is_symbolic_dim(rows):
-        return
-    if positions is not None:
-        known = checks.concrete(positions)
-    else:
-        known = None if jax.export.is_symbolic_dim(count := length()) else np.array([0, count - 1][:count])
-    # An offset that does not fit the batch is refused later.
-    if known is None or (moves.size != 1 and known.shape[-2:-1] not in ((), (1,), moves.shape)):
-        return
-    read = known.astype(np.int64) + moves.astype(np.int64).reshape(-1, 1)
-    if read.size and not 0 <= read.min() <= read.max() < rows:
+    read = None if jax.export.is_symbolic_dim(rows) else known_positions(positions, offset, length)
+    if read is not None and read.size and not 0 <= read.min() <= read.max() < rows:
         raise ValueError(
             f"positions{'' if offset is None else ' plus offset'} run from {read.min()} to {read.max()}, but the "
             f"tables have {rows} rows. Make the tables longer, or use a Rope, which needs none."
