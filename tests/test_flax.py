@@ -1,4 +1,4 @@
-"""`with_rope` in Flax's attention modules, and `Rope` as a field of Flax and Equinox modules."""
+"""`with_rope` in Flax's attention modules, the manual's NNX recipe, and `Rope` as a field of a module."""
 
 import inspect
 import pickle
@@ -11,7 +11,8 @@ import optax
 import oracle
 import pytest
 from flax import linen, nnx
-from helpers import assert_close, normal, run
+from helpers import assert_all_close, assert_close, normal, run
+from test_docs import ROOT, run_page
 
 from jax_rope import Rope, apply_rope, with_rope
 from jax_rope.scaling import YaRN
@@ -123,6 +124,51 @@ def test_unequal_lengths_need_positions(queries, mask):
 def test_none_is_not_a_rope():
     with pytest.raises(TypeError, match=r"Rope.identity\(\)"):
         with_rope(rotated, None)
+
+
+class Adapted(nnx.Module):
+    """A projection that still shows its kernel, but rounds it and adds a low-rank term when it is called."""
+
+    def __init__(self, linear):
+        self.kernel = linear.kernel
+        self.down, self.up = nnx.Param(normal((32, 2))), nnx.Param(normal((2, *linear.kernel.shape[1:])))
+
+    def __call__(self, x):
+        return jnp.tensordot(x, jnp.round(8 * self.kernel[...]) / 8 + jnp.tensordot(self.down[...], self.up[...], 1), 1)
+
+
+def test_the_nnx_recipe_keeps_what_the_projections_do_and_trains_their_adapters():
+    page = run_page(ROOT / "docs" / "drop-in.md")
+    model = page.Attention(nnx.Rngs(0))
+    model.q, model.k, model.v = map(Adapted, (model.q, model.k, model.v))
+
+    def results_and_gradients(method):
+        def loss(model):
+            results = method(model, page.x, page.positions)
+            return sum(jnp.vdot(y, normal(y.shape)) for y in results), results
+
+        return nnx.jit(nnx.grad(loss, has_aux=True))(model)
+
+    gradients, _ = found = results_and_gradients(page.Attention.after)
+    assert all(np.any(gradients[letter]["up"][...]) for letter in "qkv")
+    assert_all_close(found, results_and_gradients(page.Attention.before), tolerance=2e-5)
+
+
+@pytest.mark.parametrize(("layer", "x"), [("bfloat16", "float32"), ("float32", "bfloat16"), (None, "bfloat16")])
+def test_the_nnx_recipe_keeps_the_layers_dtype(layer, x):
+    page = run_page(ROOT / "docs" / "drop-in.md")
+    model, args = page.Attention(nnx.Rngs(0), layer), (page.x.astype(x), page.positions)
+    assert jax.eval_shape(model.after, *args) == jax.eval_shape(model.before, *args)
+
+
+def test_the_maxtext_recipe_reads_each_shards_own_q_k_and_v():
+    page = run_page(ROOT / "docs" / "drop-in.md")
+    fused = np.concatenate([each.reshape(2, 6, 2, -1, 64) for each in page.projected], axis=3).reshape(2, 6, 8, 64)
+    mesh, positions = jax.sharding.Mesh(jax.devices("cpu")[:2], ("tensor",)), np.asarray(page.positions)
+    found = jax.jit(lambda qkv: page.after_fused(qkv, positions, mesh))(
+        jax.device_put(fused, jax.NamedSharding(mesh, jax.P()))
+    )
+    assert_all_close(found, page.before(*page.projected, positions), tolerance=2e-5)
 
 
 class NnxLayer(nnx.Module):
