@@ -105,7 +105,8 @@ enable_language(CUDA)
 message(STATUS "CUDA architectures: ${CMAKE_CUDA_ARCHITECTURES}")
 
 add_extension(_cuda lib/cuda/module.cc lib/cuda/handlers.cc lib/cuda/rotate.cc lib/cuda/forward.cu
-              lib/cuda/backward.cu lib/cuda/totals.cu lib/cuda/general.cu lib/cuda/positions.cu lib/cuda/probe.cu)
+              lib/cuda/backward.cu lib/cuda/totals.cu lib/cuda/general.cu lib/cuda/positions.cu lib/cuda/probe.cu
+              lib/cuda/preload.cc)
 target_include_directories(_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_options(_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>)
 # This copy of the CUDA runtime must not stand in for JAX's own.

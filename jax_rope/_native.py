@@ -56,9 +56,10 @@ def _load(platform: str) -> ModuleType:
         raise ImportError(f"{versions}. Upgrade jax, or rebuild jax_rope against this jaxlib")
     try:
         for (target, version), handler in module.handlers.items():
+            stages = {"execute": handler} | ({"initialize": module.initialize} if platform == "cuda" else {})
             for partitioned in (False, True):
                 name = target_name(target, partitioned=partitioned, version=version)
-                jax.ffi.register_ffi_target(name, handler, platform=_XLA_PLATFORMS[platform])
+                jax.ffi.register_ffi_target(name, stages, platform=_XLA_PLATFORMS[platform])
     except jax.errors.JaxRuntimeError as error:  # Only XLA knows the oldest version that it still takes.
         raise ImportError(f"{versions}, which refused it ({error}). Upgrade jax_rope") from error
     return module

@@ -178,12 +178,19 @@ def test_ragged_tiles_on_a_ring_that_wraps(case):
     check_projection(**SMALL | dict(b=1, e=392, heads=(1, 1), bias="k") | case)
 
 
+SPANS = {
+    "whole": {},
+    "interleaved": dict(pairing="interleaved", dim=48, span="back", scale=0.7),
+    "a quarter, by axes": dict(dim=16, span="front", axes=(0, 1, 2, 1) * 2, scale=1.3),
+}
+
+
 @pytest.mark.hopper
 @pytest.mark.parametrize("width", [64, 256])
-def test_a_position_that_its_offset_takes_out_of_int32_gives_nan(width):
-    step = jax.jit(lambda offset: layer(*inputs(1, 3, width=width)[:3], offset=offset)[0])
-    assert np.isfinite(oracle.f64(step(np.int32(2**31 - 3)))).all()
-    assert np.isnan(oracle.f64(step(np.int32(2**31 - 2)))[0, 2]).all()
+@pytest.mark.parametrize(**named(SPANS))
+def test_a_position_that_its_offset_takes_out_of_int32(case, width):
+    offset = np.int32([2**31 - 500, -(2**31) + 500, 7])  # Positions are within 1000 of zero.
+    check_projection(**SMALL | dict(b=3, d=width, offset=offset, repeats=2) | case)
 
 
 def seeded_case(seed):
@@ -224,10 +231,13 @@ def test_the_product_is_not_rounded_before_the_norm():
 
 
 @pytest.mark.hopper
-def test_a_frequency_that_is_not_finite_shows():
-    q, _, v = layer(*inputs(), inv_freq=np.float32([1] * 31 + [np.nan]))
-    assert np.isnan(oracle.f64(q)[..., 31]).all()
-    assert np.isfinite(oracle.f64(v)).all()
+@pytest.mark.parametrize("pairing", ["half", "interleaved"])
+@pytest.mark.parametrize("frequency", [np.nan, np.inf, 2.0**41, 2.0**60])
+def test_an_angle_out_of_range_spoils_its_own_pair_alone(frequency, pairing):
+    options = dict(inv_freq=np.float32([1] * 31 + [frequency]), rope=Rope(64, pairing=pairing))
+    fused, unfused = (oracle.f64(layer(*inputs(), fuse_matmul=flag, **options)[0]) for flag in (True, False))
+    assert 0 < np.isnan(fused).mean() <= 1 / 32
+    assert_close(fused, unfused, tolerance=2**-7)
 
 
 def agree_with_xla(transform, *args, launches=1):

@@ -82,6 +82,15 @@ def test_the_probe_tells_this_gpu_from_one_that_is_not_there():
     assert "invalid device" in _native._cuda.load_error(10**6)
 
 
+@pytest.mark.gpu
+def test_a_program_loads_every_kernel_before_it_launches_any():
+    """Loading one later could hang beside a collective. Hopper's load on no other GPU."""
+    jax.block_until_ready(apply_rope(jax.numpy.ones((1, 2, 3, 8)), implementation="native"))
+    device, listed = jax.devices()[0], _native._cuda.kernel_count
+    loaded = _native._cuda.count_preloaded(device.local_hardware_id)
+    assert loaded == listed if device.compute_capability == "9.0" else loaded > listed / 2
+
+
 # Asked for its FFI version, it leaves the answer at 0.0, which no supported XLA takes.
 ANCIENT_HANDLER = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(lambda frame: None)
 

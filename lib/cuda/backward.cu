@@ -269,8 +269,9 @@ __global__ void __maxnreg__(backward_registers(kFeatures)) tiled_backward(const 
 
 TiledKernel backward_kernel(const KernelShape& shape) {
   TiledKernel kernel = nullptr;
-  with_build<kBackwardBuilds>(
-      shape, [&](auto vector, auto features) { kernel = tiled_backward<decltype(vector), decltype(features)::value>; });
+  with_build<kBackwardBuilds>(shape, [&](auto vector, auto features) {
+    kernel = preloaded<tiled_backward<decltype(vector), decltype(features)::value>>();
+  });
   return kernel;
 }
 

@@ -349,8 +349,9 @@ __global__ void __maxnreg__(forward_registers(kFeatures)) tiled_forward(const __
 
 TiledKernel forward_kernel(const KernelShape& shape) {
   TiledKernel kernel = nullptr;
-  with_build<kForwardBuilds>(
-      shape, [&](auto vector, auto features) { kernel = tiled_forward<decltype(vector), decltype(features)::value>; });
+  with_build<kForwardBuilds>(shape, [&](auto vector, auto features) {
+    kernel = preloaded<tiled_forward<decltype(vector), decltype(features)::value>>();
+  });
   return kernel;
 }
 

@@ -259,7 +259,7 @@ __global__ void __launch_bounds__(kWarp* kWarpsPerBlock) general(const __grid_co
 }
 
 cudaError_t launch_general(const std::vector<Job>& jobs, cudaStream_t stream) {
-  const auto kernel = jobs[0].source.dtype == DType::kF64 ? general<double> : general<float>;
+  const auto kernel = jobs[0].source.dtype == DType::kF64 ? preloaded<general<double>>() : preloaded<general<float>>();
   for (size_t first = 0; first < jobs.size(); first += kJobsPerLaunch) {
     Jobs some;
     const uint32_t count = std::min<size_t>(kJobsPerLaunch, jobs.size() - first);

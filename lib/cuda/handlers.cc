@@ -23,6 +23,8 @@ auto binding() {
   return ffi::Ffi::Bind().Ctx<ffi::PlatformStream<cudaStream_t>>().RemainingArgs().RemainingRets().Attrs();
 }
 
+ffi::Error initialize(ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary) { return catch_errors(preload_kernels); }
+
 constexpr auto handle_rotate_v1 = handle<read_rotate_v1, rotate>;
 constexpr auto handle_rotate_v2 = handle<read_rotate_v2, rotate>;
 constexpr auto handle_packed = handle<read_packed_call, packed_positions>;
@@ -30,6 +32,9 @@ constexpr auto handle_grid = handle<read_grid_call, grid_positions>;
 
 }  // namespace
 
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxRopeInitialize, initialize,
+                              ffi::Ffi::BindInitialize().RemainingArgs().RemainingRets().Attrs(),
+                              {ffi::Traits::kCmdBufferCompatible});
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxRopeRotateV1, handle_rotate_v1, binding(), {ffi::Traits::kCmdBufferCompatible});
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxRopeRotateV2, handle_rotate_v2, binding(), {ffi::Traits::kCmdBufferCompatible});
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxRopePackedPositions, handle_packed, binding(), {ffi::Traits::kCmdBufferCompatible});

@@ -5,6 +5,7 @@
 
 #include <vector>
 
+#include "cuda/preload.h"
 #include "plan/launch.h"
 #include "plan/position_problems.h"
 

@@ -2,6 +2,7 @@
 
 #include <future>
 
+#include "cuda/preload.h"
 #include "cuda/probe.h"
 #include "ffi/exports.h"
 
@@ -26,6 +27,9 @@ NB_MODULE(_cuda, module) {
 #ifdef JAX_ROPE_HOPPER
   module.attr("handlers")[nanobind::make_tuple("project", 1)] = jax_rope::capsule_of(JaxRopeProject);
 #endif
+  module.attr("initialize") = jax_rope::capsule_of(JaxRopeInitialize);
+  module.attr("kernel_count") = jax_rope::cuda::all_kernels().size();
+  module.def("count_preloaded", jax_rope::cuda::count_preloaded);
   module.attr("runtime_version") = CUDART_VERSION;
   module.def("driver_version", driver_version);
   module.def("load_error", load_error);

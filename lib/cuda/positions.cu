@@ -70,11 +70,11 @@ __global__ void __launch_bounds__(kThreads) grid_kernel(const GridProblem proble
 }
 
 cudaError_t packed_positions(const PackedProblem& problem, cudaStream_t stream) {
-  return launch(packed_kernel, problem, stream);
+  return launch(preloaded<packed_kernel>(), problem, stream);
 }
 
 cudaError_t grid_positions(const GridProblem& problem, cudaStream_t stream) {
-  return launch(grid_kernel, problem, stream);
+  return launch(preloaded<grid_kernel>(), problem, stream);
 }
 
 }  // namespace jax_rope::cuda

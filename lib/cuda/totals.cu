@@ -66,7 +66,8 @@ cudaError_t add_up(const std::vector<Total>& totals, cudaStream_t stream) {
     constexpr int kFew = 8, kMany = 64, kMostNarrowChannels = 2048;
     const bool narrow = channels <= kMostNarrowChannels;
     const dim3 grid(ceil_div<int64_t>(width, narrow ? kFew : kMany), std::min<int64_t>(most, 65535), count);
-    (narrow ? slot_sums<kFew> : slot_sums<kMany>)<<<grid, kThreads, 0, stream>>>(some);
+    const auto kernel = narrow ? preloaded<slot_sums<kFew>>() : preloaded<slot_sums<kMany>>();
+    kernel<<<grid, kThreads, 0, stream>>>(some);
     if (const cudaError_t error = cudaGetLastError()) return error;
   }
   return cudaSuccess;

@@ -34,6 +34,11 @@ JAX_ROPE_INLINE CosSin<Real> reduced_cos_sin(uint32_t quarters, Real angle) {
 // In radians. Whole turns cannot be removed from a larger angle, so it gives NaN.
 constexpr float kLargestAngle = 0x1p50;
 
+// For the position `high * 2^32 + low`.
+JAX_ROPE_INLINE bool is_in_range(int32_t low, int32_t high, float frequency) {
+  return fabsf(fmaf(high, 0x1p32f, low) * frequency) < kLargestAngle;
+}
+
 // Of the exact product: its rounding error is recovered, and whole quarter turns are removed in double precision. There
 // are no branches or library calls, so a loop over this vectorises.
 template <class Real>
@@ -85,7 +90,7 @@ class Turns {
     const uint64_t phase = position * fraction_;
     const float angle = static_cast<int32_t>(phase >> 30) * kRadians;
     const int32_t low = position, high = (position - low) >> 32;
-    const bool in_range = fabsf(fmaf(high, 0x1p32f, low) * frequency_) < kLargestAngle;
+    const bool in_range = is_in_range(low, high, frequency_);
 #ifdef __CUDA_ARCH__
     if (kTrig == Trig::kHardware) return hardware_cos_sin(in_range ? static_cast<int32_t>(phase >> 32) : NAN);
 #endif

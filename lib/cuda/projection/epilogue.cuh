@@ -32,18 +32,20 @@ struct Epilogue {
       outbox.send(saved.first);
       if (Tiling::kTakesTurns) outbox.send(saved.second);  // There are no registers to hold it.
     }
-    multiply(projection.multiplier * (whole_head ? table.scale : 1));
+    multiply(projection.multiplier * (whole_head ? rotation.scale : 1));
     if (!Tiling::kTakesTurns) outbox.send(saved.second);
 
-    const Rotator<Tiling::kColumns, kHeadDim> rotator{fragment, rotation, table, positions};
-    if (whole_head && !rotation.axes) {
-      rotator.template halves<kHeadDim / 2, false>(1);
+    const bool usual = !positions.any_unusual_in_warp();
+    if (whole_head && !rotation.axes && usual) {
+      rotator(1).template halves<kHeadDim / 2>(FastAngles<kHeadDim, false>{table, positions});
       return pack_results(token);  // Before the paths join, which would move every value back to its register.
     }
-    if (whole_head) {
-      rotator.template halves<kHeadDim / 2, true>(1);
+    if (projection.rotates && !usual) {
+      rotate_any(rotator(whole_head ? 1 : rotation.scale), CheckedAngles<kHeadDim>{table, launch.problem, token});
+    } else if (whole_head) {
+      rotator(1).template halves<kHeadDim / 2>(FastAngles<kHeadDim, true>{table, positions});
     } else if (projection.rotates) {
-      rotate_otherwise(rotator);
+      rotate_otherwise(rotator(rotation.scale), positions);
     }
     return pack_results(token);
   }
@@ -139,19 +141,32 @@ struct Epilogue {
     }
   }
 
+  __device__ __forceinline__ Rotator<Tiling::kColumns, kHeadDim> rotator(float scale) const {
+    return {fragment, rotation, scale};
+  }
+
+  template <class Angles>
+  __device__ __forceinline__ void rotate_any(const Rotator<Tiling::kColumns, kHeadDim>& rotator,
+                                             const Angles& angles) const {
+    if (rotation.pair_distance == 1) return rotator.neighbours(angles);
+    outbox.drain();
+    rotator.by_exchange(angles, outbox.staging.exchange);
+  }
+
   // Models that turn a part of each head nearly all turn its first half or quarter.
-  __device__ __forceinline__ void rotate_otherwise(const Rotator<Tiling::kColumns, kHeadDim>& rotator) const {
+  __device__ __forceinline__ void rotate_otherwise(const Rotator<Tiling::kColumns, kHeadDim>& rotator,
+                                                   const Positions& positions) const {
+    const FastAngles<kHeadDim, true> angles{table, positions};
     const int32_t distance = rotation.pair_distance;
     const bool front_halves = rotation.start == 0 && rotation.dim == 2 * distance;
-    if (distance == 1) {
-      rotation.axes ? rotator.template neighbours<true>(table.scale) : rotator.template neighbours<false>(table.scale);
+    if (distance == 1 && !rotation.axes) {
+      rotator.neighbours(FastAngles<kHeadDim, false>{table, positions});
     } else if (front_halves && distance == kHeadDim / 4) {
-      rotator.template halves<kHeadDim / 4, true>(table.scale);
+      rotator.template halves<kHeadDim / 4>(angles);
     } else if (front_halves && distance == kHeadDim / 8) {
-      rotator.template halves<kHeadDim / 8, true>(table.scale);
+      rotator.template halves<kHeadDim / 8>(angles);
     } else {
-      outbox.drain();
-      rotator.by_exchange(table.scale, outbox.staging.exchange);
+      rotate_any(rotator, angles);
     }
   }
 };

@@ -31,6 +31,7 @@ __device__ __forceinline__ void produce(const Launch& launch, Pipeline<Tiling> p
   for (int32_t number = cluster.index; number < launch.schedule.tiles(); number += cluster.count) {
     pipeline.load_tile(launch, block_tile<Tiling>(launch, number, cluster.rank), cluster.rank);
   }
+  pipeline.wait_until_empty();
 }
 
 // Each warpgroup takes every other tile, and finishes it while the other multiplies the next.
@@ -48,7 +49,7 @@ __device__ __forceinline__ void consume(const Launch& launch, Pipeline<PingPong>
     const int32_t token = tile.token + warp % kWarps * kWarpRows;
     Positions positions[kSlabs];
     unrolled<kSlabs>([&](int slab) {
-      positions[slab] = Positions::read(launch.problem, token + slab * kSlabRows, shared.table.scale);
+      positions[slab] = Positions::read(launch.problem, token + slab * kSlabRows, shared.table.may_leave_range);
     });
 
     float sums[kSlabs][PingPong::kColumns / 2];
@@ -101,7 +102,7 @@ __device__ __forceinline__ void consume(const Launch& launch, Pipeline<Cooperati
       if (step == locate) {
         tile = block_tile<Cooperative>(launch, number, cluster.rank);
         tile.token += slab * kSlabRows + warp % kWarps * kWarpRows;
-        positions = Positions::read(launch.problem, tile.token, shared.table.scale);
+        positions = Positions::read(launch.problem, tile.token, shared.table.may_leave_range);
       }
       if (slab && step == yield) sync_named_barrier<kConsumerThreads>(kTurn);
     };
@@ -127,7 +128,7 @@ __global__ void __cluster_dims__(kClusterBlocks, 1, 1) __launch_bounds__(kThread
   const Pipeline<Tiling> pipeline{shared.ring, shared.barriers, count_steps(launch.problem)};
   const int warp = __shfl_sync(~0u, threadIdx.x / kWarp, 0);  // Tells the compiler that the lanes agree on it.
 
-  if (threadIdx.x == 0) shared.barriers.init(), shared.table.scale = launch.problem.rotation.scale;
+  if (threadIdx.x == 0) shared.barriers.init(), shared.table.may_leave_range = 0;
   __syncthreads();
   sync_cluster();
   if (warp >= kConsumerThreads / kWarp) {
@@ -139,7 +140,6 @@ __global__ void __cluster_dims__(kClusterBlocks, 1, 1) __launch_bounds__(kThread
     sync_named_barrier<kConsumerThreads>(kTableFilled);
     consume<kDType>(launch, pipeline, shared, warp);
   }
-  sync_cluster();  // A block's barriers must outlive the other's arrivals at them.
 }
 
 }  // namespace jax_rope::projection

@@ -84,6 +84,12 @@ struct Pipeline {
     }
   }
 
+  // A block's barriers must outlive the other block's arrivals at them, so its producer waits for the last ones.
+  __device__ __forceinline__ void wait_until_empty() {
+#pragma unroll 1
+    for (int stage = 0; stage < Tiling::kStages; ++stage, advance()) barriers.empty[index].wait(parity ^ 1);
+  }
+
   // Multiplies `slabs` slabs of a tile, from `first_slab`. While the tensor cores work, it calls `after_step` on each
   // step but the first, and `issued` after the last.
   template <DType kDType, int kSlabs = Tiling::kWarpgroupSlabs, class Sums, class Callback, class Issued>

@@ -3,6 +3,7 @@
 #include <string>
 
 #include "cuda/device.h"
+#include "cuda/preload.h"
 #include "cuda/projection/kernel.cuh"
 #include "cuda/projection/project.h"
 
@@ -69,7 +70,7 @@ cudaError_t launch_with(const Problem& problem, int32_t clusters, cudaStream_t s
     launch.first_tile[i] = tiles;
     tiles += ceil_div(projection.result.width, Tiling::kColumns);
   }
-  constexpr auto kernel = project_kernel<kDType, kHeadDim, Tiling>;
+  const auto kernel = cuda::preloaded<project_kernel<kDType, kHeadDim, Tiling>>();
   constexpr int kBytes = sizeof(SharedMemory<kHeadDim, Tiling>);
   static_assert(kBytes <= 227 * 1024);
   if (const cudaError_t error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes)) {

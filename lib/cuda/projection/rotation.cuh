@@ -1,4 +1,4 @@
-// The rotation of a fragment, by where a channel's partner is.
+// The rotation of a fragment, by where a channel's partner is. `Angles` is a source from `angles.cuh`.
 #pragma once
 
 #include "cuda/projection/angles.cuh"
@@ -12,22 +12,15 @@ struct Rotator {
 
   Values fragment;
   const Rotation& rotation;
-  const PairTable<kHeadDim>& table;
-  Positions positions;
+  float scale;
 
   // Half pairing over the first 2 * kDistance channels: a thread holds both partners.
-  template <int kDistance, bool kHasAxes>
-  __device__ __forceinline__ void halves(float scale) const {
-    struct alignas(16) Neighbours {
-      QuickTurns of_side[2];
-    };
+  template <int kDistance, class Angles>
+  __device__ __forceinline__ void halves(const Angles& angles) const {
     unrolled<kDistance / kOctet>([&](int octet) {
-      const int first = kOctet * octet + 2 * lane_in_quad();
-      const Neighbours turns = reinterpret_cast<const Neighbours&>(table.turns[first]);
       unrolled<4>([&](int i) {
         const int side = i / 2, row = i % 2;
-        const int32_t position = kHasAxes ? positions.on_axis(table.axes[first + side], row) : positions.of_row[row];
-        const PairCoefficients<float> turn = turns.of_side[side].at(position, scale);
+        const PairCoefficients<float> turn = angles.at(kOctet * octet + 2 * lane_in_quad() + side, row, scale);
         unrolled<kHeads>([&](int head) {
           apply(turn, fragment(head, octet, row, side), fragment(head, octet + kDistance / kOctet, row, side));
         });
@@ -36,13 +29,12 @@ struct Rotator {
   }
 
   // Interleaved pairing: a thread's two neighbours are partners.
-  template <bool kHasAxes>
-  __device__ __forceinline__ void neighbours(float scale) const {
+  template <class Angles>
+  __device__ __forceinline__ void neighbours(const Angles& angles) const {
     near_span([&](int octet) {
-      const uint32_t pair = kQuad * octet + lane_in_quad() - rotation.start / 2, inside = pair % (kHeadDim / 2);
+      const uint32_t pair = kQuad * octet + lane_in_quad() - rotation.start / 2;
       unrolled<2>([&](int row) {
-        const int32_t position = kHasAxes ? positions.on_axis(table.axes[inside], row) : positions.of_row[row];
-        const PairCoefficients<float> turn = table.turns[inside].at(position, scale);
+        const PairCoefficients<float> turn = angles.at(pair % (kHeadDim / 2), row, scale);
         unrolled<kHeads>([&](int head) {
           apply(turn, fragment(head, octet, row, 0), fragment(head, octet, row, 1), pair < rotation.dim / 2);
         });
@@ -51,7 +43,8 @@ struct Rotator {
   }
 
   // Any other half pairing. Registers cannot be chosen at run time, so partners meet in shared memory.
-  __device__ __forceinline__ void by_exchange(float scale, Exchange<kColumns>& exchange) const {
+  template <class Angles>
+  __device__ __forceinline__ void by_exchange(const Angles& angles, Exchange<kColumns>& exchange) const {
     unrolled<4>([&](int i) {
       const int row = i / 2, side = i % 2;
       near_span([&](int octet) {
@@ -60,13 +53,14 @@ struct Rotator {
       });
       __syncwarp();
       near_span([&](int octet) {
-        const Link link = table.links[kQuad * octet + lane_in_quad()];
-        const int pair = link.pair + side, holder = lane_id() - lane_in_quad() + link.partner % kOctet / 2;
-        const PairCoefficients<float> turn = table.turns[pair].at(positions.on_axis(table.axes[pair], row), scale);
-        const Coefficients<float> own = link.is_second ? turn.b : turn.a;
+        const ChannelPair found = angles.table.of_channel[kQuad * octet + lane_in_quad()];
+        const int holder = lane_id() - lane_in_quad() + found.partner % kOctet / 2;
+        const PairCoefficients<float> turn = angles.at(found.pair + side, row, scale);
+        const Coefficients<float> own = found.is_second ? turn.b : turn.a;
         unrolled<kHeads>([&](int head) {
           float& value = fragment(head, octet, row, side);
-          value = select(link.in_span, own(value, exchange[head * kHeadOctets + link.partner / kOctet][holder]), value);
+          const float partner = exchange[head * kHeadOctets + found.partner / kOctet][holder];
+          value = select(found.in_span, own(value, partner), value);
         });
       });
       __syncwarp();
