@@ -70,8 +70,17 @@ if(cpu_only MATCHES "^(1|true|on|yes|y|t)$" OR JAX_ROPE_SANITIZE OR NOT CMAKE_SY
   return()
 endif()
 
+if(NOT DEFINED CMAKE_CUDA_FLAGS)
+  set(CMAKE_CUDA_FLAGS "$ENV{CUDAFLAGS}")
+endif()
+# With its GNU extensions, glibc declares `cospi` from 2.41 and `rsqrt` by 2.43, and both clash with CUDA's own.
+# Without them libstdc++'s <mutex> does not compile, so host code that needs it goes in a .cc file.
+string(APPEND CMAKE_CUDA_FLAGS " -U_GNU_SOURCE -D_DEFAULT_SOURCE")
+
 # FindCUDAToolkit fails on NVIDIA's wheels, so the compiler and its libraries are named directly.
-if("$ENV{CUDACXX}" STREQUAL "")
+set(nvcc "$ENV{CUDACXX}")
+if(NOT nvcc)
+  set(nvcc nvcc)
   find_in_python_package(toolkit nvidia cu13/bin/nvcc)
   if(toolkit)
     set(CMAKE_CUDA_COMPILER "${toolkit}")
@@ -80,10 +89,34 @@ if("$ENV{CUDACXX}" STREQUAL "")
     link_directories("${toolkit}/../lib")
   endif()
 endif()
-include(CheckLanguage)
-check_language(CUDA)
+find_program(CMAKE_CUDA_COMPILER "${nvcc}" PATHS ENV CUDA_PATH PATH_SUFFIXES bin)
 if(NOT CMAKE_CUDA_COMPILER)
-  message(FATAL_ERROR "No nvcc was found. Point CUDACXX at one, or set JAX_ROPE_CPU_ONLY=1.")
+  message(FATAL_ERROR "No nvcc was found as '${nvcc}'. Point CUDACXX at one, or set JAX_ROPE_CPU_ONLY=1.")
+endif()
+
+# CMake's own check would bury nvcc's reason among many attempts, and name no mend.
+function(check_that_nvcc_compiles)
+  separate_arguments(flags UNIX_COMMAND "${CMAKE_CUDA_FLAGS}")
+  if(NOT "$ENV{CUDAHOSTCXX}" STREQUAL "")
+    list(APPEND flags -ccbin "$ENV{CUDAHOSTCXX}")
+  elseif(CMAKE_CUDA_HOST_COMPILER)
+    list(APPEND flags -ccbin "${CMAKE_CUDA_HOST_COMPILER}")
+  endif()
+  execute_process(
+    COMMAND "${CMAKE_CUDA_COMPILER}" ${flags} -std=c++17 -Wno-deprecated-gpu-targets -Ilib -c lib/cuda/probe.cu
+            -o "${PROJECT_BINARY_DIR}/probe.o"
+    WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}" RESULT_VARIABLE status OUTPUT_VARIABLE output ERROR_VARIABLE output)
+  if(NOT status EQUAL 0)
+    message(NOTICE "${output}")
+    message(FATAL_ERROR "${CMAKE_CUDA_COMPILER} cannot compile an empty kernel (status ${status}), for the reason above. "
+                        "If it refuses the host's compiler, point CUDAHOSTCXX at an older one: CUDA 12.9 takes up to "
+                        "GCC 14, and 13.0 up to GCC 15. Or point CUDACXX at another nvcc, or set JAX_ROPE_CPU_ONLY=1.")
+  endif()
+  set(JAX_ROPE_NVCC_COMPILES ON CACHE INTERNAL "")
+endfunction()
+
+if(NOT JAX_ROPE_NVCC_COMPILES)
+  check_that_nvcc_compiles()
 endif()
 
 # Machine code for each family from Ampere on that this nvcc knows. PTX of the newest serves later families, and that of
