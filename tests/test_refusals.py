@@ -164,8 +164,8 @@ def test_each_heads_scale_is_checked():
 
 def test_values_on_a_device_are_read_only_where_a_check_needs_them(monkeypatch):
     positions, offset, slots = jnp.arange(4), jnp.int32(1), jnp.asarray(SLOTS)
-    read, get = [], jax.device_get
-    monkeypatch.setattr(jax, "device_get", lambda value: read.append(value) or get(value))
+    read, guard = [], jax.transfer_guard_device_to_host  # Each read enters it.
+    monkeypatch.setattr(jax, "transfer_guard_device_to_host", lambda level: read.append(level) or guard(level))
     assert_traces(lambda: write_kv(positions, slots=slots, offset=offset, seq_len=9))
     assert_traces(lambda: write_kv(positions, cache_index=slots))
     assert_traces(lambda seq_len: apply_rope(X, positions, LONG, seq_len=seq_len), 9)

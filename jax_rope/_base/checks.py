@@ -42,8 +42,10 @@ def concrete(value: object) -> np.ndarray | None:
         return None
     if not isinstance(value, jax.Array):
         return np.asarray(value)
-    # Unlike `np.asarray`, this is a transfer that `jax.transfer_guard("disallow")` permits.
-    return jax.device_get(value) if value.is_fully_addressable or value.is_fully_replicated else None
+    if not (value.is_fully_addressable or value.is_fully_replicated):
+        return None
+    with jax.transfer_guard_device_to_host("allow"):  # `jax.device_get` passes the guard too, but is five times slower.
+        return np.asarray(value)
 
 
 def as_array(value: object, name: str) -> jax.Array:
