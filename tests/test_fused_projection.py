@@ -122,7 +122,7 @@ OBSTACLES = {
     "frequencies by head": (inputs(heads=(2, 2)), dict(inv_freq=normal((2, 32))), "inv_freq"),
     "a multiplier by token": (inputs(), dict(q_multiplier=normal((40,))), "q_multiplier"),
     "odd halves": (inputs(), dict(rope=Rope(6, span="front")), "multiple of 4"),
-    "five axes": ((X, WEIGHTS, WEIGHT), dict(rope=Rope.axial((16, 16, 16, 8, 8))), "axes"),
+    "five axes": ((X, WEIGHTS, WEIGHT), dict(rope=Rope.multimodal(64, (8, 8, 8, 4, 4))), "axes"),
     "heads first": (inputs(), dict(layout="bhsd"), "bhsd"),
 }
 

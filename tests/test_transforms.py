@@ -150,7 +150,7 @@ DIFFERENTIABLE = {
     ),
 }
 OPS = DIFFERENTIABLE | {
-    "contiguous": cache_op(2, 5, cache_index=indices(2, high=4)),
+    "contiguous": cache_op(2, 5, cache_index=indices(2, high=3)),
     "paged": cache_op(4, 2, slots=distinct_slots),
 }
 
