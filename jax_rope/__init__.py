@@ -13,6 +13,7 @@ from jax_rope._api.project import project_qkv
 from jax_rope._api.qkv import apply_rope_joint, apply_rope_qkv
 from jax_rope._api.tables import apply_rope_tables
 from jax_rope._native import export_checks
+from jax_rope._specs import serialization as _serialization  # noqa: F401  # It registers the types below.
 from jax_rope._specs.norms import LayerNorm, RMSNorm
 from jax_rope._specs.quantized import Quantized
 from jax_rope._specs.rope import Rope
