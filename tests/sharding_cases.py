@@ -298,7 +298,7 @@ CASES = {
         differentiable=False,
     ),
     "all_heads": Case(over_all_heads, "bsg", "w kd d", (POSITIONS,), outputs=QKV, summed="w kd kd"),
-    "norms_by_head": Case(norms_by_head, "bsg", "w kd kd", (POSITIONS,), outputs=QKV),
+    "norms_by_head": Case(norms_by_head, "bsg", "hd kd kd", (POSITIONS,), outputs=QKV),
     "gate": Case(gated, "bsQd", "d", (POSITIONS,), outputs=f"{QKV} bshd", tables="bs"),
     "tables_by_head": Case(tables_by_head, "bsw bshd bshd", "d", outputs="bshd bshd bshd", tables="1shd 1shd"),
     "joint": Case(joined, "bsg brg", "d d", (indices("bj"),), outputs="bjhd bjkd bjkd"),

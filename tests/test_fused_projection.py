@@ -158,7 +158,7 @@ CASES = {
     "interleaved, at the back": dict(pairing="interleaved", dim=20, span="back", scale=0.7, offset=np.int32([5, -9])),
     "interleaved axes": dict(pairing="interleaved", axes=(0,) * 8 + (1,) * 28 + (3,) * 28, v_norm=Norm(weight=None)),
     "three quarters": dict(dim=96, span="front", scale=1.2, norm=(Norm(weight=None), None), e=72),
-    "blocks": dict(blocks=2, d=256, dtype="float16", norm=Norm("float16", shape="(hd)")),
+    "blocks": dict(blocks=2, d=256, dtype="float16", norm=Norm("float16", shape="hd")),
     "no rotation": dict(identity=True, q_multiplier=2.5),
     "learned frequencies": dict(inv_freq=normal((64,)), learned=True, norm=None, positions=None),
     "any position": dict(positions=integers((2, 75), -(2**31), 2**31), inv_freq=7 * normal((64,))),

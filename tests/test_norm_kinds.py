@@ -29,7 +29,7 @@ CASES = {
     "layer norm": dict(norm=Norm(**LAYER), scale=1.5, dim=8, span="back"),
     "layer norm, bare": dict(norm=Norm(None, centered=True)),
     "layer norm, bias alone": dict(norm=Norm(None, **LAYER, shape="hd")),
-    "layer norm, bias by head, shared weight": dict(norm=Norm(**LAYER, bias_shape="(hd)")),
+    "layer norm, bias by head, shared weight": dict(norm=Norm(**LAYER, bias_shape="hd")),
     "layer norm, identity": dict(norm=Norm(**LAYER, after_rope=True), identity=True, d=7),
     "a kind for each of four arrays": dict(
         heads=(3, 1, 2, 5), norm=(Norm(**WIDE), Norm(**LAYER), None, Norm(after_rope=True, shape="hd"))

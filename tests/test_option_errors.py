@@ -62,7 +62,9 @@ BAD_TABLES = {
     "tables narrower than the head": (dict(rope=tables(5, 2)), "span"),
 }
 BAD_PROJECTION = BAD_TABLES | {
-    "a weight for other heads": (dict(k_norm=RMSNorm(ones(4, 8))), "k_norm", r"\(8,\)", r"\(2, 8\)", r"\(16,\)"),
+    "a weight for other heads": (dict(k_norm=RMSNorm(ones(4, 8))), "k_norm", r"\(8,\)", r"\(2, 8\)"),
+    "a flat weight by head": (dict(k_norm=RMSNorm(ones(16))), "k_norm", "over='all_heads'", "reshape", r"\(2, 8\)"),
+    "a flat bias by head": (dict(k_norm=LayerNorm(bias=ones(16))), "bias", "over='all_heads'", "reshape"),
     "a flat weight for other heads": (dict(q_norm=RMSNorm(ones(16), over="all_heads")), "q_norm", r"\(32,\)"),
     "a transposed weight": (dict(q_norm=RMSNorm(ones(8, 4))), "q_norm", r"\(4, 8\)"),
     "a scalar weight": (dict(v_norm=RMSNorm(ones())), "v_norm", r"\(8,\)"),
@@ -95,7 +97,7 @@ BAD = {
     | {
         "inverse with tables": (dict(rope=tables(5, 4), inverse=True), "inverse"),
         "inverse with a layer norm": (dict(norm=(LayerNorm(), None), inverse=True), "inverse"),
-        "a weight for other heads": (dict(norm=(None, RMSNorm(ones(32)))), "norm", r"\(2, 8\)", r"\(16,\)"),
+        "a weight for other heads": (dict(norm=(None, RMSNorm(ones(32)))), "norm", r"\(2, 8\)"),
     },
     "apply_rope_tables": {
         "tables for q's heads alone": (dict(cos=ones(2, 5, 4, 4), sin=ones(2, 5, 4, 4)), "heads"),

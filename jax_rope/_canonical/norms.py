@@ -34,13 +34,21 @@ def plan_norm(norm: AnyNorm, heads: Heads, layout: Layout, name: str, inputs: Se
 
     def place(field: str, array: Array) -> Array:
         width, count = heads.width, heads.count
-        forms = [((width,), ["d"]), ((count, width), ["hi", "d"]), ((count * width,), ["hid"])]
+        forms = [((width,), ["d"]), ((count, width), ["hi", "d"])]
+        forms += [((count * width,), ["hid"])] if norm.over == "all_heads" else []
         for shape, dims in forms:
             if array.shape == shape:
                 return heads.place(layout, array, dims)
+        if array.shape == (count * width,):
+            raise ValueError(
+                f"The {field} of {name} has shape {array.shape}, for all {count} heads of {width} at once, but the "
+                "norm has over='head'. Most models that store it so take one mean over all heads: pass "
+                f"over='all_heads'. If each head has its own mean, reshape it to [heads, D], {(count, width)}."
+            )
+        by_head = " or ".join(str(shape) for shape, _ in forms[1:])
         raise ValueError(
             f"The {field} of {name} has shape {array.shape}, but for {count} heads of {width} it must have shape "
-            f"{forms[0][0]}, shared by the heads, or {forms[1][0]} or {forms[2][0]}, each head its own."
+            f"{(width,)}, shared by the heads, or {by_head}, each head its own."
         )
 
     placed = {field: place(field, array) for field, array in _parameters(norm, name).items()}
