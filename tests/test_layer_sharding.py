@@ -7,6 +7,7 @@ import dataclasses
 import math
 
 import jax
+import jax.numpy as jnp
 import pytest
 from helpers import assert_all_close, compile_for, kernel_calls, normal
 from jax.sharding import NamedSharding
@@ -123,3 +124,38 @@ def test_a_donated_sharded_cache_is_updated_in_place(name, mode):
     assert compiled.memory_analysis().alias_size_in_bytes == shard
     assert compiled.memory_analysis().temp_size_in_bytes < shard
     assert_all_close(compiled(*inputs), expected_of(sharded.case))
+
+
+@pytest.mark.parametrize(
+    ("layout", "cache_spec", "kv_spec"),
+    [
+        ("bs(2h)d", P(None, None, "data"), P(None, None, "heads")),
+        ("bshd", P(None, None, "data"), P(None, None, ("data", "heads"))),
+        ("bshd", P(None, None, None, "data"), P(None, None, None, ("data", "heads"))),
+    ],
+    ids=["k heads first", "heads", "width"],
+)
+def test_k_and_v_split_more_finely_than_their_cache(layout, cache_spec, kv_spec, implementation):
+    """XLA's partitioner ends the process if a scatter's window shows that."""
+    mesh, combined = make_mesh("auto"), "2" in layout
+    q, k, v = (normal((2, 8, 4, 32), seed=seed) for seed in range(3))
+
+    def step(k, v, cache):
+        options = {"cache_index": 0, "cache_layout": layout, "implementation": implementation}
+        return apply_rope_and_cache((q, k, v), cache, None if combined else cache, None, **options)
+
+    args = k, v, normal((2, 12, 8 if combined else 4, 32))
+    shardings = [NamedSharding(mesh, spec) for spec in (kv_spec, kv_spec, cache_spec)]
+    assert_all_close(jax.jit(step, in_shardings=shardings)(*args), on_one_device(step, *args))
+
+
+def test_a_cache_made_in_the_program_is_split_as_k_is(implementation):
+    sharding = NamedSharding(make_mesh("auto"), P("data", None, "heads"))
+
+    def prefill(x):
+        cache = jnp.zeros((2, 12, 4, 32))
+        return apply_rope_and_cache((x, x, x), cache, cache, None, cache_index=0, implementation=implementation)
+
+    compiled = compile_for(prefill, jax.device_put(normal((2, 8, 4, 32)), sharding))
+    assert not collectives(compiled)
+    assert all(each.is_equivalent_to(sharding, 4) for each in compiled.output_shardings)

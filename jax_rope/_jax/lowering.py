@@ -30,7 +30,7 @@ def _lower(
 ) -> list[ir.Value]:
     avals_in, avals_out = cast("tuple[Sequence[ShapedArray], ...]", (ctx.avals_in, ctx.avals_out))
     types, devices = tree.unflatten(avals_in), count_devices(ctx)
-    device_mesh = mesh.mesh_of(types)
+    op, device_mesh = op.on_several_devices() if devices > 1 else op, mesh.mesh_of(types)
     symbolic = any(jax.export.is_symbolic_dim(size) for aval in (*avals_in, *avals_out) for size in aval.shape)
     function: Callable[[OperandsT], Results]
     keep_types = False

@@ -114,6 +114,10 @@ class Op(Generic[OperandsT]):
         """A leading axis, counted from the end, along which work is not independent. An Explicit mesh gathers it."""
         return None
 
+    def on_several_devices(self) -> Self:
+        """Return an equal operation whose `jax.numpy` steps the compiler can split."""
+        return self
+
     def for_shards(self, operands: OperandsT, *, tiled: bool) -> tuple[Self, OperandsT]:
         """Return an equal operation that needs nothing from other shards. If `tiled`, parameters will be repeated."""
         return self, operands

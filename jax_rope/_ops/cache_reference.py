@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jax_rope._base.trig import halves
+from jax_rope._jax.constraint import unsplit_last
 from jax_rope._ops import reference
 from jax_rope._ops.plan import FIRST_ROW, INNER, RANK, CacheWrite, Rotation
 
@@ -46,7 +47,7 @@ def _head_scales(heads: Array, limit: float, dtype: DTypeLike) -> Array:
     return lax.optimization_barrier(jnp.where(jnp.isfinite(heads).all(-1, keepdims=True), scales, np.nan).astype(dtype))
 
 
-def store(cache: Array, members: Sequence[Array], write: CacheWrite, rotation: Rotation) -> Array:
+def store(cache: Array, members: Sequence[Array], write: CacheWrite, rotation: Rotation, *, partitioned: bool) -> Array:
     """Scatter canonical heads into a cache or its scales. Where the layout has a `2`, there are two `members`."""
     if 0 in cache.shape:
         return cache
@@ -71,13 +72,23 @@ def store(cache: Array, members: Sequence[Array], write: CacheWrite, rotation: R
     indices = jnp.concatenate(
         [jnp.broadcast_to(by_token(index)[..., 0, 0, :], (*tokens, 1)) for index in places.values()], -1
     )
-    batch = (dims.index("b"),) if "b" in dims else ()
+    # XLA's partitioner aborts where updates are split more finely than the cache along a window dimension. So on
+    # several devices the only one is the width, whose updates stay whole, and each head has an index of its own.
+    indexed = [dim for dim in window if partitioned and dim != "d"]
+    indices = lax.broadcast_in_dim(
+        indices,
+        (*tokens, *(sizes[dim] for dim in indexed), len(places)),
+        (*range(len(tokens)), len(tokens) + len(indexed)),
+    )
+    updates = unsplit_last(updates) if partitioned and "d" in window else updates
+    index_dims = ["b", "s", *indexed]
+    batching = [dim for dim in dims if dim in ("b", *indexed)]
     numbers = lax.ScatterDimensionNumbers(
-        update_window_dims=tuple(range(2, 2 + len(window))),
+        update_window_dims=tuple(range(len(index_dims), 2 + len(window))),
         inserted_window_dims=tuple(sorted(map(dims.index, places))),
         scatter_dims_to_operand_dims=tuple(map(dims.index, places)),
-        operand_batching_dims=batch,
-        scatter_indices_batching_dims=(0,) if batch else (),
+        operand_batching_dims=tuple(map(dims.index, batching)),
+        scatter_indices_batching_dims=tuple(map(index_dims.index, batching)),
     )
 
     def scatter(cache: Array, indices: Array, updates: Array) -> Array:

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Self
 
 from jax import Array
 
@@ -26,8 +27,14 @@ from jax_rope._ops.wire import RotateCall, Section, window
 
 
 @define("jax_rope_rotate_and_cache")
+@dataclasses.dataclass(frozen=True)
 class RotateAndCache(RotationOp[Inputs]):
     """A part's results are those of its slices that have no cache, and then its buffers."""
+
+    partitioned: bool = False
+
+    def on_several_devices(self) -> Self:
+        return dataclasses.replace(self, partitioned=True)
 
     def result_types(self, operands: RotateOperands) -> ResultTypes:
         return [
@@ -37,11 +44,15 @@ class RotateAndCache(RotationOp[Inputs]):
         ]
 
     def reference(self, operands: RotateOperands) -> Results:
-        return _rotate_then_scatter(Rotate(self.implementation).reference, operands)
+        return self._rotate_then_scatter(Rotate(self.implementation).reference, operands)
 
     def composed(self, types: RotateOperands) -> Callable[[RotateOperands], Results]:
         # A shard cannot tell which rows of a split cache it holds, but XLA's scatter can.
-        return partial(_rotate_then_scatter, partial(bind, Rotate(self.implementation)))
+        return partial(self._rotate_then_scatter, partial(bind, Rotate(self.implementation)))
+
+    def _rotate_then_scatter(self, rotate: Callable[[RotateOperands], Results], operands: RotateOperands) -> Results:
+        rotated = rotate(operands._replace(parts=tuple(map(_without_caches, operands.parts))))
+        return list(map(partial(_scatter, operands.shared, partitioned=self.partitioned), operands.parts, rotated))
 
     def fits_shards(self, types: RotateOperands) -> bool:
         return super().fits_shards(types) and all(
@@ -108,11 +119,6 @@ def _is_split_like_tokens(rotation: Rotation, x: Array, write: CacheWrite, buffe
     return mesh.spec_of(buffer) == wanted and mesh.axes_in(wanted) == mesh.axes_in(spec)
 
 
-def _rotate_then_scatter(rotate: Callable[[RotateOperands], Results], operands: RotateOperands) -> Results:
-    rotated = rotate(operands._replace(parts=tuple(map(_without_caches, operands.parts))))
-    return [_scatter(operands.shared, part, results) for part, results in zip(operands.parts, rotated, strict=True)]
-
-
 def _without_caches(part: RotatePart) -> RotatePart:
     """Give each slice a result. A cache of another dtype gets values that are still to be rounded."""
     inputs, plan, buffers = part
@@ -124,7 +130,7 @@ def _without_caches(part: RotatePart) -> RotatePart:
     return Part(inputs, dataclasses.replace(plan, slices=slices))
 
 
-def _scatter(rotation: Rotation, part: RotatePart, rotated: list[Array]) -> list[Array]:
+def _scatter(rotation: Rotation, part: RotatePart, rotated: list[Array], *, partitioned: bool) -> list[Array]:
     fresh: dict[int, Array] = {}
     members: list[list[Array]] = [[] for _ in part.buffers]
     for piece, heads in zip(part.parameters.slices, rotated, strict=True):
@@ -135,7 +141,7 @@ def _scatter(rotation: Rotation, part: RotatePart, rotated: list[Array]) -> list
         for number, stored in zip(numbers, cache_reference.stored_form(heads, piece.cache, part.buffers), strict=True):
             members[number].append(stored)
     updated = (
-        cache_reference.store(buffer, arrays, write, rotation)
+        cache_reference.store(buffer, arrays, write, rotation, partitioned=partitioned)
         for (write, buffer), arrays in zip(_buffers_of(part), members, strict=True)
     )
     return [*(fresh[output] for output in sorted(fresh)), *updated]
