@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from helpers import LAYOUTS, assert_all_close, assert_close, compile_for, integers, kernel_calls, normal
+from helpers import LAYOUTS, assert_all_close, assert_close, compile_for, integers, kernel_calls, normal, with_vjp
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from sharding_cases import (
@@ -25,7 +25,7 @@ from sharding_cases import (
     on_one_device,
 )
 
-from jax_rope import RMSNorm, Rope, apply_rope, apply_rope_qkv, apply_rope_tables
+from jax_rope import RMSNorm, Rope, Tables, apply_rope, apply_rope_qkv, apply_rope_tables
 
 
 def check(sharded):
@@ -357,3 +357,39 @@ def test_pmap(name):
     assert kernel_calls(compiled) and not collectives(compiled)
     results, gradients = mapped(*args)
     assert_all_close((joined(results, case.results), joined(gradients, case.floats)), expected_of(case))
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
+@pytest.mark.parametrize("count", [2, 8])
+@pytest.mark.parametrize("kind", ["rope", "table_rows", "table_by_token"])
+def test_position_axes_split_over_an_axis_that_x_does_not_use(kind, count, mode):
+    mesh, axes = make_mesh(mode, (2, 4, 1)), tuple(range(count)) * (16 // count)
+    x, cotangent, positions = normal((2, 8, 4, 32)), normal((2, 8, 4, 32), seed=1), integers((count, 2, 8), high=12)
+    table = normal((count, 12, 16) if kind == "table_rows" else (count, 2, 8, 16))
+
+    def both(x, cotangent, positions, table):
+        rope = Rope(32, axes=axes) if kind == "rope" else Tables(table, table * table, per="pair", axes=axes)
+        return with_vjp(lambda x: apply_rope(x, None if kind == "table_by_token" else positions, rope))(cotangent, x)
+
+    args = *(put(mesh, each, None, "seq") for each in (x, cotangent)), put(mesh, positions, "data")
+    compiled = compile_for(both, *args, put(mesh, table, "data"))
+    assert len(kernel_calls(compiled)) == 2
+    assert_all_close(compiled(*args, put(mesh, table, "data")), on_one_device(both, x, cotangent, positions, table))
+
+
+def test_three_position_axes_under_a_constraint():
+    mesh, rope = make_mesh("auto", (2, 4, 1)), Rope.multimodal(32, (4, 6, 6))
+    x, positions = normal((2, 8, 4, 32)), integers((3, 2, 8))
+
+    def function(x, positions):
+        return apply_rope(x, jax.lax.with_sharding_constraint(positions, NamedSharding(mesh, P("data"))), rope)
+
+    assert_close(jax.jit(function)(put(mesh, x, None, "seq"), positions), oracle.rotate(x, positions, axes=rope.axes))
+
+
+def test_the_head_width_and_the_positions_on_one_explicit_axis(implementation):
+    mesh, x, positions = make_mesh("explicit"), normal((2, 8, 4, 32)), integers((2, 8))
+    sharded = put(mesh, x, None, None, None, "data")
+    y = apply_rope(sharded, put(mesh, positions, "data"), implementation=implementation)
+    assert y.sharding.is_equivalent_to(sharded.sharding, 4)
+    assert_close(y, oracle.rotate(x, positions))

@@ -113,8 +113,7 @@ def _apply(
 
     def restore(result: Array, x: Array) -> Array:
         """The head width, which the operation gathers, takes its Explicit sharding back."""
-        result = layout.restore(result, dims)
-        return mesh.reshard(result, (*mesh.spec_of(result)[:-1], mesh.spec_of(x)[-1]), mesh.mesh_of(x))
+        return mesh.split_last(layout.restore(result, dims), mesh.spec_of(x)[-1])
 
     results = evaluate(Rotate(implementation, inplace), Operands(rotation, tuple(map(part, arrays, heads, norms))))
     return [restore(result, x) for [result], x in zip(results, arrays, strict=True)]

@@ -49,6 +49,12 @@ def reshard(array: Array, spec: Sequence[MeshAxes], mesh: AbstractMesh) -> Array
     return jax.sharding.reshard(array, NamedSharding(mesh, PartitionSpec(*spec)))
 
 
+def split_last(array: Array, axes: MeshAxes) -> Array:
+    """Split the last dimension over `axes`, which any other dimension gives up."""
+    others = (None if axes_in([own]) & axes_in([axes]) else own for own in spec_of(array)[:-1])
+    return reshard(array, (*others, axes), mesh_of(array))
+
+
 def dividing(shape: Sequence[int], spec: Sequence[MeshAxes], mesh: AbstractMesh) -> list[MeshAxes]:
     """Return `spec`, less the axes that do not divide their dimension."""
     shards = [math.prod(mesh.shape[axis] for axis in axes_in([axes])) for axes in spec]
@@ -108,11 +114,13 @@ def _align_specs(op: Op[OperandsT], operands: OperandsT) -> OperandsT:
         head = None  # Angles for each head tie the heads of all parts together.
     everything = [part.arrays for part in operands.parts], [part.parameters for part in operands.parts], shared
 
+    # A parameter may be longer than the arrays, as positions are along their axes. Every shard needs all of that.
+    unsplit = {head, whole, *(dim for dim, size in enumerate(operands.parts[0].first.shape) if size == 1)}
     common: list[MeshAxes] = [None] * (rank - TRAILING)
     for spec in map(spec_of, jax.tree.leaves(everything)):
         taken = {axis for part in operands.parts if head is not None for axis in axes_in([spec_of(part.first)[head]])}
         for dim, axes in enumerate(spec[:-TRAILING]):
-            if dim not in (head, whole) and common[dim] is None and not axes_in([axes]) & (axes_in(common) | taken):
+            if dim not in unsplit and common[dim] is None and not axes_in([axes]) & (axes_in(common) | taken):
                 common[dim] = axes
 
     def fit(tree: T, leading: Sequence[MeshAxes]) -> T:

@@ -1,11 +1,13 @@
 """Reads a table's rows at positions in `jax.numpy`, with a gradient that has the same bits on every run."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jax_rope._jax import mesh
 from jax_rope._jax.op import Op, Operands, Part, Results, ResultTypes
@@ -13,18 +15,42 @@ from jax_rope._jax.primitive import Changes, bind, define, define_jvp, define_tr
 from jax_rope._ops.plan import INNER, POSITION_AXIS, compute_dtype
 
 GatherOperands = Operands[None, Array, Array]
-"""One part, whose array holds the rows to read, and whose parameter is the table."""
+"""One part, whose array holds the rows to read, for all columns or for each, and whose parameter is the table."""
+
+# Up to this many position axes, a chain of selects picks each column's. It fuses into its reader, unlike a gather.
+_FEW_AXES = 4
 
 
-def read_rows(table: Array, positions: Array, offset: Array | None, sequence_axis: int) -> Array:
+def by_column(array: Array, axes: Sequence[int] | None) -> Array:
+    """Give each column of positions or a table the entry of its own position axis."""
+    count = array.shape[POSITION_AXIS]
+    if axes is None or count == 1:
+        return array
+    of_column = np.array(axes, np.int32, ndmin=array.ndim)
+    if count <= _FEW_AXES:
+        chosen, *others = jnp.split(array, count, POSITION_AXIS)
+        for axis, other in enumerate(others, 1):
+            chosen = jnp.where(of_column == axis, other, chosen)
+        return chosen
+    if array.shape[-1] == len(axes):  # No entry is read twice, so the gradient adds nothing up.
+        return _take(array, jnp.asarray(of_column), POSITION_AXIS)
+    # The axes become a table's rows, which the columns read as if they were a sequence.
+    values = _gather(jnp.swapaxes(array, POSITION_AXIS, INNER), of_column.swapaxes(POSITION_AXIS, -1), POSITION_AXIS)
+    return jnp.swapaxes(values, POSITION_AXIS, -1)
+
+
+def read_rows(
+    table: Array, positions: Array, offset: Array | None, sequence_axis: int, axes: Sequence[int] | None
+) -> Array:
     """Return each token's row, or NaN for a token that is outside the table on any position axis."""
     inside: Array | bool = True
     if offset is not None:
         positions, inside = _moved(positions, offset)
     inside = (positions >= 0) & (positions < table.shape[-2]) & inside
     rows = jnp.where(inside, positions, 0).astype(np.int32)
-    rows = jnp.broadcast_to(rows, jnp.broadcast_shapes(rows.shape, (*table.shape[:INNER], 1, 1)))
-    [[values]] = bind(_Gather(None, sequence_axis), _operands(rows, table.astype(compute_dtype(table.dtype))))
+    if table.shape[POSITION_AXIS] > _FEW_AXES:  # A whole row of each axis's table would be mostly thrown away.
+        table, rows = by_column(table, axes), by_column(rows, axes)
+    values = by_column(_gather(table.astype(compute_dtype(table.dtype)), rows, sequence_axis), axes)
     wanted = inside.all(POSITION_AXIS, keepdims=True)
     # True for every token, but not for the padding of an uneven shard, which XLA's scatter would add to row 0.
     for dim, size in enumerate(wanted.shape):
@@ -43,6 +69,11 @@ def _moved(positions: Array, offset: Array) -> tuple[Array, Array | bool]:
 
 def _take(array: Array, indices: Array, axis: int) -> Array:
     return jnp.take_along_axis(array, indices, axis, mode="promise_in_bounds")
+
+
+def _gather(table: Array, rows: ArrayLike, sequence_axis: int) -> Array:
+    full = jnp.broadcast_to(rows, jnp.broadcast_shapes(np.shape(rows), (*table.shape[:INNER], 1, 1)))
+    return bind(_Gather(None, sequence_axis), _operands(full, table))[0][0]
 
 
 def _operands(rows: Array, table: Array) -> GatherOperands:

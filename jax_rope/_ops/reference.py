@@ -13,8 +13,8 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jax_rope._base.trig import exact_cos_sin
-from jax_rope._ops.lookup import read_rows
-from jax_rope._ops.plan import INNER, POSITION_AXIS, HeadSlice, Norm, Plan, Rotation, compute_dtype
+from jax_rope._ops.lookup import by_column, read_rows
+from jax_rope._ops.plan import INNER, HeadSlice, Norm, Plan, Rotation, compute_dtype
 from jax_rope._specs.tables import Entries
 
 CosSin = tuple[Array, Array]
@@ -34,7 +34,8 @@ def looked_up(rotation: Rotation, like: Array) -> Rotation:
     positions = sequence_index(rotation, like) if rotation.positions is None else rotation.positions
 
     def read(at: Array, *tables: Array | None) -> list[Array]:
-        return [read_rows(table, at, rotation.offset, rotation.sequence_axis) for table in tables if table is not None]
+        options = rotation.offset, rotation.sequence_axis, rotation.axes
+        return [read_rows(table, at, *options) for table in tables if table is not None]
 
     if grid := rotation.grid:
         rows, columns = jnp.divmod(positions, grid.width)
@@ -44,7 +45,9 @@ def looked_up(rotation: Rotation, like: Array) -> Rotation:
         cos, sin = read(positions, rotation.cos, rotation.sin)
     if rotation.entries == "angles":
         cos = sin = jnp.where(positions == -1 - (0 if rotation.offset is None else rotation.offset), 0, cos)
-    return dataclasses.replace(rotation, positions=None, offset=None, cos=cos, sin=sin, grid=None, lookup=False)
+    return dataclasses.replace(
+        rotation, positions=None, offset=None, axes=None, cos=cos, sin=sin, grid=None, lookup=False
+    )
 
 
 def transform(rotation: Rotation, plan: Plan, x: Array) -> list[Array]:
@@ -110,17 +113,6 @@ def _multiplier(piece: HeadSlice, dtype: DTypeLike) -> Array | float | None:
     return None if piece.constant_multiplier == 1 else piece.constant_multiplier
 
 
-def _by_column(rotation: Rotation, array: Array) -> Array:
-    """Give each column the entry of its own position axis."""
-    if rotation.axes is None or array.shape[POSITION_AXIS] == 1:
-        return array
-    axes = np.reshape(rotation.axes, (1,) * (array.ndim - 1) + (-1,))
-    chosen, *others = jnp.split(array, array.shape[POSITION_AXIS], POSITION_AXIS)
-    for axis, other in enumerate(others, 1):
-        chosen = jnp.where(axes == axis, other, chosen)
-    return chosen
-
-
 def _decoded(entries: Entries, table: Array) -> CosSin:
     if entries == "angles":
         return jnp.cos(table), jnp.sin(table)
@@ -135,11 +127,11 @@ def _cos_sin(rotation: Rotation, x: Array) -> CosSin:
     dtype, frequencies, positions = compute_dtype(x.dtype), rotation.frequencies, rotation.positions
     if frequencies is None:
         by_token = looked_up(rotation, x)
-        cos, sin = (_by_column(rotation, table) for table in (by_token.cos, by_token.sin) if table is not None)
+        cos, sin = (by_column(table, by_token.axes) for table in (by_token.cos, by_token.sin) if table is not None)
         if rotation.entries:
             cos, sin = _decoded(rotation.entries, cos)
     else:
-        positions = sequence_index(rotation, x) if positions is None else _by_column(rotation, positions)
+        positions = sequence_index(rotation, x) if positions is None else by_column(positions, rotation.axes)
         frequencies = frequencies.astype(dtype) if dtype == np.float64 else frequencies
         cos, sin = exact_cos_sin(positions, frequencies, rotation.offset, (*x.shape[:-2], *frequencies.shape[-2:]))
     return cos.astype(dtype) * rotation.scale, sin.astype(dtype) * rotation.scale

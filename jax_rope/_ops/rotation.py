@@ -13,7 +13,18 @@ from jax_rope._jax.op import Arrays, Call, Op, Operands, Part, Results, ResultTy
 from jax_rope._jax.primitive import bind, define
 from jax_rope._ops import reference
 from jax_rope._ops.joining import input_by_input
-from jax_rope._ops.plan import INNER, HeadSlice, Inputs, Plan, RotateOperands, RotatePart, Rotation, compute_dtype
+from jax_rope._ops.lookup import by_column
+from jax_rope._ops.plan import (
+    INNER,
+    POSITION_AXIS,
+    HeadSlice,
+    Inputs,
+    Plan,
+    RotateOperands,
+    RotatePart,
+    Rotation,
+    compute_dtype,
+)
 from jax_rope._ops.wire import RotateCall, Section, window
 
 
@@ -56,6 +67,7 @@ class RotationOp(Op[Operands[Rotation, Arrays, Plan]]):
             rotation = dataclasses.replace(rotation, positions=reference.sequence_index(rotation, like))
         parts = operands.parts
         if tiled:
+            rotation = _with_unsplit_axes(rotation)
             parts = tuple(self._with_moments(rotation, part, tiled=True) for part in parts)
         return self, operands._replace(shared=rotation, parts=parts)
 
@@ -85,6 +97,19 @@ class RotationOp(Op[Operands[Rotation, Arrays, Plan]]):
 
     def inputs_and_cotangents(self, part: Part[Arrays, Plan]) -> tuple[Sequence[Array], Sequence[Array]]:
         return jax.tree.leaves(part.arrays), ()
+
+
+def _with_unsplit_axes(rotation: Rotation) -> Rotation:
+    """XLA's batch partitioner would follow a split of the position axes, and hand each shard only some of them."""
+    if rotation.cos is not None:
+        cos, sin = jax.tree.map(lambda table: by_column(table, rotation.axes), (rotation.cos, rotation.sin))
+        return dataclasses.replace(rotation, cos=cos, sin=sin, axes=None)
+    if rotation.positions is None:
+        return rotation
+    # The same values, along a new dimension that no sharding reaches. A constraint would need a mesh, which the
+    # `in_shardings` of `jit` do not show.
+    columns = by_column(rotation.positions, range(rotation.positions.shape[POSITION_AXIS]))
+    return dataclasses.replace(rotation, positions=columns.swapaxes(POSITION_AXIS, -1))
 
 
 def is_joined(operands: Operands[Rotation, Arrays, Plan]) -> bool:
