@@ -38,11 +38,8 @@ OPS = [
 
 def check_seed(seed):
     check, draw_case = OPS[seed % len(OPS)]
-    if not ON_GPU:
-        sizes = dataclasses.replace(REAL, most=3 * 10**5)
-    else:
-        sizes = FILLING if Draw(seed).chance(0.07) else REAL
-    case = draw_case(seed, sizes)
+    sizes = FILLING if Draw(seed).chance(0.07) else REAL
+    case = draw_case(seed, sizes if ON_GPU else dataclasses.replace(REAL, most=3 * 10**5))
     try:
         check("native", repeats=3, **case)
     except Exception as error:

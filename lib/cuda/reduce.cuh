@@ -32,28 +32,30 @@ class Reducer {
   __device__ __forceinline__ void reduce(float (&values)[kCount], uint32_t threads, const Combine& combine = {}) {
     reduce_in_warp(values, min(threads, uint32_t{kWarp}), combine);
     if (threads <= kWarp) return;
-    // A warp's entry has the same place whatever its count, since other jobs exchange other counts at the same time.
-    struct alignas(16) Entry {
-      float values[kMostExchangedSums];
+    static_assert(kCount * sizeof(float) <= kExchangeBytesPerWarp);
+    struct alignas(kCount * sizeof(float) < 16 ? kCount * sizeof(float) : 16) Entry {
+      float values[kCount];
     };
-    static_assert(kCount <= kMostExchangedSums);
-    Entry* entries = reinterpret_cast<Entry*>(reinterpret_cast<char*>(shared_memory) + launch_.exchange_start + round_);
+    // Each job has its own stretch, since others exchange entries of other sizes at the same time.
+    static_assert(kExchangeBytesPerWarp == kWarp);
+    const uint32_t start = launch_.exchange_start + job_.first_thread + round_, own = threadIdx.x - job_.first_thread;
+    Entry* entries = reinterpret_cast<Entry*>(reinterpret_cast<char*>(shared_memory) + start);
     round_ ^= kExchangeBytes / 2;
     if (threadIdx.x % kWarp == 0) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) entries[threadIdx.x / kWarp].values[i] = values[i];
+      for (int i = 0; i < kCount; ++i) entries[own / kWarp].values[i] = values[i];
     }
     wait_for_job();
-    const uint32_t own = threadIdx.x - job_.first_thread;
     // Most groups are a whole job, which spares the division.
-    const Entry* group = entries + (threadIdx.x - (own < threads ? own : own % threads)) / kWarp;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] = group[0].values[i];
+    const Entry* group = entries + (own < threads ? 0 : (own - own % threads) / kWarp);
+    Entry total = group[0];
 #pragma unroll 4
     for (uint32_t warp = 1; warp < threads / kWarp; ++warp) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) values[i] = combine(values[i], group[warp].values[i]);
+      for (int i = 0; i < kCount; ++i) total.values[i] = combine(total.values[i], group[warp].values[i]);
     }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] = total.values[i];
   }
 
  private:

@@ -164,8 +164,8 @@ JAX_ROPE_INLINE constexpr uint32_t coefficient_bytes(uint32_t channels) {
 }
 
 // Where a block's warps exchange their sums. Two rounds are kept, so that one barrier a round is enough.
-constexpr int kMostExchangedSums = 8;
-constexpr uint32_t kExchangeBytes = 2 * kWarp * kMostExchangedSums * sizeof(float);
+constexpr uint32_t kExchangeBytesPerWarp = 8 * sizeof(float);
+constexpr uint32_t kExchangeBytes = 2 * kWarp * kExchangeBytesPerWarp;
 
 // In the forward pass. Less than 64 bytes a thread leaves too few loads in flight, and more spreads them too widely.
 JAX_ROPE_INLINE constexpr int heads_per_thread(int vector_bytes) { return vector_bytes == 16 ? 2 : 4; }
