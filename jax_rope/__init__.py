@@ -16,6 +16,7 @@ from jax_rope._native import export_checks
 from jax_rope._specs import serialization as _serialization  # noqa: F401  # It registers the types below.
 from jax_rope._specs.norms import LayerNorm, RMSNorm
 from jax_rope._specs.quantized import Quantized
+from jax_rope._specs.query_scale import QueryScale
 from jax_rope._specs.rope import Rope
 from jax_rope._specs.tables import Tables
 
@@ -26,6 +27,7 @@ __version__ = "0.2.0"
 __all__ = [
     "LayerNorm",
     "Quantized",
+    "QueryScale",
     "RMSNorm",
     "Rope",
     "Tables",

@@ -4,7 +4,6 @@ import argparse
 import importlib.metadata
 import platform
 import sys
-import warnings
 
 import jax
 import numpy as np
@@ -59,18 +58,18 @@ def main() -> int:
         description="Check the installed kernels or, given a config, print its Rope and attention step as code.",
     )
     parser.add_argument("config", nargs="?", help="a model's config.json or params.json, or its folder")
-    config = parser.parse_args().config
-    if config is None:
+    parser.add_argument(
+        "--ignore", action="append", default=[], metavar="KEY", help="a key for ignore=; give it once for each"
+    )
+    arguments = parser.parse_args()
+    if arguments.config is None:
         return 0 if _report() else 1
     try:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            print(describe(config))
+        print(describe(arguments.config, arguments.ignore))
     except (OSError, TypeError, ValueError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        hint = ". On the command line, that is --ignore KEY" if "pass ignore=" in str(error) else ""
+        print(f"error: {error}{hint}", file=sys.stderr)
         return 1
-    for warning in caught:
-        print(f"warning: {warning.message}", file=sys.stderr)
     return 0
 
 

@@ -146,13 +146,31 @@ def test_overrides():
 @pytest.mark.parametrize(
     ("config", "expected"),
     [
-        ({"n_embd": 256, "n_head": 4, "rotary_dim": 16}, Rope(16, span="front")),
+        ({"n_embd": 256, "n_head": 4, "rotary_dim": 16, "rope_base": 10_000}, Rope(16, span="front")),
         ({"kv_channels": 64, "rotary_pct": 0.5, "rotary_emb_base": 100}, Rope(32, 100, span="front")),
-        ({"qk_rope_head_dim": 32, "head_dim": 192}, Rope(32, span="back")),
+        ({"qk_rope_head_dim": 32, "head_dim": 192, "rope_theta": 1e4}, Rope(32, span="back")),
     ],
 )
 def test_a_stated_pairing_admits_an_unknown_family(config, expected):
     assert Rope.from_config({"model_type": "unheard_of", **config}, pairing="half") == expected
+
+
+def test_an_unknown_family_has_no_default_theta():
+    config = {"model_type": "unheard_of", **SIZES}
+    with pytest.raises(ValueError, match="no rope_theta, and pass theta="):
+        Rope.from_config(config, pairing="half")
+    assert Rope.from_config(config, pairing="half", theta=7) == Rope(64, 7)
+    assert Rope.from_config(config, pairing="half", frequencies=[1] * 32) == Rope(64, frequencies=[1] * 32)
+
+
+def test_files_as_their_authors_released_them():
+    ernie = {"model_type": "ernie4_5_moe_vl", "hidden_size": 2560, "num_attention_heads": 20, "rope_3d": True}
+    assert Rope.from_config(ernie) == Rope(128, 5e5, pairing="interleaved", axes=(1, 2) * 22 + (0,) * 20)
+    dots = {"model_type": "dots3_note", "qk_rope_head_dim": 32, "rope_theta": 7, "swa_rope_theta": 9}
+    assert Rope.from_config(dots, layer=0) == Rope(32, 7, pairing="interleaved", span="back")
+    assert Rope.from_config({"model_type": "unlimited_ocr", "language_config": SIZES}) == Rope(64)
+    mimo = {"model_type": "mimo_v2_flash", "swa_head_dim": 96}
+    assert Rope.from_config(mimo, layer_type=SLIDING) == Rope(32, span="front")
 
 
 LONG = {
@@ -217,6 +235,11 @@ def test_the_config_is_followed_where_transformers_ignores_it(config, layer_type
         (PLAIN | {"rope_scaling": "linear"}, {}, "rope_scaling must be a JSON object"),
         (PLAIN | {"rope_scaling": {"type": "cubic"}}, {}, "'cubic' is not known.*yarn.*scaling="),
         (PLAIN | {"rope_scaling": {"type": "linear"}}, {}, "needs 'factor'"),
+        (PLAIN | {"rope_scaling": {"rope_type": ""}}, {}, "rope_type=''.*scaling="),
+        (PLAIN | {"rope_scaling": {"rope_type": "", "factor": 2}}, {}, "no 'rope_type'"),
+        (PLAIN | {"rope_scaling": {"rope_type": "", "type": "linear", "factor": 2}}, {}, "rope_type=''"),
+        (PLAIN | {"rope_scaling": UNTRUNCATED | {"truncate": None}}, {}, "truncate is null"),
+        ({"model_type": "deepseek_v3", "rope_interleave": None}, {}, "rope_interleave is null"),
         (PLAIN | {"rope_scaling": {"factor": 2}}, {}, "no 'rope_type'"),
         (PLAIN | {"rope_scaling": {"type": "dynamic", "factor": 2}}, {}, "max_position_embeddings"),
         (

@@ -7,6 +7,7 @@ import pytest
 from helpers import assert_close
 
 from jax_rope import RMSNorm, Rope, qkv_options
+from jax_rope._config.model import Model
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -115,17 +116,66 @@ def test_arguments_of_the_wrong_kind():
 
 
 @pytest.mark.parametrize(
-    "keys", [{"use_qk_norm": True}, {"attn_output_gate": True}, {"clip_qkv": 8}, {"rope_ratio": 5}]
+    ("family", "key", "value"),
+    [
+        ("llama", "use_qk_norm", True),
+        ("llama", "qk_norm", True),
+        ("llama", "qk_norm", "rms_norm"),
+        ("llama", "qk_layernorm", True),
+        ("llama", "qk_norm_type", "per_head"),
+        ("llama", "attn_output_gate", True),
+        ("llama", "clip_qkv", 8),
+        ("llama", "num_kv_heads", 1),
+        ("llama", "multi_query", True),
+        ("llama", "use_logn_attn", True),
+        ("llama", "num_kv_shared_layers", 2),
+        ("llama", "key_multiplier", 0.5),
+        ("llama", "attn_config", {"clip_qkv": 8}),
+        ("mistral", "rope_parameters", {"llama_4_scaling_beta": 0.1}),
+        ("qwen3", "use_qk_norm", False),
+        ("qwen3", "qk_norm", "layer_norm"),
+        ("qwen3", "qk_norm_type", "per_layer"),
+        ("qwen3", "qk_norm_before_rope", False),
+        ("qwen3", "qk_norm_eps", 1e-3),
+        ("qwen3", "use_gemma_norm", True),
+        ("qwen3", "use_v_norm", True),
+        ("qwen3", "headwise_attn_output_gate", True),
+        ("qwen3_next", "attn_output_gate", False),
+    ],
 )
-def test_a_key_that_asks_for_another_step_is_named(keys):
-    with pytest.warns(UserWarning, match=f"{next(iter(keys))}=") as caught:
-        qkv_options(config("llama", **keys))
-    assert [warning.filename for warning in caught] == [__file__]
+def test_a_key_that_asks_for_another_step_stops_the_step_but_not_the_rope(family, key, value):
+    plain, weights = config(family, num_key_value_heads=None), NORMS if family.startswith("qwen3") else {}
+    changed, name = plain | {key: value}, next(iter(value)) if isinstance(value, dict) else key
+    with pytest.raises(ValueError, match=rf"{name}=.*by hand.*ignore=\['{name}'\]"):
+        qkv_options(changed, **weights)
+    found, expected = qkv_options(changed, ignore=[name], **weights), qkv_options(plain, **weights)
+    assert repr(found) == repr(expected)
+    assert Rope.from_config(changed) == expected["rope"]
 
 
-def test_keys_that_repeat_the_step_are_not(recwarn):
-    qkv_options(config("qwen3_5_text", attn_output_gate=True, use_qk_norm=True, clip_qkv=None), **NORMS)
-    assert not recwarn
+def test_a_key_about_the_rope_stops_the_step_too():
+    with pytest.raises(ValueError, match="rope_ratio=5"):
+        qkv_options(config("llama", rope_ratio=5))
+    assert qkv_options(config("llama", rope_ratio=5), theta=5e4)["rope"] == Rope(16, 5e4)
+
+
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("qwen3_5_text", {"attn_output_gate": True, "use_qk_norm": True, "clip_qkv": None}),
+        ("minimax_m2", {"use_qk_norm": True, "qk_norm_type": "per_layer"}),
+        ("minimax_m3_vl_text", {"qk_norm_type": "per_head", "use_gemma_norm": True, "attention_output_gate": False}),
+        ("hunyuan_v1_dense", {"use_qk_norm": True, "use_cla": False, "cla_share_factor": 2}),
+        ("apertus", {"qk_norm": True}),
+        ("llama", {"qk_layer_norms": False, "num_query_groups": 2}),
+        ("llama4_text", {"use_qk_norm": False, "attn_temperature_tuning": 4, "nope_layer_interval": 4}),
+        ("falcon", {"new_decoder_architecture": True, "multi_query": True, "num_kv_heads": 2}),
+        ("falcon", {"multi_query": True, "num_kv_heads": 4, "num_key_value_heads": None}),
+    ],
+)
+def test_the_spare_keys_of_released_files_do_not_stop_the_step(family, keys):
+    found = Model(config(family, **keys), {}).select_step(None, 2 if family == "llama4_text" else 3)
+    assert found.num_heads == 4
 
 
 @pytest.mark.parametrize("traced", [False, True])

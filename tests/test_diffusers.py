@@ -8,7 +8,7 @@ import pytest
 from recorded import by_family, digest
 
 from jax_rope import Rope, qkv_options
-from jax_rope._config._diffusers import DIFFUSERS
+from jax_rope._config.families.diffusers import FAMILIES
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -31,7 +31,7 @@ def assert_turns_as_recorded(case, rope):
 
 
 def test_every_accepted_class_has_records():
-    assert {name: len(cases) for name, cases in CASES.items()} == dict.fromkeys(DIFFUSERS, 2)
+    assert {name: len(cases) for name, cases in CASES.items()} == dict.fromkeys(FAMILIES, 2)
 
 
 @pytest.mark.parametrize("name", sorted(CASES))
@@ -72,8 +72,20 @@ def test_refusals(config, message):
 
 
 def test_a_theta_that_the_class_does_not_take_is_not_dropped_in_silence():
-    with pytest.warns(UserWarning, match="rope_theta=2000"):
-        assert Rope.from_config(FLUX | {"rope_theta": 2000}).theta == 1e4
+    with pytest.raises(ValueError, match="rope_theta=2000"):
+        Rope.from_config(FLUX | {"rope_theta": 2000})
+    assert Rope.from_config(FLUX | {"rope_theta": 2000}, ignore=["rope_theta"]).theta == 1e4
+
+
+def test_an_unlisted_class_needs_its_axes():
+    config = {"_class_name": "NewDiT", "hidden_size": 256, "num_heads": 4, "rope_theta": 100}
+    for unlisted in (config, config | {"model_type": "t2v"}, config | {"_class_name": None, "patch_size": 14}):
+        with pytest.raises(ValueError, match=r"axes=None for one.*Rope\.axial.*axes= and frequencies="):
+            Rope.from_config(unlisted, pairing="half")
+    assert Rope.from_config(config, pairing="half", axes=None) == Rope(64, 100)
+    grid = Rope.axial((16, 24, 24), theta=100)
+    stated = Rope.from_config(config, pairing="half", axes=grid.axes, frequencies=grid.frequencies)
+    assert stated == Rope(64, axes=grid.axes, frequencies=grid.frequencies)
 
 
 def test_their_steps_are_not_guessed():

@@ -1,7 +1,6 @@
 """Every accepted family against what transformers' own attention layers did (tools/record_families.py)."""
 
 import json
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -12,14 +11,10 @@ from recorded import FIXTURES, by_family, digest
 
 from jax_rope import Rope, apply_rope, grid_positions
 from jax_rope._api.describe import describe
-from jax_rope._config import Stack
-from jax_rope._config._diffusers import DIFFUSERS, REFUSED_CLASSES
-from jax_rope._config._families import FAMILIES, REFUSED
-from jax_rope._config._parents import DEFAULT_TEXT, FIXED_TEXT
-from jax_rope._config._remote import REMOTE
-
-# Some records hold keys that transformers ignores. test_unread_keys.py covers the warning for those.
-pytestmark = pytest.mark.filterwarnings("ignore:the rope ignores")
+from jax_rope._config.families import ALIASES, REFUSED, composite, diffusers, own_code, transformers
+from jax_rope._config.families.composite import COMPOSITES
+from jax_rope._config.families.transformers import FAMILIES
+from jax_rope._config.model import Model
 
 CASES, PATTERNS = by_family("families.jsonl"), by_family("patterns.jsonl")
 PARENTS = json.loads((FIXTURES / "parents.json").read_text())
@@ -28,6 +23,27 @@ PARENTS = json.loads((FIXTURES / "parents.json").read_text())
 POSITIONS = np.array([[1, 37, 610, 5003], [5, 2, 4001, 77], [3, 900, 11, 2500]])
 SEQ_LEN = 5004
 GRID, GRID_TOKENS = (4, 6), [1, 8, 15, 22]
+
+
+# Some records hold a key to show whether transformers reads it. Where it does not, the key must be refused.
+PROBES = {
+    "both_dicts": ["rope_theta"],
+    "both_names": ["type"],
+    "current_stated": ["partial_rotary_factor"],
+    "flag_is_ignored": ["mrope_interleaved"],
+    "not_interleaved": ["rope_interleave"],
+    "top_level": ["rope_theta", "partial_rotary_factor"],
+    "yarn_outer_length": ["original_max_position_embeddings"],
+}
+
+
+def ignored(case):
+    """The probing keys that a refusal names."""
+    try:
+        Rope.from_config(case["config"], layer=0, layer_type=case["layers"][0][0])
+    except ValueError as refusal:
+        return [key for key in PROBES.get(case["variant"].removesuffix("_saved"), ()) if f"'{key}'" in str(refusal)]
+    return []
 
 
 def positions_for(config, rope):
@@ -66,20 +82,20 @@ def assert_turns_as_recorded(config, rope, seen, turn=by_oracle):
 
 
 def check(case):
-    config = case["config"]
+    config, ignore = case["config"], ignored(case)
     ropes = []
     for number, (kind, index) in enumerate(case["layers"]):
-        rope = Rope.from_config(config, layer_type=kind, layer=number)
+        rope = Rope.from_config(config, layer_type=kind, layer=number, ignore=ignore)
         if (rope, index) not in ropes:
             assert_turns_as_recorded(config, rope, None if index is None else case["rotations"][index])
         ropes.append((rope, index))
-        assert Rope.from_config(config, layer=number) == rope
+        assert Rope.from_config(config, layer=number, ignore=ignore) == rope
     return [rope for rope, _ in ropes]
 
 
 def test_every_accepted_family_has_records():
     assert set(CASES) == set(FAMILIES)
-    accepted = {name for name, text in (FIXED_TEXT | DEFAULT_TEXT).items() if text not in REFUSED}
+    accepted = {name for name, row in COMPOSITES.items() if row.text not in REFUSED}
     assert {case["config"]["model_type"] for case in PARENTS} == accepted
 
 
@@ -92,12 +108,11 @@ def test_each_layer_turns_as_in_transformers(family):
             error.add_note(f"{case['variant']}: {case['config']}")
             raise
         turning = set(ropes) - {Rope.identity()}
-        if len(turning) == 1 and not any(FAMILIES[family].layers.values()):
-            assert {Rope.from_config(case["config"])} == turning
+        if len(turning) == 1 and not any(fields.keys() - {"step"} for fields in FAMILIES[family].layers.values()):
+            assert {Rope.from_config(case["config"], ignore=ignored(case))} == turning
         if case["variant"] == "sparse_saved":
             namespace = {}
-            with warnings.catch_warnings(action="error"):
-                exec(describe(case["config"]), namespace)
+            exec(describe(case["config"]), namespace)
             assert turning <= {value for value in namespace.values() if isinstance(value, Rope)}
 
 
@@ -106,7 +121,7 @@ def test_a_file_without_layer_types_has_those_that_transformers_works_out(family
     for case in PATTERNS[family]:
         bare, types = case["config"], case["layer_types"]
         if FAMILIES[family].pattern:
-            assert [layer.type for layer in Stack(bare, {}, Rope).layers()] == types
+            assert [layer.type for layer in Model(bare, {}).layers()] == types
         for number in range(len(types)):
             assert Rope.from_config(bare, layer=number) == Rope.from_config(bare | {"layer_types": types}, layer=number)
 
@@ -127,16 +142,21 @@ def test_the_records_tell_a_wrong_rope_from_the_right_one(wrong):
         assert_turns_as_recorded(case["config"], Rope.from_config(case["config"], **wrong), case["rotations"][0])
 
 
-@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("case", PARENTS, ids=lambda case: case["config"]["model_type"])
 def test_a_composite_config_gives_its_text_models_rope(case):
     for kind in set(case["text"].get("layer_types") or [None]):
         assert Rope.from_config(case["config"], layer_type=kind) == Rope.from_config(case["text"], layer_type=kind)
 
 
+def test_no_family_has_two_rows():
+    modules = diffusers, own_code, transformers, composite
+    names = [*REFUSED, *ALIASES, *(name for module in modules for key in module._ROWS for name in key.split())]
+    assert len(names) == len(set(names))
+
+
 def test_the_docs_list_every_family():
     page = (Path(__file__).parents[1] / "docs" / "families.md").read_text()
     assert not [
-        name for name in (*FAMILIES, *REFUSED, *REMOTE, *DIFFUSERS, *REFUSED_CLASSES) if f"`{name}`" not in page
+        name for name in (*FAMILIES, *REFUSED, *own_code.FAMILIES, *diffusers.FAMILIES) if f"`{name}`" not in page
     ]
-    assert f"[{len(FAMILIES)} model types]" in page and f"[{len(DIFFUSERS)} classes]" in page
+    assert f"[{len(FAMILIES)} model types]" in page and f"[{len(diffusers.FAMILIES)} classes]" in page

@@ -19,8 +19,8 @@ PACKAGE = [
     "_ops",
     "_jax",
     "_native",
-    "_specs",
     "_config",
+    "_specs",
     "scaling",
     "_base",
 ]
@@ -48,6 +48,8 @@ def python_imports(root):
         graph[module] = {module_of(name) for name in found if name.split(".")[0] == "jax_rope"}
     # `compat` is built on the public names, and the package imports it once those are there.
     graph["__init__",].discard(("compat", "__init__"))
+    # `Rope.from_config` is a way in to the layer above it, which it imports only when it is called.
+    graph["_specs", "rope"] -= {("_config", "keys"), ("_config", "model")}
     return graph
 
 

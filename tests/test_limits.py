@@ -1,11 +1,14 @@
 """Absurd sizes and numbers are refused at once, in a short message that names the argument."""
 
 import functools
+import itertools
+import sys
 
 import numpy as np
 import pytest
 
 from jax_rope import RMSNorm, Rope, mrope_positions, pack_qkv
+from jax_rope._api.describe import describe
 from jax_rope.scaling import NTK, Dynamic, Linear, Llama3, LongRope, Proportional, YaRN
 
 LLAMA = {"model_type": "llama", "hidden_size": 256, "num_attention_heads": 4}
@@ -89,15 +92,68 @@ def test_large_values_in_a_field(field, value):
     assert_refused(field, lambda: Rope(2, **{field: value}), (TypeError, ValueError))
 
 
-def test_a_warning_about_large_keys_is_short():
-    with pytest.warns(UserWarning, match="and 993 more") as caught:
+def test_an_error_about_large_keys_is_short():
+    with pytest.raises(ValueError, match="and 993 more") as raised:
         config(**{f"rope_{number}": DEEP_LIST for number in range(1000)}, **{"rope" + LONG_TEXT: LONG_TEXT})
-    assert len(str(caught[0].message)) < 1000
+    assert len(str(raised.value)) < 1000
 
 
 def test_a_deep_object_in_a_block_is_no_recursion_error():
-    with pytest.warns(UserWarning, match="text_config"):
+    with pytest.raises(ValueError, match="text_config"):
         config(rope_scaling={"note": nested(1200)})
+
+
+def longrope(n):
+    factors = {"short_factor": [1] * 8 * n, "long_factor": [2] * 8 * n, "original_max_position_embeddings": 8}
+    return {"head_dim": 16 * n, "rope_scaling": {"type": "longrope", "factor": 2} | factors}
+
+
+# Each has n layers, and something else that grows with n.
+GROWING = {
+    "lfm2": lambda n: {"model_type": "lfm2", "full_attn_idxs": list(range(n))},
+    "bamba": lambda n: {"model_type": "bamba", "attn_layer_indices": list(range(n))},
+    "mllama": lambda n: {"model_type": "mllama_text_model", "cross_attention_layers": list(range(1, n))},
+    "molmo2": lambda n: {"model_type": "molmo2_text", "rope_scaling_layers": list(range(n))},
+    "recurrent_gemma": lambda n: {"model_type": "recurrent_gemma", "block_types": ["attention"] * n},
+    "an array for a list": lambda n: {"model_type": "smollm3", "no_rope_layers": np.ones(n, int)},
+    "gemma4": lambda n: {"model_type": "gemma4_text", "layer_types": ["full_attention"] * n},
+    "LongRoPE": lambda n: longrope(n) | {"layer_types": ["full_attention"] * n},
+    "LongRoPE, many types": lambda n: longrope(n) | {"layer_types": [f"type_{number}" for number in range(n)]},
+    "unread keys": lambda n: {"model_type": "smollm3"} | {f"rope_{number}": 1 for number in range(n)},
+    "per_layer_config": lambda n: {"per_layer_config": {str(number): {"head_dim": 32} for number in range(n)}},
+}
+
+
+def calls_made(read, config):
+    """How many functions are called, which unlike the time is the same in every run."""
+    calls = itertools.count()
+    sys.setprofile(lambda *_: next(calls))
+    try:
+        read(config)
+    except ValueError as refusal:
+        assert "are not read" in str(refusal)
+    finally:
+        sys.setprofile(None)
+    return next(calls)
+
+
+@pytest.mark.parametrize("read", [Rope.from_config, describe])
+@pytest.mark.parametrize("name", GROWING)
+def test_work_grows_no_faster_than_the_config(name, read):
+    _, small, large = (
+        calls_made(read, LLAMA | {"num_attention_heads": 8, "num_hidden_layers": n} | GROWING[name](n))
+        for n in (2, 32, 128)
+    )
+    assert large < 4.4 * small
+
+
+def test_too_many_different_ropes():
+    thetas = {"model_type": "granite_swa", "layer_rope_theta": list(range(2, 4098))}
+    assert_refused("256 different", lambda: config(**thetas))
+    assert_refused("1048576 channels", lambda: config(**thetas, head_dim=65_536))
+    assert Rope.from_config(LLAMA | thetas, layer=4095) == Rope(64, 4097)
+    by_type = {f"type_{number}": {"rope_theta": 7} for number in range(17)}
+    assert_refused("16 layer types", lambda: config(rope_parameters=by_type))
 
 
 def test_large_arguments_of_from_config():

@@ -116,13 +116,13 @@ def test_a_folder_with_both_files_gives_the_one_for_transformers(tmp_path):
 
 
 def test_a_ratio_that_either_chatglm_could_mean_is_not_guessed():
-    with pytest.warns(UserWarning, match="rope_ratio=16"):
+    with pytest.raises(ValueError, match=r"rope_ratio=16.*theta= or scaling="):
         Rope.from_config(CHATGLM | {"rope_ratio": 16})
     assert Rope.from_config(CHATGLM | {"rope_ratio": 16}, scaling=Linear(16)).theta == 1e4
 
 
 def test_other_keys_in_a_params_file_are_named():
-    with pytest.warns(UserWarning, match=r"rope_factor=40.*yarn\.gamma=3"):
+    with pytest.raises(ValueError, match=r"rope_factor=40.*yarn\.gamma=3"):
         Rope.from_config(MISTRAL | {"rope_factor": 40, "yarn": YARN | {"gamma": 3}})
 
 

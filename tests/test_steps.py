@@ -11,14 +11,16 @@ import pytest
 from helpers import run
 from recorded import by_family, digest
 
-from jax_rope import LayerNorm, Rope, apply_rope_qkv, qkv_options
+from jax_rope import LayerNorm, apply_rope_qkv, qkv_options
 from jax_rope._api.describe import describe
-from jax_rope._config import Stack, read_steps
-from jax_rope._config._families import FAMILIES
-from jax_rope._config._steps import STEPS, UNSTATED
+from jax_rope._config.families.transformers import FAMILIES
+from jax_rope._config.family import Step
+from jax_rope._config.model import Model
 
 pytestmark = pytest.mark.filterwarnings("error")
 
+STEPS = [name for name, family in FAMILIES.items() if isinstance(family.step, Step)]
+UNSTATED = [name for name, family in FAMILIES.items() if isinstance(family.step, str)]
 RECORDS = by_family("steps.jsonl")
 CASES = {name: {case["variant"]: case for case in cases if "steps" in case} for name, cases in RECORDS.items()}
 
@@ -130,7 +132,7 @@ def test_a_config_without_num_key_value_heads_has_the_default_of_transformers(fa
         if key not in ("num_key_value_heads", "num_attention_groups")
     }
     config |= {"num_attention_heads": 160, "hidden_size": case["config"]["hidden_size"] * 40}
-    ((_, step),) = read_steps(Stack(config, {}, Rope), None, next(layers_of(case))[0]).values()
+    step = Model(config, {}).select_step(None, next(layers_of(case))[0])
     assert step.num_kv_heads == (default or 160)
 
 
@@ -224,6 +226,19 @@ def test_the_printed_step_is_that_of_transformers(family, variant, number, funct
         arguments["positions"] = POSITIONS
     absent = {"q_norm": None, "k_norm": None, "v_norm": None, "gate": False}
     assert_as_recorded(family, seen, absent | namespace[function](**arguments))
+
+
+@pytest.mark.parametrize("family", ["ministral3", "llama4_text", "beam"])
+def test_the_printed_multiplier_is_that_of_qkv_options_for_padding_too(family):
+    config = {"model_type": family, "num_attention_heads": 8, "num_hidden_layers": 12}
+    namespace, positions = {}, np.int32([-1, -70_000, 0, 16_383, 16_384, 90_000])
+    exec(describe(config), namespace)
+    function = namespace.get("options") or namespace["full_attention_options"]
+    weights = {name: np.ones(128) for name in inspect.signature(function).parameters if name != "positions"}
+    printed = np.asarray(function(**weights, positions=positions)["q_multiplier"])
+    expected = qkv_options(config, layer=11, positions=positions, **weights)["q_multiplier"]
+    np.testing.assert_array_equal(printed, expected)
+    assert printed[0] == printed[1] == printed[2] < printed[-1]
 
 
 def test_the_docs_count_the_families_and_name_those_refused():

@@ -1,4 +1,4 @@
-"""A key that bears on the rotation is followed, refused or named in a warning, and released files raise none."""
+"""A key that bears on the rotation is followed or refused, and the spare keys of released files are neither."""
 
 import json
 import re
@@ -8,13 +8,14 @@ import sys
 import pytest
 
 from jax_rope import Rope
+from jax_rope.__main__ import main
 from jax_rope.scaling import Linear, LongRope, YaRN
 
 pytestmark = pytest.mark.filterwarnings("error")
 
 SIZES = {"hidden_size": 256, "num_attention_heads": 4, "max_position_embeddings": 256}
 LLAMA = {"model_type": "llama", **SIZES}
-NEW = {"model_type": "unheard_of", **SIZES}
+NEW = {"model_type": "unheard_of", "rope_theta": 1e4, **SIZES}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 LONG = {"type": "longrope", "short_factor": [1] * 32, "long_factor": [2] * 32, "original_max_position_embeddings": 64}
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -75,13 +76,77 @@ SETTLED = {"pairing": "half", "theta": 5.0, "dim": 64, "scaling": None, "axes": 
     ],
 )
 def test_an_unread_key_is_named_with_the_override_that_settles_it(config, key, override):
-    with pytest.warns(UserWarning, match=rf" {re.escape(key)}=.*?\(settled by {override}=\)") as caught:
+    with pytest.raises(ValueError, match=rf" {re.escape(key)}=[^(]*\(to follow it, pass {override}="):
         Rope.from_config(config)
-    assert [warning.filename for warning in caught] == [__file__]
     for other in SETTLED.keys() - {override}:
-        with pytest.warns(UserWarning, match=re.escape(key)):
+        with pytest.raises(ValueError, match=re.escape(key)):
             Rope.from_config(config, **{other: SETTLED[other]} if other != "axes" else {})
     Rope.from_config(config, **{override: SETTLED[override]})
+
+
+def advice(config, **arguments):
+    """The arguments that a refusal gives for following its keys, and those for ignoring them."""
+    with pytest.raises(ValueError) as raised:
+        Rope.from_config(config, **arguments)
+    follow = ", ".join(re.findall(r"to follow it, pass (.*?)\)", str(raised.value)))
+    return eval(f"dict({follow})"), eval(f"dict({str(raised.value).rpartition('pass ')[2]})")
+
+
+@pytest.mark.parametrize(
+    ("keys", "followed"),
+    [
+        ({"rope_interleaved": True}, Rope(64, pairing="interleaved")),
+        ({"interleaved": True}, Rope(64, pairing="interleaved")),
+        ({"is_neox_style_rope": False}, Rope(64, pairing="interleaved")),
+        ({"partial_rotary_factor": 0.5}, Rope(32, span="front")),
+        ({"rope_parameters": {"partial_rotary_factor": 0.25}}, Rope(16, span="front")),
+        ({"rotary_dim": 16, "rope_base": 500}, Rope(16, 500, span="front")),
+        ({"attention_head_dim": 32}, Rope(32, span="front")),
+        ({"attn_config": {"rope_theta": 5e5}}, Rope(64, 5e5)),
+        ({"rope_theta": 7, "rope_parameters": {"rope_theta": 1e4}}, Rope(64, 7)),
+    ],
+)
+def test_the_advice_leads_to_the_rope_that_the_key_asks_for_or_to_the_familys(keys, followed):
+    follow, ignore = advice(LLAMA | keys)
+    assert Rope.from_config(LLAMA | keys, **follow) == followed
+    assert Rope.from_config(LLAMA | keys, **ignore) == Rope(64)
+
+
+def test_the_advice_for_executorchs_params_leads_to_half_pairing():
+    config = {"dim": 256, "n_heads": 4, "use_hf_rope": True, "partial_rotary_factor": 0.25, "qk_norm_before_rope": True}
+    assert Rope.from_config(config, **advice(config)[0]) == Rope(16, span="front")
+
+
+def test_the_advice_gives_no_value_that_the_key_does_not_state():
+    assert advice(LLAMA | {"theta_rescale": 2, "rotary_percent": 25})[0] == {"theta": ..., "dim": ...}
+
+
+@pytest.mark.parametrize(("flag", "order"), [(True, "interleaved"), (False, "chunked")])
+def test_the_advice_for_sections_in_a_family_without_them_leads_to_each_order(flag, order):
+    block = {"rope_type": "default", "mrope_section": [12, 10, 10]}
+    with pytest.raises(ValueError, match=r'add "mrope_interleaved": false.*or true.*Ernie-VL, pass axes='):
+        Rope.from_config(LLAMA | {"rope_scaling": block})
+    found = Rope.from_config(LLAMA | {"rope_scaling": block | {"mrope_interleaved": flag}})
+    assert found == Rope.multimodal(64, (12, 10, 10), order=order)
+    assert Rope.from_config(LLAMA | {"rope_scaling": block}, axes=found.axes) == found
+
+
+@pytest.mark.parametrize("ignore", ["gamma", ["yarn.gamma"], {"yarn"}, iter(["gamma", "not_in_the_file"])])
+def test_a_key_is_ignored_by_its_name_its_path_or_its_object(ignore):
+    assert Rope.from_config(LLAMA | {"yarn": {"gamma": 3}}, ignore=ignore) == Rope(64)
+
+
+def test_ignore_covers_only_the_keys_that_it_names():
+    with pytest.raises(ValueError, match=r"not read: rope_b=2\. "):
+        Rope.from_config(LLAMA | {"rope_a": 1, "rope_b": 2}, ignore=["rope_a", "rope"])
+    with pytest.raises(TypeError, match="ignore must hold the names"):
+        Rope.from_config(LLAMA, ignore=True)
+
+
+@pytest.mark.parametrize("name", ["rope_scaling", "factor", "rope_theta"])
+def test_a_key_that_is_read_cannot_be_ignored(name):
+    with pytest.raises(ValueError, match=f"ignore= names '{name}'.*scaling=None"):
+        Rope.from_config(LLAMA | {"rope_theta": 7, "rope_scaling": YARN}, ignore=[name])
 
 
 @pytest.mark.parametrize(
@@ -96,19 +161,20 @@ def test_an_unread_key_is_named_with_the_override_that_settles_it(config, key, o
     ],
 )
 def test_a_key_that_no_override_settles_is_named_after_all_of_them(keys):
-    with pytest.warns(UserWarning, match=f"{next(iter(keys))}=.*remove"):
+    with pytest.raises(ValueError, match=f"{next(iter(keys))}=.*ignore="):
         Rope.from_config(NEW | keys, **SETTLED)
+    assert Rope.from_config(NEW | keys, pairing="half", ignore=keys) == Rope(64)
 
 
 @pytest.mark.parametrize("part", ["llm_config", "decoder"])
 def test_an_unlisted_familys_keys_are_named_in_any_object(part):
     config = {"model_type": "unheard_of", part: {"rope_theta": 1e6}, "vision_config": {"rope_theta": 100}}
-    with pytest.warns(UserWarning, match=rf": {part}\.rope_theta=1000000.0 \(settled by theta=\)\. "):
+    with pytest.raises(ValueError, match=rf": {part}\.rope_theta=1000000.0 \(to follow it, pass theta=1000000.0\)\. "):
         Rope.from_config(config, pairing="half", dim=64)
 
 
 def test_an_unlisted_familys_own_name_for_the_head_width_is_named():
-    with pytest.warns(UserWarning, match=r"d_head=32 \(settled by dim=\)"):
+    with pytest.raises(ValueError, match=r"d_head=32 \(to follow it, pass dim=32\)"):
         Rope.from_config(NEW | {"d_head": 32}, pairing="half")
     assert Rope.from_config(NEW | {"d_head": 64}, pairing="half") == Rope(64)
 
@@ -116,19 +182,19 @@ def test_an_unlisted_familys_own_name_for_the_head_width_is_named():
 @pytest.mark.parametrize("key", ["axes_dims_rope", "rope_dim_list", "rope_dim"])
 def test_a_width_for_each_axis_is_settled_only_by_axes_and_frequencies_together(key):
     config, axial = NEW | {key: [16, 24, 24]}, Rope.axial((16, 24, 24))
-    with pytest.warns(UserWarning, match=rf"{key}=.*settled by axes= and frequencies=\)"):
+    with pytest.raises(ValueError, match=rf"{key}=.*axes= and frequencies= as in Rope.axial\(\(16, 24, 24\)"):
         Rope.from_config(config, **SETTLED)
     assert Rope.from_config(config, pairing="half", axes=axial.axes, frequencies=axial.frequencies) == axial
 
 
 def test_an_order_of_axes_that_the_family_does_not_have_is_named():
-    with pytest.warns(UserWarning, match="mrope_interleaved=False"):
+    with pytest.raises(ValueError, match="mrope_interleaved=False"):
         Rope.from_config({"model_type": "qwen3_vl_text", "rope_scaling": {"mrope_interleaved": False}})
 
 
 def test_a_period_that_the_family_does_not_read_is_named_unless_the_layers_are_listed():
     config = LLAMA | {"model_type": "olmo3", "sliding_window_pattern": 2}
-    with pytest.warns(UserWarning, match="sliding_window_pattern=2"):
+    with pytest.raises(ValueError, match="sliding_window_pattern=2"):
         Rope.from_config(config, layer=1)
     Rope.from_config(config | {"layer_types": [SLIDING, FULL]}, layer=1)
 
@@ -153,16 +219,16 @@ def test_a_files_own_order_of_layers_is_followed(config, dims):
 def test_a_key_of_one_layer_type_is_read_whichever_is_asked_for():
     gemma = {"model_type": "gemma3_text", "rope_theta": 7, "rope_local_base_freq": 9, "rope_scaling": YARN}
     assert Rope.from_config(gemma, layer=0) == Rope(256, 9)
-    with pytest.warns(UserWarning, match="rope_theta=7"):
+    with pytest.raises(ValueError, match="rope_theta=7"):
         Rope.from_config({"model_type": "gemma4_text", "rope_theta": 7}, layer=0)
 
 
 def test_the_error_for_an_unknown_family_lists_what_its_advice_would_leave_unread():
     config = NEW | {"rope_theta": 7, "rope_scaling": YARN, "rope_ratio": 500, "use_scaled_rope": True}
-    with pytest.raises(ValueError, match=r"pairing=.*unread rope_ratio=500 .*, use_scaled_rope=True") as raised:
+    with pytest.raises(ValueError, match=r"pairing=.*not read: rope_ratio=500 .*, use_scaled_rope=True") as raised:
         Rope.from_config(config)
     assert "rope_theta" not in str(raised.value) and "rope_scaling" not in str(raised.value)
-    with pytest.warns(UserWarning, match=r"rope_ratio.*use_scaled_rope"):
+    with pytest.raises(ValueError, match=r"rope_ratio.*use_scaled_rope"):
         Rope.from_config(config, pairing="half", dim=32)
     with pytest.raises(ValueError, match=r'"interleaved"$'):
         Rope.from_config(NEW | {"rope_theta": 7})
@@ -227,6 +293,7 @@ _HUNYUAN = {"alpha": 1000.0, "beta_fast": 32, "beta_slow": 1, "factor": 1.0, "ms
         ("llama", {"rope_scaling": YARN | {"type": "yarn", "finetuned": True, "extrapolation_factor": 1.0}}),
         ("llama", {"auto_map": {"AutoModel": "rope.Model"}, "quantization_config": {"rotary_emb": 8}, "properties": 1}),
         ("llama", {"rope_scaling": YARN | {"finetuned": False, "mscale": 1.0}, "use_dynamic_ntk": False}),
+        ("llama", {"fuse_rope": True, "rope_full_precision": True, "flash_rotary": True}),
         ("lfm2", {"theta": 1e6, "use_pos_enc": True}),
         ("qwen2", {"use_mrope": False}),
         ("gptj", {"rotary": True, "rotary_dim": 64}),
@@ -259,14 +326,17 @@ _HUNYUAN = {"alpha": 1000.0, "beta_fast": 32, "beta_slow": 1, "factor": 1.0, "ms
         ),
     ],
 )
-def test_the_spare_keys_of_released_files_raise_no_warning(family, keys, recwarn):
-    Rope.from_config(SIZES | {"model_type": family} | keys, layer=0)
-    assert not recwarn
+def test_the_spare_keys_of_released_files_are_accepted(family, keys):
+    assert isinstance(Rope.from_config(SIZES | {"model_type": family} | keys, layer=0), Rope)
 
 
-def test_the_command_prints_the_step_and_then_the_warning(tmp_path):
+def test_the_command_refuses_an_unread_key_until_it_is_ignored(tmp_path, monkeypatch, capsys):
     config = LLAMA | {"model_type": "qwen3", "num_key_value_heads": 2, "rope_ratio": 5}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    done = subprocess.run([sys.executable, "-m", "jax_rope", tmp_path], capture_output=True, text=True, check=True)
-    assert "num_kv_heads=2" in done.stdout and "q_norm=RMSNorm(q_norm_weight, eps=1e-06)" in done.stdout
-    assert "warning: the rope ignores" in done.stderr and "rope_ratio=5" in done.stderr
+    monkeypatch.setattr(sys, "argv", ["jax_rope", str(tmp_path)])
+    assert main() == 1
+    printed = capsys.readouterr()
+    assert not printed.out and "rope_ratio=5" in printed.err and "--ignore KEY" in printed.err
+    command = [sys.executable, "-m", "jax_rope", tmp_path, "--ignore", "rope_ratio"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "num_kv_heads=2" in done.stdout and "q_norm=RMSNorm(weight=q_norm_weight, eps=1e-06)" in done.stdout

@@ -21,7 +21,7 @@ from diffusers_cases import CASES, Case
 from record_families import write_cases
 from transformers_probe import digest, probe
 
-from jax_rope._config._diffusers import DIFFUSERS
+from jax_rope._config.families.diffusers import FAMILIES
 
 HEADS = 2
 TOKENS = [1, 17, 34, -1]
@@ -118,4 +118,4 @@ def record_class(name: str) -> Iterator[dict[str, Any]]:
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     diffusers.logging.set_verbosity_error()
-    write_cases("diffusers.jsonl", record_class, sys.argv[1:] or sorted(DIFFUSERS))
+    write_cases("diffusers.jsonl", record_class, sys.argv[1:] or sorted(FAMILIES))

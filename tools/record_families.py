@@ -23,8 +23,8 @@ from family_cases import DIFFERENT, OWN_VARIANTS, PATTERN_VARIANTS, SETUPS, SIZE
 from transformers.initialization import no_init_weights
 from transformers_probe import modeling_module, rotations, run_tower, tiny_config
 
-from jax_rope._config._families import FAMILIES
-from jax_rope._config._parents import DEFAULT_TEXT, FIXED_TEXT, FLAT
+from jax_rope._config.families.composite import COMPOSITES
+from jax_rope._config.families.transformers import FAMILIES
 
 FIXTURES = Path(__file__).parents[1] / "tests" / "fixtures"
 RELEVANT = (
@@ -112,20 +112,20 @@ def write_cases(file: str, record: Callable[[str], Iterator[dict[str, Any]]], na
 def write_parents() -> None:
     """Which text config transformers makes from a nested one that names no model_type, or from flat keys."""
     cases = []
-    for name in sorted({*FIXED_TEXT, *DEFAULT_TEXT}):
-        family = FAMILIES.get(FIXED_TEXT.get(name) or DEFAULT_TEXT[name])
+    for name, composite in sorted(COMPOSITES.items()):
+        family = FAMILIES.get(composite.text)
         if family is None:
             continue
         kind = transformers.CONFIG_MAPPING[name]
         default = kind().text_config.to_dict()
         sizes = {key: default[key] for key in ("hidden_size", "num_attention_heads")}
-        text = {key: size for key, size in sizes.items() if size != family.omitted_when_nested.get(key)}
+        text = {key: size for key, size in sizes.items() if size != family.nested_defaults.get(key)}
         if name.startswith("glm") and family.sections:
             text = {**text, "head_dim": 128, "partial_rotary_factor": 0.5}
         if name == "qwen3_omni_moe_thinker":  # Its default sizes give an odd head width.
             text = {**text, "head_dim": 128}
         configs = [{"text_config": text}]
-        if name in FLAT and not name.startswith(("glm", "ernie")):
+        if composite.flat and not name.startswith(("glm", "ernie")):
             configs.append({**sizes, "rope_theta": 12345.0})
         for config in configs:
             made = kind(**copy.deepcopy(config)).text_config

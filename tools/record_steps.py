@@ -23,7 +23,8 @@ from family_cases import SETUPS, SIZES, YARN, Setup
 from record_families import write_cases
 from transformers_probe import TOKENS, digest, modeling_module, tiny_config
 
-from jax_rope._config._steps import STEPS
+from jax_rope._config.families.transformers import FAMILIES
+from jax_rope._config.family import Step
 
 # eps shows only where the values are small, and the defaults span ten powers of ten.
 TOKEN_SIZES = np.array([1.0, 3e-3, 2e-5, 1e-6])
@@ -215,4 +216,5 @@ def record_steps(name: str) -> Iterator[dict[str, Any]]:
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
-    write_cases("steps.jsonl", record_steps, sys.argv[1:] or sorted(STEPS))
+    with_steps = sorted(name for name, family in FAMILIES.items() if isinstance(family.step, Step))
+    write_cases("steps.jsonl", record_steps, sys.argv[1:] or with_steps)

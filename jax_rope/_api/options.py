@@ -1,14 +1,19 @@
 """`qkv_options`: from a model's config to the options of its attention step."""
 
-from typing import NotRequired, TypedDict
+import dataclasses
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NotRequired, TypedDict
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_rope._base.checks import as_floats, as_positions
-from jax_rope._config import ConfigSource, QueryScale, Stack, Step, read_steps, warn_of_contradictions
-from jax_rope._specs.norms import AnyNorm, LayerNorm, RMSNorm
+from jax_rope._config.family import Step
+from jax_rope._config.keys import ConfigSource
+from jax_rope._config.model import Model
+from jax_rope._specs.norms import AnyNorm
+from jax_rope._specs.query_scale import QueryScale
 from jax_rope._specs.rope import Rope
 
 
@@ -21,7 +26,7 @@ class QKVOptions(TypedDict):
     k_norm: AnyNorm | None
     v_norm: AnyNorm | None
     gate: bool
-    q_multiplier: NotRequired[jax.Array]
+    q_multiplier: NotRequired[QueryScale]
 
 
 def qkv_options(
@@ -35,6 +40,7 @@ def qkv_options(
     q_norm_bias: ArrayLike | None = None,
     k_norm_bias: ArrayLike | None = None,
     positions: ArrayLike | None = None,
+    ignore: Iterable[str] = (),
     **overrides: object,
 ) -> QKVOptions:
     """The keyword arguments that make `project_qkv`, `apply_rope_qkv` or `apply_rope_and_cache` do a model's step.
@@ -55,6 +61,7 @@ def qkv_options(
         k_norm_bias: Likewise for k.
         positions: `[B or 1, S]` or `[S]`, with any offset added. Required by layers that scale q by position (Llama 4,
             Ministral 3), and otherwise ignored.
+        ignore: As for `Rope.from_config`. Keys about the step, such as `use_qk_norm`, count here too.
         **overrides: Arguments of `Rope` that replace what the config says.
 
     Returns:
@@ -62,7 +69,7 @@ def qkv_options(
 
     Raises:
         ValueError: The family's step has not been checked, the layer has no attention, no option states its step,
-            or the weights given are not the ones that it has.
+            a key that bears on the step was not read, or the weights given are not the ones that it has.
 
     Example:
         ```python
@@ -70,61 +77,57 @@ def qkv_options(
         q, k, v = project_qkv(x, (wq, wk, wv), positions, **options)
         ```
     """
-    stack = Stack(config, overrides, Rope)
-    rope, step = stack.only(read_steps(stack, layer_type, layer), "attention step")
-    options = QKVOptions(
-        rope=rope,
-        num_heads=step.num_heads,
-        num_kv_heads=step.num_kv_heads,
-        head_dim=step.head_dim,
-        q_norm=_norm("q", step, q_norm_weight, q_norm_bias),
-        k_norm=_norm("k", step, k_norm_weight, k_norm_bias),
-        v_norm=_norm("v", step, v_norm_weight, None),
-        gate=step.gate,
-    )
-    if step.q_scale:
-        options["q_multiplier"] = _q_multiplier(step.q_scale, positions)
-    stack.warn_of_unread_keys()
-    warn_of_contradictions(stack.model, step)
+    step = Model(config, overrides, ignore).select_step(layer_type, layer)
+    given = {"q_norm_weight": q_norm_weight, "k_norm_weight": k_norm_weight, "v_norm_weight": v_norm_weight}
+    given |= {"q_norm_bias": q_norm_bias, "k_norm_bias": k_norm_bias}
+    at = _checked_positions(positions) if step.q_scale else None
+    options = step_options(step, lambda name, shape: _checked_parameter(name, given.pop(name), shape), at)
+    if spare := [name for name, value in given.items() if value is not None]:
+        raise ValueError(f"by its config this layer has no {spare[0]}. Leave it out, or check the config and layer=.")
     return options
 
 
-def _norm(array: str, step: Step, weight: ArrayLike | None, bias: ArrayLike | None) -> AnyNorm | None:
-    norm = step.v_norm if array == "v" else step.norm
-    heads = step.num_heads if array == "q" else step.num_kv_heads
-    shapes: list[tuple[int, ...]] = [(step.head_dim,)]
-    if norm and norm.weight == "each_head":
-        shapes = [(heads, step.head_dim), (heads * step.head_dim,)]
-    weight = _parameter(f"{array}_norm_weight", weight, shapes if norm and norm.weight else [])
-    bias = _parameter(f"{array}_norm_bias", bias, shapes if norm and norm.bias else [])
-    if norm is None:
-        return None
-    if norm.centred:
-        return LayerNorm(weight, bias, norm.eps, norm.weight_offset, over=norm.over, after_rope=norm.after_rope)
-    return RMSNorm(weight, norm.eps, norm.weight_offset, over=norm.over, after_rope=norm.after_rope)
+def step_options(step: Step, parameter: Callable[[str, tuple[int, ...]], object], positions: Any) -> QKVOptions:
+    """`parameter` gives each weight and bias that the step has, from its name in `qkv_options` and its shape."""
+
+    def norm(array: str, heads: int) -> AnyNorm | None:
+        if step.norm is None:
+            return None
+        shape = (heads, step.head_dim) if step.weight == "each_head" else (step.head_dim,)
+        names = [name for name, present in (("weight", step.weight), ("bias", step.bias)) if present]
+        leaves: dict[str, Any] = {name: parameter(f"{array}_norm_{name}", shape) for name in names}
+        return dataclasses.replace(step.norm, **leaves)
+
+    options = QKVOptions(
+        rope=step.rope,
+        num_heads=step.num_heads,
+        num_kv_heads=step.num_kv_heads,
+        head_dim=step.head_dim,
+        q_norm=norm("q", step.num_heads),
+        k_norm=norm("k", step.num_kv_heads),
+        v_norm=step.norm if step.norms_v else None,
+        gate=step.gate,
+    )
+    if step.q_scale:
+        options["q_multiplier"] = dataclasses.replace(step.q_scale, positions=positions)
+    return options
 
 
-def _parameter(name: str, value: ArrayLike | None, shapes: list[tuple[int, ...]]) -> ArrayLike | None:
-    """`shapes` are those that the layer's may have: none if it has no such parameter."""
-    if not shapes:
-        if value is not None:
-            raise ValueError(f"by its config this layer has no {name}. Leave it out, or check the config and layer=.")
-        return None
-    wanted = " or ".join(str(list(shape)) for shape in shapes)
+def _checked_parameter(name: str, value: ArrayLike | None, shape: tuple[int, ...]) -> jax.Array:
+    shapes = dict.fromkeys([shape, (math.prod(shape),)])  # Checkpoints often store the heads in one dimension.
+    wanted = " or ".join(str(list(each)) for each in shapes)
     if value is None:
         raise ValueError(f"this layer has a {name}, of shape {wanted}. Pass the checkpoint's, as it is stored.")
     array = as_floats(value, name)
     if array.shape not in shapes:
         raise ValueError(f"{name} must have shape {wanted} by the config, got {list(array.shape)}.")
-    return array.reshape(shapes[0])
+    return array.reshape(shape)
 
 
-def _q_multiplier(scale: QueryScale, positions: ArrayLike | None) -> jax.Array:
+def _checked_positions(positions: ArrayLike | None) -> jax.Array:
     if positions is None:
         raise ValueError("this layer scales q by position. Pass positions=, as the op gets them plus any offset.")
-    at = jnp.asarray(as_positions(positions, "positions")).astype(jnp.float32)
+    at = as_positions(positions, "positions")
     if at.ndim not in (1, 2):
         raise ValueError(f"positions must be [S] or [B or 1, S], got shape {at.shape}.")
-    # Padding may have negative positions, which have no logarithm.
-    periods = (jnp.maximum(at, 0) + scale.shift) / scale.period
-    return (1 + periods) ** scale.beta if scale.smooth else 1 + scale.beta * jnp.log1p(jnp.floor(periods))
+    return at

@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -26,8 +26,10 @@ from jax_rope._base.checks import (
 from jax_rope._base.fields import Record
 from jax_rope._base.pairs import DEFAULT_THETA, axial_frequencies, chunked_axes, interleaved_axes
 from jax_rope._base.trig import exact_cos_sin
-from jax_rope._config import ConfigSource, Stack
 from jax_rope.scaling import Schedule
+
+if TYPE_CHECKING:
+    from jax_rope._config.keys import ConfigSource
 
 
 @jax.tree_util.register_static
@@ -219,7 +221,13 @@ class Rope(Record):
 
     @classmethod
     def from_config(
-        cls, config: ConfigSource, *, layer_type: str | None = None, layer: int | None = None, **overrides: Any
+        cls,
+        config: "ConfigSource",
+        *,
+        layer_type: str | None = None,
+        layer: int | None = None,
+        ignore: Iterable[str] = (),
+        **overrides: Any,
     ) -> "Rope":
         """The rope of a model, from its transformers or diffusers config, or Meta's or Mistral's `params.json`.
 
@@ -229,24 +237,22 @@ class Rope(Record):
             layer_type: Which layers, such as `"sliding_attention"`. Required where their ropes differ.
             layer: Which layer, by its index. Some models (Llama 4, SmolLM3, Cohere 2) have one rope and
                 skip it in some layers: naming those layers, by index or type, gives `Rope.identity()`.
+            ignore: Names of keys that are not read here, and that you have found to have no effect in the model.
             **overrides: Arguments of `Rope` that replace what the config says. `pairing=` also admits a
                 `model_type` that is not known.
 
         Raises:
-            ValueError: The file is broken, a key is missing, or the family or schedule is not known.
-
-        Warns:
-            UserWarning: A key that may bear on the rotation was not read. It names the override that settles it.
+            ValueError: The file is broken, a key is missing, the family or schedule is not known, or a key that may
+                bear on the rotation was not read.
 
         Example:
             ```python
             Rope.from_config({"model_type": "qwen3", "rope_theta": 1e6})  # Rope(128, theta=1000000.0)
             ```
         """
-        stack = Stack(config, overrides, cls)
-        rope = stack.select(layer_type, layer)
-        stack.warn_of_unread_keys()
-        return rope
+        from jax_rope._config.model import Model  # It builds ropes, so it cannot be imported before this class.
+
+        return Model(config, overrides, ignore).select_rope(layer_type, layer)
 
     @property
     def attention_factor(self) -> float:

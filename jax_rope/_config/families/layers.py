@@ -1,9 +1,23 @@
-"""The type of each layer, for the many files that give a period or a list of their own in place of layer_types."""
+"""The type of each layer, for files that have no layer_types, and which layers or models have no RoPE."""
 
-from jax_rope._base.checks import shown, static_bit, static_integer, static_tuple
-from jax_rope._config._family import FULL, INDEXED, LINEAR, SLIDING, Layer, Pattern
-from jax_rope._config._keys import Config, Keys, count, text
-from jax_rope._config._rules import listed_or_periodic
+from collections.abc import Callable
+
+from jax_rope._base.checks import shown, static_bit, static_integer, static_number
+from jax_rope._config.family import FULL, INDEXED, LINEAR, SLIDING, Layer, Pattern
+from jax_rope._config.keys import Config, Json, Keys, as_written, count, hashable, layer_numbers, list_of, text
+
+# A list under one of these keys has an entry for each layer, so its length can stand in for num_hidden_layers.
+PER_LAYER_LISTS = (
+    "attention_windows",
+    "attn_type_list",
+    "compress_ratios",
+    "hybrid_layer_pattern",
+    "layer_rope_theta",
+    "no_rope_layers",
+    "rope_theta",
+)
+
+# For `Family.pattern`.
 
 
 def every(
@@ -36,7 +50,7 @@ def indexed(key: str, other: str, *, default: str) -> Pattern:
     """A list of the layers that have attention."""
 
     def pattern(config: Config, number: int, layers: int | None) -> str:
-        attending = config.read(key, static_tuple, None, item=static_integer)
+        attending = config.read(key, layer_numbers, None)
         return default if attending is None else FULL if number in attending else other
 
     return pattern
@@ -104,8 +118,7 @@ def olmo_hybrid(config: Config, number: int, layers: int | None) -> str:
 
 
 def recurrent_gemma(config: Config, number: int, layers: int | None) -> str:
-    blocks = config.read(("block_types", "_block_types"), static_tuple, (), item=text)
-    blocks = blocks or ("recurrent", "recurrent", "attention")
+    blocks = config.read(("block_types", "_block_types"), list_of(text), ()) or ("recurrent", "recurrent", "attention")
     return LINEAR if blocks[number % len(blocks)] == "recurrent" else SLIDING
 
 
@@ -113,13 +126,77 @@ def zamba2(config: Config, number: int, layers: int | None) -> str:
     return "hybrid" if number in (*range(6, 43, 6), 47, 51) else LINEAR
 
 
-# A list under one of these keys has an entry for each layer, so its length can stand in for num_hidden_layers.
-LISTS = (
-    "attention_windows",
-    "attn_type_list",
-    "compress_ratios",
-    "hybrid_layer_pattern",
-    "layer_rope_theta",
-    "no_rope_layers",
-    "rope_theta",
-)
+# For `Family.layer_rule`.
+
+
+def sliding_layers_only(config: Config, layer: Layer) -> Json | None:
+    return {} if layer.type in (SLIDING, None) else None
+
+
+def sliding_layers_if_windowed(config: Config, layer: Layer) -> Json | None:
+    return {} if config.is_null("sliding_window") else sliding_layers_only(config, layer)
+
+
+def sliding_and_dense_layers(config: Config, layer: Layer) -> Json | None:
+    mlp = config.entry("mlp_layer_types", layer.number, text)
+    prefix = config.read("first_k_dense_replace", static_integer, 0)
+    dense = mlp == "dense" if mlp else layer.number is not None and layer.number < prefix
+    if dense and config.read("prefix_dense_sliding_window_pattern", static_integer, 1) == 1:
+        return {}
+    return sliding_layers_only(config, layer)
+
+
+def listed_or_periodic(config: Config, layer: Layer) -> Json | None:
+    interval = config.read("no_rope_layer_interval", count, 4)
+    # Despite its name, no_rope_layers holds 1 for the layers that have RoPE.
+    turns = config.entry("no_rope_layers", layer.number, static_bit)
+    if turns is None and layer.number is not None:
+        turns = (layer.number + 1) % interval != 0
+    return {} if turns in (True, None) else None
+
+
+def listed_thetas(config: Config, layer: Layer) -> Json | None:
+    theta = config.entry("layer_rope_theta", layer.number, static_number)
+    return None if theta == 0 else {} if theta is None else {"rope_theta": theta}
+
+
+def nonzero_listed_thetas(config: Config, layer: Layer) -> Json | None:
+    """The list only switches layers off. By default that is every fourth, counted from the last."""
+    theta = config.entry("layer_rope_theta", layer.number, static_number)
+    layers = config.read("num_hidden_layers", static_integer, None)
+    if theta is not None:
+        return {} if theta else None
+    if layers is None or layer.number is None:
+        return sliding_layers_only(config, layer)
+    return {} if (layers - 1 - layer.number) % 4 else None
+
+
+def listed_layers_scaled(config: Config, layer: Layer) -> Json | None:
+    scaled = config.read("rope_scaling_layers", layer_numbers, None)
+    return {} if scaled is None or layer.number in scaled else {"rope_type": "default"}
+
+
+def self_attention_layers(config: Config, layer: Layer) -> Json | None:
+    crossing = config.read("cross_attention_layers", layer_numbers, range(3, 40, 5))
+    return None if layer.number in crossing else {}
+
+
+# For `Family.switched_off`.
+
+
+def needs(key: str, value: object, *, by_default: bool = False) -> Callable[[Config], str | None]:
+    """The family has RoPE only where this key has this value."""
+
+    def why_not(config: Config) -> str | None:
+        found = config.read(key, as_written, None)
+        if hashable(found) == value or (found is None and by_default):
+            return None
+        return f"it needs {key}={value!r}, and the config has {'none' if found is None else shown(found)}"
+
+    return why_not
+
+
+def null_theta(config: Config) -> str | None:
+    parameters = config.block(("rope_scaling", "rope_parameters"))
+    null = (parameters if "rope_theta" in parameters.values else config).is_null("rope_theta")
+    return "its rope_theta is null" if null else None
