@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_close
+from helpers import assert_all_close, assert_close, normal
 
-from jax_rope import RMSNorm, Rope, qkv_options
+from jax_rope import RMSNorm, Rope, apply_rope_qkv, qkv_options
 from jax_rope._config.model import Model
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -52,6 +52,30 @@ def test_a_flat_weight_for_each_head_gets_its_heads_back():
     np.testing.assert_array_equal(norm.weight, np.arange(32.0).reshape(2, 16), strict=True)
 
 
+def test_the_norms_get_the_axis_name():
+    options = qkv_options(config("gemma4_text"), layer=0, axis_name="model", **NORMS)
+    assert [options[f"{array}_norm"].axis_name for array in "qkv"] == ["model"] * 3
+    assert qkv_options(config("llama"), axis_name="model")["q_norm"] is None
+
+
+def test_a_norm_over_all_heads_covers_those_of_every_shard():
+    weights = {"q_norm_weight": normal((64,)), "k_norm_weight": normal((32,))}
+    qkv = tuple(normal((2, 1, 3, heads, 16), seed=heads) for heads in (2, 1, 1))
+
+    def on_shard(qkv, halves):
+        options = qkv_options(config("olmo2", num_attention_heads=2, num_key_value_heads=1), axis_name="x", **halves)
+        return apply_rope_qkv(qkv, **options)
+
+    def joined(shards):
+        return [np.concatenate(list(each), axis=2) for each in shards]
+
+    found = jax.pmap(on_shard, "x", devices=jax.devices("cpu")[:2])(
+        qkv, jax.tree.map(lambda w: w.reshape(2, -1), weights)
+    )
+    expected = apply_rope_qkv(joined(qkv), **qkv_options(config("olmo2"), **weights))
+    assert_all_close(tuple(joined(map(np.asarray, found))), expected)
+
+
 def test_weights_may_be_traced_and_get_gradients():
     def total(weight):
         norm = qkv_options(config("qwen3"), q_norm_weight=weight, k_norm_weight=W)["q_norm"]
@@ -80,7 +104,6 @@ def test_the_multiplier_follows_traced_positions(shape):
         (config("persimmon"), NORMS, "has a q_norm_bias"),
         (config("olmo2"), NORMS, r"q_norm_weight must have shape \[4, 16\] or \[64\].*got \[16\]"),
         (config("qwen3"), NORMS | {"k_norm_weight": np.ones(32)}, r"k_norm_weight must have shape \[16\]"),
-        (config("llama4_text"), {"layer": 3}, "Pass positions="),
         (config("ministral3"), {"positions": np.zeros((3, 1, 4), np.int32)}, r"\[B or 1, S\]"),
         (config("llama4_text"), {}, "depends on the type of layer; pass layer="),
         (config("smollm3"), {}, "pass layer="),

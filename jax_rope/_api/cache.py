@@ -21,6 +21,7 @@ from jax_rope._jax.primitive import bind
 from jax_rope._ops.cache_write import RotateAndCache
 from jax_rope._specs.norms import AnyNorm
 from jax_rope._specs.quantized import Quantized
+from jax_rope._specs.query_scale import QueryScale
 from jax_rope._specs.rope import Rope
 from jax_rope._specs.tables import Tables
 
@@ -50,7 +51,7 @@ def apply_rope_and_cache(
     q_norm: AnyNorm | None = None,
     k_norm: AnyNorm | None = None,
     v_norm: AnyNorm | None = None,
-    q_multiplier: ArrayLike | None = None,
+    q_multiplier: ArrayLike | QueryScale | None = None,
     offset: ArrayLike | None = None,
     inv_freq: ArrayLike | None = None,
     seq_len: ArrayLike | None = None,
@@ -68,7 +69,7 @@ def apply_rope_and_cache(
         k_cache: An array in any float dtype of 16 bits or more, float8_e4m3fn or int8, or a `Quantized`.
         v_cache: As `k_cache`, or `None` where `cache_layout` has a `2`, and `k_cache` holds both.
         positions: As for `apply_rope`. `None` needs an `offset`, or a concrete `cache_index` of 0, unless the rope is
-            `Rope.identity()` or tables with a row for each token.
+            `Rope.identity()` or tables with a row for each token, and no `QueryScale` needs them.
         cache_index: The first row to write, a scalar or `[B]`, or every row, `[B, S]`. Without a batch, a scalar or
             `[S]`. A sequence whose first row is negative is not written at all. Tokens that run from a first row past
             the cache's end are an error if that row is concrete, and are not written if it is traced.
@@ -114,7 +115,8 @@ def apply_rope_and_cache(
     fresh, updated = _rotate_and_cache(
         arrays, given, scales, address, arguments, options, named, known_implementation(implementation)
     )
-    caches.require_sound_rows(address, given[0], Tokens.of(named, fresh[0].shape, named.letters), angles, offset)
+    tokens = Tokens.of(named, fresh[0].shape, named.letters)
+    caches.require_sound_rows(address, given[0], tokens, angles, arguments.multiplier, offset)
     results = fresh[0], updated[0], None if address.combined else updated[1], *fresh[1:]
     return cast("tuple[Array, KCache, VCache, *tuple[Array, ...]]", results)
 

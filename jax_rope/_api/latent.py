@@ -22,6 +22,7 @@ from jax_rope._ops.cache_write import RotateAndCache
 from jax_rope._ops.plan import HeadSlice, Norm, Plan, RotatePart
 from jax_rope._specs.norms import AnyNorm
 from jax_rope._specs.quantized import Quantized
+from jax_rope._specs.query_scale import QueryScale
 from jax_rope._specs.rope import Rope
 from jax_rope._specs.tables import Tables
 
@@ -41,7 +42,7 @@ def apply_rope_and_cache_latent(
     slots: ArrayLike | None = None,
     cache_layout: str | None = None,
     layer: ArrayLike | None = None,
-    q_multiplier: ArrayLike | None = None,
+    q_multiplier: ArrayLike | QueryScale | None = None,
     layout: str | None = None,
     offset: ArrayLike | None = None,
     inv_freq: ArrayLike | None = None,
@@ -82,9 +83,11 @@ def apply_rope_and_cache_latent(
             "norm covers the latent's channels that do not turn, so after_rope has no meaning. Leave it out."
         )
     arguments = rope_arguments(positions, rope, offset, inv_freq, seq_len, scale, lambda: _tokens(arrays, named).length)
-    operands = given, _checked_scales(cache_scale, given), address, arguments, checked, checked_multiplier(q_multiplier)
+    multiplier = checked_multiplier(q_multiplier)
+    operands = given, _checked_scales(cache_scale, given), address, arguments, checked, multiplier
     rotated, updated = _rotate_and_cache(arrays, *operands, named, known_implementation(implementation))
-    caches.require_sound_rows(address, given[0], Tokens.of(named, rotated.shape, named.letters), arguments, offset)
+    tokens = Tokens.of(named, rotated.shape, named.letters)
+    caches.require_sound_rows(address, given[0], tokens, arguments, multiplier, offset)
     if not isinstance(cache, tuple | list) or not is_pair:
         return rotated, cast(LatentCache, updated[0])
     return rotated, cast(LatentCache, getattr(type(cache), "_make", type(cache))(updated))
@@ -136,7 +139,10 @@ def _rotate_and_cache(
     rotation = plan_rotation(
         arguments, tokens, [Heads.apart(layout.size(q.shape, "h"), q.shape[-1]), Heads.apart(1, dim)]
     )
-    form, q_slice = layout.form(layout.letters), multiplier.applied_to(HeadSlice(span=arguments.span), tokens)
+    form, q_slice = (
+        layout.form(layout.letters),
+        multiplier.applied_to(HeadSlice(span=arguments.span), tokens, arguments),
+    )
     q_part = Part((layout.place(q, layout.letters),), Plan(slices=(q_slice,), input_forms=(form,), output_form=form))
 
     widths = [width] if len(given) == 1 else [width - dim, dim]

@@ -12,7 +12,7 @@ from jax_rope._base.checks import as_floats, as_positions
 from jax_rope._config.family import Step
 from jax_rope._config.keys import ConfigSource
 from jax_rope._config.model import Model
-from jax_rope._specs.norms import AnyNorm
+from jax_rope._specs.norms import AnyNorm, AxisName
 from jax_rope._specs.query_scale import QueryScale
 from jax_rope._specs.rope import Rope
 
@@ -40,6 +40,7 @@ def qkv_options(
     q_norm_bias: ArrayLike | None = None,
     k_norm_bias: ArrayLike | None = None,
     positions: ArrayLike | None = None,
+    axis_name: AxisName = None,
     ignore: Iterable[str] = (),
     **overrides: object,
 ) -> QKVOptions:
@@ -59,8 +60,9 @@ def qkv_options(
         v_norm_weight: Likewise for v.
         q_norm_bias: Likewise, the bias of q's `LayerNorm`.
         k_norm_bias: Likewise for k.
-        positions: `[B or 1, S]` or `[S]`, with any offset added. Required by layers that scale q by position (Llama 4,
-            Ministral 3), and otherwise ignored.
+        positions: `[B or 1, S]` or `[S]`, for the `QueryScale` of a layer that scales q by position (Llama 4,
+            Ministral 3). An op that has positions or an offset uses its own instead. Other layers ignore them.
+        axis_name: Passed to the norms, which need it under `shard_map` where they cover all heads.
         ignore: As for `Rope.from_config`. Keys about the step, such as `use_qk_norm`, count here too.
         **overrides: Arguments of `Rope` that replace what the config says.
 
@@ -80,7 +82,8 @@ def qkv_options(
     step = Model(config, overrides, ignore).select_step(layer_type, layer)
     given = {"q_norm_weight": q_norm_weight, "k_norm_weight": k_norm_weight, "v_norm_weight": v_norm_weight}
     given |= {"q_norm_bias": q_norm_bias, "k_norm_bias": k_norm_bias}
-    at = _checked_positions(positions) if step.q_scale else None
+    at = _checked_positions(positions) if step.q_scale and positions is not None else None
+    step = step.but(norm=step.norm and dataclasses.replace(step.norm, axis_name=axis_name))
     options = step_options(step, lambda name, shape: _checked_parameter(name, given.pop(name), shape), at)
     if spare := [name for name, value in given.items() if value is not None]:
         raise ValueError(f"by its config this layer has no {spare[0]}. Leave it out, or check the config and layer=.")
@@ -124,9 +127,7 @@ def _checked_parameter(name: str, value: ArrayLike | None, shape: tuple[int, ...
     return array.reshape(shape)
 
 
-def _checked_positions(positions: ArrayLike | None) -> jax.Array:
-    if positions is None:
-        raise ValueError("this layer scales q by position. Pass positions=, as the op gets them plus any offset.")
+def _checked_positions(positions: ArrayLike) -> jax.Array:
     at = as_positions(positions, "positions")
     if at.ndim not in (1, 2):
         raise ValueError(f"positions must be [S] or [B or 1, S], got shape {at.shape}.")

@@ -24,6 +24,7 @@ from jax_rope._jax.staged import Target, staged, tangents_of
 from jax_rope._ops import projection_costs as costs
 from jax_rope._ops.products import Linear, can_join, joined_product, plain_products, separate_products
 from jax_rope._specs.norms import AnyNorm
+from jax_rope._specs.query_scale import QueryScale
 from jax_rope._specs.rope import Rope
 from jax_rope._specs.tables import Tables
 
@@ -45,7 +46,7 @@ def project_qkv(
     q_norm: AnyNorm | None = None,
     k_norm: AnyNorm | None = None,
     v_norm: AnyNorm | None = None,
-    q_multiplier: ArrayLike | None = None,
+    q_multiplier: ArrayLike | QueryScale | None = None,
     offset: ArrayLike = 0,
     inv_freq: ArrayLike | None = None,
     seq_len: ArrayLike | None = None,

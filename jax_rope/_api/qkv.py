@@ -20,6 +20,7 @@ from jax_rope._jax.op import Operands, flatten
 from jax_rope._jax.primitive import evaluate
 from jax_rope._ops.rotation import Rotate
 from jax_rope._specs.norms import AnyNorm
+from jax_rope._specs.query_scale import QueryScale
 from jax_rope._specs.rope import Rope
 from jax_rope._specs.tables import Tables
 
@@ -40,7 +41,7 @@ def apply_rope_qkv(
     q_norm: AnyNorm | None = None,
     k_norm: AnyNorm | None = None,
     v_norm: AnyNorm | None = None,
-    q_multiplier: ArrayLike | None = None,
+    q_multiplier: ArrayLike | QueryScale | None = None,
     offset: ArrayLike = 0,
     inv_freq: ArrayLike | None = None,
     seq_len: ArrayLike | None = None,
@@ -70,7 +71,8 @@ def apply_rope_qkv(
         q_norm: An `RMSNorm` or `LayerNorm` for q.
         k_norm: One for k.
         v_norm: One for v, on which `after_rope` has no effect.
-        q_multiplier: Multiplies q last: a float, or one for each token, `[B or 1, S]` or `[S]`. It has no derivative.
+        q_multiplier: Multiplies q last: a float; one for each token, `[B or 1, S]` or `[S]`; or a `QueryScale`, which
+            follows the positions and the offset. It has no derivative.
         offset: As for `apply_rope`.
         inv_freq: As for `apply_rope`.
         seq_len: As for `apply_rope`.
@@ -109,7 +111,7 @@ def apply_rope_joint(
     q_norm: AnyNorm | Sequence[AnyNorm | None] | None = None,
     k_norm: AnyNorm | Sequence[AnyNorm | None] | None = None,
     v_norm: AnyNorm | Sequence[AnyNorm | None] | None = None,
-    q_multiplier: ArrayLike | None = None,
+    q_multiplier: ArrayLike | QueryScale | None = None,
     offset: ArrayLike = 0,
     inv_freq: ArrayLike | None = None,
     seq_len: ArrayLike | None = None,

@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 from jax_rope._base import checks
 from jax_rope._canonical.angles import RopeArguments
 from jax_rope._canonical.layout import Heads, Layout, Tokens
+from jax_rope._canonical.multiplier import Multiplier
 from jax_rope._ops.plan import CacheWrite, RotatePart, pytree, static
 from jax_rope._specs.quantized import Quantized
 
@@ -169,7 +170,12 @@ def require_layer_inside(address: Address, cache: Cache) -> None:
 
 
 def require_sound_rows(
-    address: Address, cache: Cache, tokens: Tokens, angles: RopeArguments, offset: ArrayLike | None
+    address: Address,
+    cache: Cache,
+    tokens: Tokens,
+    angles: RopeArguments,
+    multiplier: Multiplier,
+    offset: ArrayLike | None,
 ) -> None:
     """Refuse tokens that would be lost, or be turned as if for other rows. `offset` is as the caller passed it.
 
@@ -177,11 +183,11 @@ def require_sound_rows(
     """
     if address.consecutive:
         _require_room(address, cache, tokens.length)
-    if offset is None and angles.counts_tokens(tokens.length):
+    if offset is None and (angles.counts_tokens(tokens.length) or multiplier.counts_tokens(angles)):
         rows = None if address.paged else checks.concrete(address.index)
         if rows is None or rows.any():
             raise ValueError(
-                "positions is None, so the tokens would turn as positions 0 to S - 1 wherever "
+                "positions is None, so the tokens would count as positions 0 to S - 1 wherever "
                 f"{'slots' if address.paged else 'cache_index'} stores them. Pass positions, or offset= with the "
                 "position of each sequence's first token: often offset=cache_index, or offset=0 for a prompt's start."
             )

@@ -122,7 +122,9 @@ class QkvPlanner:
                 head_step=self._step(letter),
                 span=None if letter == "v" else self.arguments.angles.span,
             )
-            yield letter, self.arguments.multiplier.applied_to(piece, self.tokens) if letter == "q" else piece
+            if letter == "q":
+                piece = self.arguments.multiplier.applied_to(piece, self.tokens, self.arguments.angles)
+            yield letter, piece
         if self.options.gate and "q" in holds:
             yield GATE, HeadSlice(heads=self.heads["q"].in_group, first_head=1, head_step=2)
 

@@ -1,4 +1,4 @@
-"""Lets `jax.export` store a function that takes or returns a norm, `Tables` or a `Rope`.
+"""Lets `jax.export` store a function that takes or returns a norm, `Tables`, a `QueryScale` or a `Rope`.
 
 An artifact holds each one's static fields by name, as JSON. Fields added later then take their defaults.
 """
@@ -11,13 +11,14 @@ import jax
 
 from jax_rope import scaling
 from jax_rope._specs.norms import AnyNorm, LayerNorm, RMSNorm
+from jax_rope._specs.query_scale import QueryScale
 from jax_rope._specs.rope import Rope
 from jax_rope._specs.tables import Tables
 
 _VERSION = 1
 
 
-def _register(cls: type[AnyNorm | Tables | Rope], leaves: Sequence[str]) -> None:
+def _register(cls: type[AnyNorm | Tables | QueryScale | Rope], leaves: Sequence[str]) -> None:
     names = [field.name for field in dataclasses.fields(cls) if field.name not in leaves]
 
     def serialize(static: Rope | Sequence[object]) -> bytes:
@@ -60,4 +61,5 @@ def _restored_schedule(stored: dict[str, object]) -> Mapping[str, object] | scal
 _register(RMSNorm, ["weight"])
 _register(LayerNorm, ["weight", "bias"])
 _register(Tables, ["cos", "sin"])
+_register(QueryScale, ["positions"])
 _register(Rope, [])
