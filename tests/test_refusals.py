@@ -15,8 +15,8 @@ from recorded import by_family
 
 import jax_rope
 from jax_rope import Rope, Tables, apply_rope, apply_rope_joint, apply_rope_qkv, mrope_positions, project_qkv, with_rope
-from jax_rope._config._diffusers import DIFFUSERS
-from jax_rope._config._families import FAMILIES
+from jax_rope._config.families.diffusers import FAMILIES as DIFFUSERS
+from jax_rope._config.families.transformers import FAMILIES
 from jax_rope.compat import llmc
 from jax_rope.scaling import Dynamic, Linear, LongRope
 
@@ -248,7 +248,7 @@ def test_every_family_with_several_axes_is_told_apart():
     recorded = by_family("families.jsonl", "model_type") | by_family("diffusers.jsonl", "_class_name")
     found = {}
     for name, family in (FAMILIES | DIFFUSERS).items():
-        if family.arrange or family.axial:
+        if family.arrange:
             case = min(recorded[name], key=lambda case: case.get("variant") != "sparse")
             rope = Rope.from_config(case["config"], layer=0 if name == "neomme" else None)
             if rope.axes:
