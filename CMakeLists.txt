@@ -31,8 +31,9 @@ if(NOT XLA_INCLUDE_DIR)
   message(FATAL_ERROR "The build needs XLA's FFI headers. Install jaxlib, or let pip isolate the build.")
 endif()
 
-add_library(calls STATIC lib/ffi/position_calls.cc lib/ffi/rotate_spec.cc lib/ffi/rotate_v1.cc lib/ffi/rotate_v2.cc
-            lib/ffi/slice_reader.cc lib/plan/narrowing.cc lib/plan/strided.cc lib/plan/tiling.cc)
+# Reading and planning a call needs no GPU, so both modules hold all of it.
+file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS lib/ffi/*.cc lib/plan/*.cc)
+add_library(calls STATIC ${host_sources})
 target_include_directories(calls PUBLIC lib)
 target_include_directories(calls SYSTEM PUBLIC "${XLA_INCLUDE_DIR}")
 target_compile_options(calls PUBLIC $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-psabi>)
@@ -47,7 +48,7 @@ function(add_extension name)
   install(TARGETS ${name} LIBRARY DESTINATION jax_rope)
 endfunction()
 
-add_extension(_cpu lib/cpu/module.cc lib/cpu/handlers.cc lib/cpu/gpu_plan.cc lib/cpu/positions.cc lib/cpu/rotate.cc)
+add_extension(_cpu lib/cpu/module.cc lib/cpu/handlers.cc lib/cpu/gpu_plans.cc lib/cpu/positions.cc lib/cpu/rotate.cc)
 
 function(add_cpu_passes instruction_set)
   add_library(${instruction_set} OBJECT lib/cpu/passes.cc)
@@ -151,6 +152,6 @@ if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)(90|all|native)" AND CMAKE_CUDA_COMPIL
   set_target_properties(hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
   target_include_directories(hopper PRIVATE lib)
   target_compile_options(hopper PRIVATE -Xfatbin=-compress-all)
-  target_sources(_cuda PRIVATE $<TARGET_OBJECTS:hopper> lib/ffi/project_call.cc)
+  target_sources(_cuda PRIVATE $<TARGET_OBJECTS:hopper>)
   target_compile_definitions(_cuda PRIVATE JAX_ROPE_HOPPER)
 endif()

@@ -28,6 +28,8 @@ import jax_rope
 from jax_rope import RMSNorm, apply_rope, apply_rope_and_cache, apply_rope_qkv, packed_positions
 from jax_rope.compat import apex, boostr, llmc
 
+LIB = pathlib.Path(__file__).parents[1] / "lib"
+
 
 def round_trip(function, *args, vjp_order=0, **options):
     export = jax.export.export(jax.jit(function), disabled_checks=jax_rope.export_checks(), **options)
@@ -187,9 +189,13 @@ def assert_stored_results(program, results):
 
 
 def names_read_by(reader):
-    source = (pathlib.Path(__file__).parents[1] / "lib/ffi" / reader).read_text()
-    readers = "optional|required|operand|section|read_list|pair|size|vector"
-    return set(re.findall(rf'\b(?:{readers})(?:<\S+>)?[({{](?:from, |inner, )?"(\w+)"', source))
+    source = (LIB / "ffi" / reader).read_text()
+    readers = "optional|required|operand|section|read_list|read_option|pair|count"
+    return set(re.findall(rf'\b(?:{readers})(?:<\S+>)?[({{](?:from, |inner, |k\w+, )?"(\w+)"', source))
+
+
+def names_in_table():
+    return set(re.findall(r'X\(.*"\w+", +"(\w+)"', (LIB / "plan/fields.h").read_text()))
 
 
 def names_set_by(calls):
@@ -204,14 +210,14 @@ def stored_fused_calls():
 
 def test_the_stored_artifacts_cover_every_attribute_of_the_rotation():
     """A name that a target reads is part of the stored format from its first release on."""
-    read = names_read_by("rotate_v2.cc")
+    read = (names_read_by("spec_reader.cc") | names_in_table()) - {"matmul", "saved", "saved_after"}
     programs = (stored(program, "cpu", devices).mlir_module() for program in PROGRAMS for devices in (1, 8))
     assert len(read) > 50
     assert read - names_set_by(re.findall(r"@jax_rope_rotate\w*_v2.*", "\n".join(programs))) == set()
 
 
 def test_the_stored_artifacts_cover_every_attribute_of_the_fused_projection():
-    read = names_read_by("project_call.cc") | {"q", "k", "v", "gate"}
+    read = names_read_by("project_v1.cc") | {"q", "k", "v", "gate"}
     assert len(read) > 25
     assert read - names_set_by(stored_fused_calls()) == set()
 

@@ -94,7 +94,7 @@ class BackwardPass {
     copy<Real>([=](Channels c) JAX_ROPE_LAMBDA { return bias_sum(c) + cotangent(c); }, bias_sum, 0, job_.width);
   }
 
-  void write_sums(const HeadView& view, const Rows<Real>& sums, int64_t first_token, int64_t slot) const {
+  void write_sums(const View& view, const Rows<Real>& sums, int64_t first_token, int64_t slot) const {
     for (int32_t i = 0; view && i < sum_rows_; ++i) {
       char* first_slot = view.at(token_number(first_token, job_.extent), job_.head(i));
       memcpy(first_slot + job_.backward.slots.offset(slot), sums[i], job_.width * sizeof(Real));

@@ -95,8 +95,8 @@ class CoefficientRows {
 
   __attribute__((noinline)) void prepare(const Token& token, Head head, int place) {
     angles_.frequencies ? compute_angles(token, head) : read_tables(token, head);
-    if (angles_.entries == Entries::kAngles) decode<Entries::kAngles>();
-    if (angles_.entries == Entries::kCosThenSin) decode<Entries::kCosThenSin>();
+    if (angles_.holds_angles) decode<true>();
+    if (angles_.holds_cos_then_sin) decode<false>();
     Real* own_row = rows_[kScratchRows + 2 * place] + span_.start;
     Real* other_row = rows_[kScratchRows + 2 * place + 1] + span_.start;
     const Real *cos = rows_[kCos], *sin = rows_[kSin], scale = static_cast<Real>(angles_.scale);
@@ -143,8 +143,7 @@ class CoefficientRows {
         const TableRows rows = angles_.rows_of(token, head, axis, half);
         read_row(rows.cos, angles_.cos.dtype, axis, rows_[kCos] + half * columns);
         // One table that stands for both is read once, and then decoded.
-        if (angles_.entries == Entries::kApart)
-          read_row(rows.sin, angles_.sin.dtype, axis, rows_[kSin] + half * columns);
+        if (!angles_.has_one_table()) read_row(rows.sin, angles_.sin.dtype, axis, rows_[kSin] + half * columns);
       }
     }
   }
@@ -156,10 +155,10 @@ class CoefficientRows {
     for (int32_t j = 0; axis && j < angles_.columns; ++j) to[j] = angles_.axis_of(j) == axis ? values[j] : to[j];
   }
 
-  template <Entries kEntries>
+  template <bool kAreAngles>
   void decode() {
     for_each_pair([cos = rows_[kCos], sin = rows_[kSin]](int64_t, int64_t a, int64_t b) {
-      const PairAngles<Real> pair = decode_pair(kEntries, cos[a], cos[b]);
+      const PairAngles<Real> pair = decode_pair(kAreAngles, cos[a], cos[b]);
       cos[a] = pair.a.cos, sin[a] = pair.a.sin, cos[b] = pair.b.cos, sin[b] = pair.b.sin;
     });
   }

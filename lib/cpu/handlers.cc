@@ -1,13 +1,12 @@
-#include "ffi/handlers.h"
-
 #include <atomic>
 #include <functional>
 #include <memory>
 
 #include "cpu/huge_pages.h"
 #include "cpu/kernels.h"
+#include "ffi/call_spec.h"
 #include "ffi/position_calls.h"
-#include "ffi/rotate_spec.h"
+#include "ffi/targets.h"
 
 namespace jax_rope::cpu {
 namespace {
@@ -94,18 +93,22 @@ ffi::Future handle(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Remaining
   return future;
 }
 
-auto binding() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs(); }
-
-constexpr auto handle_rotate_v1 = handle<plan_rotate<read_rotate_v1>>;
-constexpr auto handle_rotate_v2 = handle<plan_rotate<read_rotate_v2>>;
-constexpr auto handle_packed = handle<plan_positions<read_packed_call, packed_positions>>;
-constexpr auto handle_grid = handle<plan_positions<read_grid_call, grid_positions>>;
+template <void (*kPlan)(Call&, Schedule&)>
+XLA_FFI_Error* execute(XLA_FFI_CallFrame* frame) {
+  static const auto* handler =
+      ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs().To(handle<kPlan>).release();
+  return handler->Call(frame);
+}
 
 }  // namespace
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxRopeRotateV1, handle_rotate_v1, binding());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxRopeRotateV2, handle_rotate_v2, binding());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxRopePackedPositions, handle_packed, binding());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxRopeGridPositions, handle_grid, binding());
+std::vector<Target> targets() {
+  return {
+      {"rotate", 1, execute<plan_rotate<read_rotate_v1>>},
+      {"rotate", 2, execute<plan_rotate<read_rotate_v2>>},
+      {"packed_positions", 1, execute<plan_positions<read_packed_call, packed_positions>>},
+      {"grid_positions", 1, execute<plan_positions<read_grid_call, grid_positions>>},
+  };
+}
 
 }  // namespace jax_rope::cpu

@@ -18,7 +18,7 @@ JAX_ROPE_INLINE bool is_plain_norm(const Job& job) {
 template <class Real>
 class ParameterRows {
  public:
-  ParameterRows(const Job& job, const HeadView& view, double offset, Real neutral)
+  ParameterRows(const Job& job, const View& view, double offset, Real neutral)
       : job_(job),
         view_(view),
         offset_(static_cast<Real>(offset)),
@@ -42,7 +42,7 @@ class ParameterRows {
 
  private:
   const Job& job_;
-  const HeadView& view_;
+  const View& view_;
   const Real offset_;
   const int32_t count_;
   const char* held_ = nullptr;

@@ -74,7 +74,7 @@ __attribute__((noinline)) void narrow(Real* from, char* __restrict to, DType dty
 // Finds a view's heads, and asks for those of a later token so that memory is busy while these are worked on.
 class HeadFinder {
  public:
-  HeadFinder(const Job& job, const HeadView& view, int64_t token_stride, int64_t least_tokens_ahead = 1)
+  HeadFinder(const Job& job, const View& view, int64_t token_stride, int64_t least_tokens_ahead = 1)
       : head_stride_(view.head_stride), group_gap_(view.group_gap), bytes_(int64_t{job.width} * size_of(view.dtype)) {
     constexpr int64_t kBytesAhead = 2048;
     const int64_t tokens = ceil_div(kBytesAhead, job.heads * bytes_);

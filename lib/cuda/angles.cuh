@@ -9,7 +9,7 @@ namespace jax_rope::cuda {
 template <AngleSource kSource, Trig kTrig, bool kPins>
 class AngleReader {
   static constexpr bool kGrid = kSource == AngleSource::kGridTables;
-  static constexpr bool kReadsTables = kSource == AngleSource::kTables || kSource == AngleSource::kOneTable || kGrid;
+  static constexpr bool kReadsTables = kSource == AngleSource::kTables || kSource == AngleSource::kAngleTable || kGrid;
   struct Factors {
     Wide position, frequency, offset;
   };
@@ -67,7 +67,7 @@ class AngleReader {
     const DType dtype = angles_.tables[0].cos.dtype;
     const auto a = [&](uint32_t word) { return Narrow{word, column_a_ * size_of(dtype)}.value(dtype); };
     const auto b = [&](uint32_t word) { return Narrow{word, column_b_ * size_of(dtype)}.value(dtype); };
-    if (kSource == AngleSource::kOneTable) return decode_pair(angles_.entries, a(cells.cos_a), b(cells.cos_b));
+    if (kSource == AngleSource::kAngleTable) return decode_pair(true, a(cells.cos_a), b(cells.cos_b));
     return {{a(cells.cos_a), a(cells.sin_a)}, {b(cells.cos_b), b(cells.sin_b)}};
   }
 
@@ -119,7 +119,7 @@ class AngleReader {
         if (first + i == axis_b_) b += row * angles_.table_columns;
       }
       constexpr uint32_t kNan = ~0u;  // In every dtype.
-      if (kSource == AngleSource::kOneTable && angles_.entries == Entries::kAngles && is_padding(rows[0])) return {};
+      if (kSource == AngleSource::kAngleTable && is_padding(rows[0])) return {};
       if (!inside) return {kNan, kNan, kNan, kNan};
     }
     const auto& [cos, sin] = angles_.tables[second_half_];

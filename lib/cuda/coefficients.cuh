@@ -155,7 +155,7 @@ __device__ __forceinline__ void fill_coefficients(const Launch& launch, const Ti
   } else if (source == AngleSource::kTables) {
     fill_span<Vec, AngleSource::kTables, kFeatures, kBatch>(launch, tile);
   } else if constexpr (kFeatures & kPortTables) {
-    if (source == AngleSource::kOneTable) fill_span<Vec, AngleSource::kOneTable, kFeatures, 1>(launch, tile);
+    if (source == AngleSource::kAngleTable) fill_span<Vec, AngleSource::kAngleTable, kFeatures, 1>(launch, tile);
     if (source == AngleSource::kGridTables) fill_span<Vec, AngleSource::kGridTables, kFeatures, 1>(launch, tile);
   }
   const bool partial = launch.jobs[0].other_vectors | launch.jobs[1].other_vectors;

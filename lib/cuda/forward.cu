@@ -18,8 +18,6 @@ __device__ __forceinline__ float divided(float value, float scale, float recipro
 template <class Vec, Features kFeatures>
 class ForwardPass {
   static constexpr int kHeads = heads_per_thread(Vec::kBytes);
-  // Whether the heads that it holds are of neighbouring tokens. Such builds have only the packed way.
-  static constexpr bool kOfTokens = kFeatures & kFewHeads;
   using Values = Floats<Vec::kSize>;
 
  public:
@@ -31,12 +29,11 @@ class ForwardPass {
 
   __device__ __forceinline__ void start_loads() {
     lane_ = Lane(launch_, job_);
-    if (kOfTokens) lane_.token *= kHeads;
     const TiledView source = job_.source;
 #pragma unroll
     for (int i = 0; i < kHeads; ++i) {
       const OwnHead own = head(i);
-      const uint32_t start = offset(source.stride, i) + source.head_offset(own);
+      const uint32_t start = offset(source.stride) + source.head_offset(own);
       const uint32_t first_of_round = (tile_.head_tile * launch_.thread_heads + i) * job_.head_rows.value;
       if (i < launch_.thread_heads && first_of_round < job_.heads) rounds_ = i + 1;
       if (own.exists) held_[i].x.load(source.data, start, lane_), count_ = i + 1;
@@ -52,7 +49,7 @@ class ForwardPass {
 #pragma unroll
     for (int i = 0; i < kHeads; ++i) {
       const OwnHead own = head(i);
-      held_[i].to = offset(job_.target.stride, i) + job_.target.head_offset(own);
+      held_[i].to = offset(job_.target.stride) + job_.target.head_offset(own);
       if (converts() && job_.cache.scale.data && !job_.cache.writes_scale && own.exists) {
         held_[i].scale = __ldg(reinterpret_cast<const float*>(
             job_.cache.scale.data + job_.cache.scale.head_offset(own) + offset(job_.cache.scale.stride)));
@@ -115,7 +112,7 @@ class ForwardPass {
 #pragma unroll
         for (int i = 0; i < kHeads; ++i) {
           Held& held = held_[i];
-          const char* first = coefficients_of<Vec>(launch_, token(i < count_ ? i : 0), lane_.coefficients);
+          const char* first = coefficients_of<Vec>(launch_, lane_.token, lane_.coefficients);
           float2 a = held.x.a.words[w].unpack(), b = held.x.b.words[w].unpack();
           WordCoefficients<Vec::kSize>(first, lane_, w).template apply<decltype(interleaved)::value>(a, b);
           const float factor = kFeatures & kFoldedNorm ? held.factor * multiplier : 1;
@@ -168,16 +165,8 @@ class ForwardPass {
   __device__ __forceinline__ bool has_coefficients() const {
     return lane_.in_span || (kFeatures & kFoldedNorm && normed());
   }
-  __device__ __forceinline__ uint32_t token(int i) const { return lane_.token + (kOfTokens ? i : 0); }
-  __device__ __forceinline__ uint32_t offset(const Index& stride, int i = 0) const {
-    return tile_.offset(stride, token(i));
-  }
-
-  __device__ __forceinline__ OwnHead head(int i) const {
-    Lane lane = lane_;
-    lane.token = token(i);
-    return kOfTokens ? OwnHead(job_, tile_, lane, 0, 1) : OwnHead(job_, tile_, lane, i, launch_.thread_heads);
-  }
+  __device__ __forceinline__ uint32_t offset(const Index& stride) const { return tile_.offset(stride, lane_.token); }
+  __device__ __forceinline__ OwnHead head(int i) const { return OwnHead(job_, tile_, lane_, i, launch_.thread_heads); }
 
   __device__ __forceinline__ void rotate_head(int i, Values& values) const {
     if (!has_coefficients() || i >= count_) return;

@@ -55,8 +55,8 @@ __device__ __noinline__ Pair<Real> pair_number(const Job& job, Token token, Head
   } else {
     first = table_entry<Real>(angles, token, head, angles.per_channel ? a : number);
     second = angles.per_channel ? table_entry<Real>(angles, token, head, b) : first;
-    if (angles.entries != Entries::kApart) {
-      const PairAngles<Real> decoded = decode_pair(angles.entries, first.cos, second.cos);
+    if (angles.has_one_table()) {
+      const PairAngles<Real> decoded = decode_pair(angles.holds_angles, first.cos, second.cos);
       first = decoded.a, second = decoded.b;
     }
   }
@@ -66,7 +66,7 @@ __device__ __noinline__ Pair<Real> pair_number(const Job& job, Token token, Head
 }
 
 template <class Real>
-__device__ __noinline__ Real entry(const HeadView& view, Token token, Head head, int32_t channel) {
+__device__ __noinline__ Real entry(const View& view, Token token, Head head, int32_t channel) {
   return load<Real>(view.at(token, head), view.dtype, channel);
 }
 
@@ -102,7 +102,7 @@ class Heads {
     const Normaliser<Real> normaliser = measure();
     for (int32_t i = 0; i < job_.heads_per_norm(); ++i) {
       const Head head = job_.head(first_ + i);
-      const auto add = [&](const HeadView& sums, int32_t channel, Real term) {
+      const auto add = [&](const View& sums, int32_t channel, Real term) {
         if (sums) reinterpret_cast<Real*>(sums.at(token_, head) + slot_offset)[channel] += term;
       };
       for_each_pair(head, true, [&](const Pair<Real>& pair) {
@@ -231,7 +231,7 @@ __host__ __device__ int64_t count_tasks(const Job& job) {
 }
 
 template <class Real>
-__device__ void clear(const Job& job, const HeadView& sums, const Token& token, int64_t slot_offset) {
+__device__ void clear(const Job& job, const View& sums, const Token& token, int64_t slot_offset) {
   for (int32_t head = 0; sums && head < (sums.varies_by_head() ? job.heads : 1); ++head) {
     Real* row = reinterpret_cast<Real*>(sums.at(token, job.head(head)) + slot_offset);
     for (int32_t c = threadIdx.x; c < job.width; c += kWarp) row[c] = 0;

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "cuda/preload.h"
-#include "plan/launch.h"
 #include "plan/position_problems.h"
+#include "plan/rotate/launch.h"
 
 namespace jax_rope::cuda {
 

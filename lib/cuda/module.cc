@@ -23,11 +23,8 @@ std::string load_error(int device) {
 }  // namespace
 
 NB_MODULE(_cuda, module) {
-  jax_rope::export_handlers(module);
-#ifdef JAX_ROPE_HOPPER
-  module.attr("handlers")[nanobind::make_tuple("project", 1)] = jax_rope::capsule_of(JaxRopeProject);
-#endif
-  module.attr("initialize") = jax_rope::capsule_of(JaxRopeInitialize);
+  jax_rope::export_handlers(module, jax_rope::cuda::targets());
+  module.attr("initialize") = jax_rope::capsule_of(jax_rope::cuda::initialize);
   module.attr("kernel_count") = jax_rope::cuda::all_kernels().size();
   module.def("count_preloaded", jax_rope::cuda::count_preloaded);
   module.attr("runtime_version") = CUDART_VERSION;

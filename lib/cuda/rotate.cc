@@ -1,6 +1,6 @@
 #include "cuda/device.h"
 #include "cuda/kernels.h"
-#include "plan/tiling.h"
+#include "plan/rotate/tiling.h"
 
 namespace jax_rope::cuda {
 namespace {

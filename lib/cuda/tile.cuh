@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/vector.cuh"
-#include "plan/launch.h"
+#include "plan/rotate/launch.h"
 
 namespace jax_rope::cuda {
 

@@ -12,6 +12,13 @@ namespace jax_rope {
 
 using DTypes = std::initializer_list<DType>;
 
+inline const DTypes kFloat32 = {DType::kF32};
+inline const DTypes kWideFloats = {DType::kF32, DType::kF64};
+inline const DTypes kFloats = {DType::kF32, DType::kBF16, DType::kF16, DType::kF64};
+inline const DTypes kStorable = {DType::kF32, DType::kBF16, DType::kF16, DType::kF64, DType::kF8, DType::kS8};
+inline const DTypes kIntegers = {DType::kS32, DType::kU32, DType::kS64};
+inline const DTypes kNumbers = {DType::kS32, DType::kU32, DType::kS64, DType::kF32, DType::kF64};
+
 // How to read a buffer that was passed in the caller's shape, since XLA may copy one that is reshaped beside a call.
 struct Form {
   Integers shape;  // If empty, the buffer's own.

@@ -1,23 +1,13 @@
-// A failed check becomes the error of the FFI call.
 #pragma once
 
-#include <sstream>
-#include <stdexcept>
 #include <string>
 
+#include "plan/require.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jax_rope {
 
 namespace ffi = xla::ffi;
-
-template <class... Words>
-void require(bool condition, const Words&... words) {
-  if (condition) return;
-  std::ostringstream message;
-  (message << ... << words);
-  throw std::invalid_argument(message.str());
-}
 
 // No exception may cross into XLA.
 template <class Body>

@@ -3,7 +3,7 @@
 
 #include <nanobind/nanobind.h>
 
-#include "ffi/handlers.h"
+#include "ffi/targets.h"
 
 namespace jax_rope {
 
@@ -11,15 +11,17 @@ inline nanobind::capsule capsule_of(XLA_FFI_Handler* handler) {
   return nanobind::capsule(reinterpret_cast<void*>(handler));
 }
 
-// `handlers` is keyed by target and version.
-inline void export_handlers(nanobind::module_& module) {
-  module.attr("ffi_version") = nanobind::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
+// Keyed by name and version.
+inline nanobind::dict handlers_of(const std::vector<Target>& targets) {
   nanobind::dict handlers;
-  handlers[nanobind::make_tuple("rotate", 1)] = capsule_of(JaxRopeRotateV1);
-  handlers[nanobind::make_tuple("rotate", 2)] = capsule_of(JaxRopeRotateV2);
-  handlers[nanobind::make_tuple("packed_positions", 1)] = capsule_of(JaxRopePackedPositions);
-  handlers[nanobind::make_tuple("grid_positions", 1)] = capsule_of(JaxRopeGridPositions);
-  module.attr("handlers") = handlers;
+  for (const auto& [name, version, handler] : targets)
+    handlers[nanobind::make_tuple(name, version)] = capsule_of(handler);
+  return handlers;
+}
+
+inline void export_handlers(nanobind::module_& module, const std::vector<Target>& targets) {
+  module.attr("ffi_version") = nanobind::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
+  module.attr("handlers") = handlers_of(targets);
 }
 
 }  // namespace jax_rope

@@ -5,10 +5,10 @@
 //   norms     f64[2 n]   for each slice, eps and weight_offset
 //   shapes    i64[]      optional: another shape for each operand and then each result, all of one rank
 //
-// The rest are single values, which `RotationSpec`, `SliceSpec` and `CacheSpec` describe.
+// The rest are single values, which `ffi/call_spec.h` and `plan/job.h` describe.
 #include <set>
 
-#include "ffi/rotate_spec.h"
+#include "ffi/call_spec.h"
 
 namespace jax_rope {
 namespace {
@@ -27,33 +27,34 @@ void read_forms(Call& call) {
   for (size_t i = 0; rank && i < count; ++i) call.forms.push_back({{shapes.begin() + i * rank, rank}, {}});
 }
 
-RotationSpec read_rotation(Attributes& from) {
-  const Integers angles = from.required<Integers>("angles");
-  require(angles.size() == 6, "'angles' must have 6 entries");
-  RotationSpec rotation;
-  rotation.dim = from.required<int64_t>("dim");
-  rotation.pair_distance = from.required<int64_t>("half");
-  rotation.sequence_row = from.required<int64_t>("seq_row");
-  rotation.head_row = from.required<int64_t>("head_row");
-  rotation.scale = from.required<double>("scale");
-  rotation.transposed = from.required<bool>("transposed");
-  rotation.per_channel = from.required<bool>("per_channel");
-  rotation.lookup = from.required<bool>("lookup");
-  rotation.positions = angles[0], rotation.offset = angles[1], rotation.frequencies = angles[2];
-  rotation.cos = angles[3], rotation.sin = angles[4], rotation.axes = angles[5];
-  return rotation;
+// Returns a slice that has only the angles.
+SliceSpec read_rotation(Attributes& from, CallSpec& spec) {
+  const Integers numbers = from.required<Integers>("angles");
+  require(numbers.size() == 6, "'angles' must have 6 entries");
+  spec.dim = from.required<int64_t>("dim");
+  spec.pair_distance = from.required<int64_t>("half");
+  spec.sequence_row = from.required<int64_t>("seq_row");
+  spec.head_row = from.required<int64_t>("head_row");
+  SliceSpec slice;
+  Angles& angles = slice.job.angles;
+  angles.scale = from.required<double>("scale");
+  angles.transposed = from.required<bool>("transposed");
+  angles.per_channel = from.required<bool>("per_channel");
+  angles.lookup = from.required<bool>("lookup");
+  auto number = numbers.begin();
+  for (const Field view : {kPositions, kOffset, kFrequencies, kCos, kSin}) slice.buffers[view] = *number++;
+  spec.axes = *number;
+  return slice;
 }
 
 // This version passes the caches' old contents without naming them.
-std::vector<int64_t> unnamed_operands(const Call& call, const RotateSpec& spec) {
-  const RotationSpec& rotation = spec.rotation;
-  std::set<int64_t> named{rotation.positions, rotation.offset, rotation.frequencies,
-                          rotation.cos,       rotation.sin,    rotation.axes};
+std::vector<int64_t> unnamed_operands(const Call& call, const CallSpec& spec) {
+  std::set<int64_t> named{spec.axes};
   bool caches = false;
   for (const SliceSpec& slice : spec.slices) {
-    named.insert(slice.source.buffer);
-    if (slice.norm) named.insert({slice.norm->weight, slice.norm->input});
-    if (slice.cache) named.insert({slice.cache->index, slice.cache->fixed_scale}), caches = true;
+    for (const Field view : kViews)
+      named.insert(view == kTarget || view == kWeightSums ? kAbsent : slice.buffers[view]);
+    caches |= slice.cache.has_value();
   }
   std::vector<int64_t> unnamed;
   for (size_t number = 0; caches && number < call.args.size(); ++number) {
@@ -67,7 +68,9 @@ std::vector<int64_t> unnamed_operands(const Call& call, const RotateSpec& spec) 
 Work read_rotate_v1(Call& call) {
   read_forms(call);
   Attributes& from = call.attributes;
-  RotateSpec spec{read_rotation(from), {}, {}, from.optional<Integers>("widened")};
+  CallSpec spec;
+  const SliceSpec with_angles = read_rotation(from, spec);
+  spec.broadcast_dims = from.optional<Integers>("widened");
   const bool back = from.required<bool>("back"), paged = from.required<bool>("paged");
   const bool consecutive = from.required<bool>("consecutive");
   const Integers numbers = from.required<Integers>("streams");
@@ -79,22 +82,23 @@ Work read_rotate_v1(Call& call) {
   for (size_t i = 0; i < count; ++i) {
     Stream stream;
     memcpy(&stream, numbers.begin() + i * kStreamFields, sizeof(stream));
-    SliceSpec& slice = spec.slices.emplace_back();
-    slice.source = {stream.source, stream.source_head}, slice.target = {stream.target, stream.target_head};
+    SliceSpec& slice = spec.slices.emplace_back(with_angles);
+    slice.buffers[kSource] = stream.source, slice.source.first_head = stream.source_head;
+    slice.buffers[kTarget] = stream.target, slice.target.first_head = stream.target_head;
     slice.heads = stream.heads, slice.rotates = stream.turns, slice.span_at_back = back;
     require(stream.normed || (stream.weight == kAbsent && stream.norm_input == kAbsent),
             "a stream without a norm takes no weight or norm input");
     if (stream.normed) {
-      NormSpec& norm = slice.norm.emplace();
-      norm.eps = norms[2 * i], norm.weight_offset = norms[2 * i + 1];
-      norm.weight = stream.weight, norm.input = stream.norm_input, norm.weight_sums = stream.weight_gradient;
+      Norm& norm = slice.job.norm;
+      norm.width = kAbsent, norm.eps = norms[2 * i], norm.weight_offset = norms[2 * i + 1];
+      slice.buffers[kWeight] = stream.weight, slice.buffers[kNormInput] = stream.norm_input;
+      slice.buffers[kWeightSums] = stream.weight_gradient;
     }
     if (stream.weight_total != kAbsent) spec.totals.push_back({stream.weight_gradient, stream.weight_total});
     require(stream.cache_index != kAbsent || stream.cache_scale == kAbsent, "a cache scale needs a cache index");
     if (stream.cache_index != kAbsent) {
-      CacheSpec& cache = slice.cache.emplace();
-      cache.layout = paged ? "1psghd" : "1bsghd";
-      cache.consecutive = consecutive, cache.index = stream.cache_index, cache.fixed_scale = stream.cache_scale;
+      slice.cache = {paged ? "1psghd" : "1bsghd", 0, consecutive};
+      slice.buffers[kCacheIndex] = stream.cache_index, slice.buffers[kCacheScale] = stream.cache_scale;
     }
   }
   spec.updated = unnamed_operands(call, spec);

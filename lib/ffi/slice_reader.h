@@ -1,17 +1,13 @@
 // Checks one slice's buffers against its source, and collects their strides.
 #pragma once
 
-#include "ffi/rotate_spec.h"
+#include "ffi/call_spec.h"
 #include "plan/strided.h"
 
 namespace jax_rope {
 
 constexpr int kRank = 6, kPositionAxis = -6, kFirstRow = -5, kInner = -2, kLast = -1;
 constexpr int64_t kWidestHead = 1 << 28;  // Offsets inside a head then fit int32, in bytes too.
-
-inline const DTypes kFloats = {DType::kF32, DType::kBF16, DType::kF16, DType::kF64};
-inline const DTypes kWideFloats = {DType::kF32, DType::kF64};
-inline const DTypes kStorable = {DType::kF32, DType::kBF16, DType::kF16, DType::kF64, DType::kF8, DType::kS8};
 
 // What a slice's place among the others decides.
 struct SlicePlace {
@@ -20,6 +16,6 @@ struct SlicePlace {
   int64_t share = 0, shares = 1;  // Of the slots of its partial sums.
 };
 
-StridedSlice read_slice(const Call& call, const RotateSpec& spec, const SliceSpec& slice, const SlicePlace& place);
+StridedSlice read_slice(const Call& call, const CallSpec& spec, const SliceSpec& slice, const SlicePlace& place);
 
 }  // namespace jax_rope

@@ -131,13 +131,6 @@ struct PairAngles {
   CosSin<Real> a, b;
 };
 
-// What a table with a column for each channel holds, where one table stands for both.
-enum class Entries : int32_t {
-  kApart,      // Nothing special: there are two.
-  kAngles,     // Each channel's angle. When looked up, row -1 holds zeros.
-  kCosThenSin  // A pair's cosine at its first channel, and its sine at the second.
-};
-
 template <class Real>
 JAX_ROPE_INLINE CosSin<Real> cos_sin_of(Real angle) {
 #ifdef __CUDA_ARCH__
@@ -146,10 +139,10 @@ JAX_ROPE_INLINE CosSin<Real> cos_sin_of(Real angle) {
   return exact_cos_sin<Real>(1, angle);
 }
 
-// From a pair's two entries in the one table.
+// From a pair's two entries in one table: two angles, or else a cosine and a sine.
 template <class Real>
-JAX_ROPE_INLINE PairAngles<Real> decode_pair(Entries entries, Real a, Real b) {
-  if (entries == Entries::kCosThenSin) return {{a, b}, {a, b}};
+JAX_ROPE_INLINE PairAngles<Real> decode_pair(bool are_angles, Real a, Real b) {
+  if (!are_angles) return {{a, b}, {a, b}};
   return {cos_sin_of(a), cos_sin_of(b)};
 }
 

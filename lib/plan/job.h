@@ -1,4 +1,4 @@
-// The one problem that every rotation kernel solves: for each token and head, read its channels, perhaps normalise
+// The one problem that every kernel solves: for each token and head, read or compute its channels, perhaps normalise
 // them, rotate its span, and write them. Layouts, packed projections and caches differ only in strides.
 #pragma once
 
@@ -21,7 +21,7 @@ struct TableRows {
 
 // Angles are (positions + offset) * frequencies, or else come from the tables.
 struct Angles {
-  HeadView frequencies, cos, sin;
+  View frequencies, cos, sin;
   View positions, offset;
   View sequence_index;  // With `first_index`, counts the tokens of a sequence. It stands in for absent positions.
   int32_t first_index = 0, axis_count = 1;
@@ -29,17 +29,21 @@ struct Angles {
   int32_t columns = 0;  // One for each pair, or each channel if `per_channel`. A grid's tables have half each.
   bool transposed = false, per_channel = false;
   bool lookup = false;  // Whether the tables have rows, to be read at the positions.
-  Entries entries = Entries::kApart;
+  // With one of these, `cos` is the only table. It holds each channel's angle, and zeros at row -1; or else each pair's
+  // cosine at its first channel, and its sine at the second.
+  bool holds_angles = false, holds_cos_then_sin = false;
   double scale = 1;
   int64_t position_axis_stride = 0, table_axis_stride = 0, table_rows = 0;  // The tables' stride is in elements.
   // With a width, positions count a grid's cells row by row. The span's first half reads `cos` and `sin` at a cell's
   // row, and its second half reads these at the cell's column. `table_rows` then counts the cells.
-  HeadView column_cos, column_sin;
+  View column_cos, column_sin;
   int32_t grid_width = 0;
 
   JAX_ROPE_INLINE bool vary_by_head() const {
     return frequencies.varies_by_head() || cos.varies_by_head() || sin.varies_by_head();
   }
+
+  JAX_ROPE_INLINE bool has_one_table() const { return holds_angles || holds_cos_then_sin; }
 
   // The axes are in device memory, so no handler has checked them.
   JAX_ROPE_INLINE int32_t axis_of(int32_t column) const {
@@ -69,7 +73,7 @@ struct Angles {
 
   // What a token that is not inside reads.
   JAX_ROPE_INLINE float outside_entry(const Token& token) const {
-    return entries == Entries::kAngles && table_row(token, 0) == ~uint64_t{0} ? 0 : NAN;
+    return holds_angles && table_row(token, 0) == ~uint64_t{0} ? 0 : NAN;
   }
 
   // Where the token's entries start, in the tables of one position axis or one half of a grid.
@@ -96,7 +100,7 @@ struct Norm {
   int32_t width = 0;  // It covers this many of a head's first channels. With none, there is no norm.
   bool centered = false, all_heads = false, after_rope = false;
   double eps = 0, weight_offset = 0;
-  HeadView weight, bias;
+  View weight, bias;
   View moments;  // If present, each token's `Moments`, which cover heads that other devices hold too.
 
   JAX_ROPE_INLINE explicit operator bool() const { return width > 0; }
@@ -135,7 +139,7 @@ struct CacheWrite {
   int64_t layers = 1, rows = 0;
   int64_t page_size = 0;  // 0 where rows are evenly spaced, even across pages.
   CacheStrides strides, scale_strides;
-  HeadView scale;  // What an 8-bit cache divides by: given, or else worked out and written here.
+  View scale;  // What an 8-bit cache divides by: given, or else worked out and written here.
   bool writes_scale = false;
 
   JAX_ROPE_INLINE explicit operator bool() const { return static_cast<bool>(index); }
@@ -161,20 +165,30 @@ struct Slots {
 
 // With an input, the job is a norm's backward pass: its source is a cotangent, and its target the input's.
 struct Backward {
-  HeadView input;
+  View input;
   // The first slot of the gradients that a token and head add to. Both are laid out alike.
-  HeadView weight_sums, bias_sums;
+  View weight_sums, bias_sums;
   Slots slots;
   int32_t summed_dims = 0;  // Tokens that differ only along this many first dimensions add to the same sums.
 
   JAX_ROPE_INLINE explicit operator bool() const { return static_cast<bool>(input); }
-  JAX_ROPE_INLINE const HeadView& sums() const { return weight_sums ? weight_sums : bias_sums; }
+  JAX_ROPE_INLINE const View& sums() const { return weight_sums ? weight_sums : bias_sums; }
+};
+
+// With a weight, the job's source is x, and its heads are x @ weight + bias. Only the fused projection takes such jobs.
+struct Matmul {
+  View weight, bias;
+  View saved;  // If present, it gets the product, for the backward pass.
+  int64_t hidden = 0, weight_row_stride = 0;
+
+  JAX_ROPE_INLINE explicit operator bool() const { return static_cast<bool>(weight); }
 };
 
 struct Job {
   int32_t extent[kTokenDims] = {};
   int32_t heads = 0, heads_in_group = 0, width = 0;
-  HeadView source, target;
+  View source, target;
+  Matmul matmul;
   Span span;
   Angles angles;
   Norm norm;

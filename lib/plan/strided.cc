@@ -12,6 +12,8 @@ constexpr int64_t kShortDimension = 16;
 // Fewer heads than this do not repay the angles that they share.
 constexpr int64_t kEnoughHeads = 4;
 
+constexpr Fields kParameters = ~set_of({kSource, kTarget, kNormInput, kCacheScale});
+
 using Slices = std::vector<StridedSlice>;
 
 template <class Predicate>
@@ -19,12 +21,12 @@ bool for_all(const Slices& slices, const Predicate& holds) {
   return std::all_of(slices.begin(), slices.end(), [&](const auto& slice) { return holds(slice.dimensions); });
 }
 
-bool is_constant(const Dimension& dimension, int first_role, int end_role) {
-  const auto& stride = dimension.stride;
-  return std::all_of(stride.begin() + first_role, stride.begin() + end_role, [](int64_t bytes) { return bytes == 0; });
+bool is_constant(const Dimension& dimension, Fields views) {
+  return std::none_of(std::begin(kViews), std::end(kViews),
+                      [&](Field view) { return contains(views, view) && dimension.stride[view]; });
 }
 
-bool is_summed(const Dimension& dimension) { return is_constant(dimension, kWeightSums, kBiasSums + 1); }
+bool is_summed(const Dimension& dimension) { return is_constant(dimension, set_of({kWeightSums, kBiasSums})); }
 
 bool any_norm(const Slices& slices) {
   return std::any_of(slices.begin(), slices.end(), [](const auto& slice) { return static_cast<bool>(slice.job.norm); });
@@ -33,7 +35,7 @@ bool any_norm(const Slices& slices) {
 // Heads gain from sharing their angles. Those that share none count as tokens, unless a norm may tie them together.
 bool holds_heads(const Slices& slices, int d) {
   return any_norm(slices) ||
-         for_all(slices, [&](const auto& dimensions) { return is_constant(dimensions[d], kFrequencies, kHeadRoles); });
+         for_all(slices, [&](const auto& dimensions) { return is_constant(dimensions[d], kAngleViews); });
 }
 
 // A job's gradients are summed over all its heads or none. Groups that each keep a sum of their heads count as tokens.
@@ -47,10 +49,10 @@ void set_heads(Job& job, Dimension outer, Dimension within) {
   if (within.size == 1) within = std::exchange(outer, {});
   job.heads_in_group = static_cast<int32_t>(within.size);
   job.heads = static_cast<int32_t>(outer.size * within.size);
-  for (int role = 0; role < kHeadRoles; ++role) {
-    HeadView& view = static_cast<HeadView&>(view_of(job, static_cast<Role>(role)));
-    view.head_stride = within.stride[role];
-    view.group_gap = outer.size == 1 ? 0 : outer.stride[role] - within.size * within.stride[role];
+  for (const Field field : kViews) {
+    View& view = view_of(job, field);
+    view.head_stride = within.stride[field];
+    view.group_gap = outer.size == 1 ? 0 : outer.stride[field] - within.size * within.stride[field];
   }
 }
 
@@ -63,8 +65,8 @@ bool joins_heads(const Slices& slices, int batch, int heads, int unused) {
     const auto is_longer = [&](const Dimension& other) { return other.size > sequences; };
     const bool few = count < kEnoughHeads && std::any_of(dimensions.begin(), dimensions.end(), is_longer);
     const bool just_outside = sequences < kShortDimension && batch + 1 == heads && heads + 1 == unused;
-    return !slice.job.norm.all_heads && is_constant(dimensions[batch], kWeight, kRoles) &&
-           is_constant(dimensions[heads], kWeight, kRoles) && dimensions[unused].size == 1 && sequences > 1 &&
+    return !slice.job.matmul && !slice.job.norm.all_heads && is_constant(dimensions[batch], kParameters) &&
+           is_constant(dimensions[heads], kParameters) && dimensions[unused].size == 1 && sequences > 1 &&
            count < INT32_MAX / sequences && (few || just_outside);
   });
 }
@@ -91,8 +93,8 @@ void take_heads(Slices& slices, int head_row) {
 }
 
 bool continues(const Dimension& inner, const Dimension& outer) {
-  for (int role = 0; role < kRoles; ++role) {
-    if (outer.stride[role] != inner.stride[role] * inner.size) return false;
+  for (const Field field : kViews) {
+    if (outer.stride[field] != inner.stride[field] * inner.size) return false;
   }
   return outer.size <= INT32_MAX / inner.size;
 }
@@ -126,63 +128,47 @@ int put_summed_first(const Slices& slices, std::vector<int>& order) {
   return count;
 }
 
-// Dimensions beyond `kTokenDims` come from nested `vmap` alone. Each of their indices gets its own job.
-void append_each(Job job, const std::vector<Dimension>& dimensions, size_t rank, std::vector<Job>& jobs) {
-  if (rank == kTokenDims) return jobs.push_back(job);
+// A matmul's tokens span at most two dimensions, along which they share the weights and the frequencies.
+size_t count_matmul_dims(const Slices& slices, const std::vector<int>& order) {
+  const auto shares_layer = [&](int d) {
+    constexpr Fields kPerToken = set_of({kSource, kTarget, kSavedProduct, kPositions, kOffset, kSequenceIndex});
+    return for_all(slices, [&](const auto& dimensions) { return is_constant(dimensions[d], ~kPerToken); });
+  };
+  return std::min<size_t>(2, std::find_if_not(order.begin(), order.end(), shares_layer) - order.begin());
+}
+
+// Dimensions beyond the first `kept` come from `vmap` alone. Each of their indices gets its own job.
+void append_each(Job job, const std::vector<Dimension>& dimensions, size_t kept, size_t rank, std::vector<Job>& jobs) {
+  if (rank == kept) return jobs.push_back(job);
   const Dimension& outermost = dimensions[rank - 1];
   for (int64_t i = 0; i < outermost.size; ++i) {
-    append_each(job, dimensions, rank - 1, jobs);
-    for (int role = 0; role < kRoles; ++role) view_of(job, static_cast<Role>(role)).data += outermost.stride[role];
+    append_each(job, dimensions, kept, rank - 1, jobs);
+    for (const Field field : kViews) view_of(job, field).data += outermost.stride[field];
   }
 }
 
 }  // namespace
-
-View& view_of(Job& job, Role role) {
-  Angles& angles = job.angles;
-  View* const views[] = {&job.source,
-                         &job.target,
-                         &job.backward.input,
-                         &job.cache.scale,
-                         &job.norm.weight,
-                         &job.norm.bias,
-                         &job.backward.weight_sums,
-                         &job.backward.bias_sums,
-                         &angles.frequencies,
-                         &angles.cos,
-                         &angles.sin,
-                         &angles.column_cos,
-                         &angles.column_sin,
-                         &angles.positions,
-                         &angles.offset,
-                         &angles.sequence_index,
-                         &job.norm.moments,
-                         &job.multiplier.per_token,
-                         &job.cache.index,
-                         &job.cache.layer,
-                         &job.cache.step};
-  static_assert(std::size(views) == kRoles);
-  return *views[role];
-}
 
 std::vector<Job> make_jobs(Slices slices, int groups) {
   std::vector<Job> jobs;
   if (slices.empty()) return jobs;
   take_heads(slices, groups);
   std::vector<int> order = merge(slices);
-  const int summed_dims = put_summed_first(slices, order);
+  const bool is_matmul = static_cast<bool>(slices[0].job.matmul);
+  const int summed_dims = is_matmul ? 0 : put_summed_first(slices, order);
+  const size_t kept = is_matmul ? count_matmul_dims(slices, order) : kTokenDims;
 
   jobs.reserve(slices.size());
   for (auto& [job, dimensions] : slices) {
     std::vector<Dimension> ordered(std::max<size_t>(order.size(), kTokenDims));
     for (size_t d = 0; d < order.size(); ++d) ordered[d] = dimensions[order[d]];
     job.backward.summed_dims = summed_dims;
-    for (int d = 0; d < kTokenDims; ++d) {
+    std::fill_n(job.extent, kTokenDims, 1);
+    for (size_t d = 0; d < kept; ++d) {
       job.extent[d] = static_cast<int32_t>(ordered[d].size);
-      for (int role = 0; role < kRoles; ++role)
-        view_of(job, static_cast<Role>(role)).stride[d] = ordered[d].stride[role];
+      for (const Field field : kViews) view_of(job, field).stride[d] = ordered[d].stride[field];
     }
-    append_each(job, ordered, ordered.size(), jobs);
+    append_each(job, ordered, kept, ordered.size(), jobs);
   }
   return jobs;
 }

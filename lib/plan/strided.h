@@ -4,42 +4,13 @@
 #include <array>
 #include <vector>
 
-#include "plan/job.h"
+#include "plan/fields.h"
 
 namespace jax_rope {
 
-// Every view of a job. A new one is listed here and in `view_of`.
-enum Role {
-  kSource,
-  kTarget,
-  kInput,
-  kCacheScale,
-  kWeight,
-  kBias,
-  kWeightSums,
-  kBiasSums,
-  kFrequencies,
-  kCos,
-  kSin,
-  kColumnCos,
-  kColumnSin,
-  kHeadRoles,  // Those before this are `HeadView`s.
-  kPositions = kHeadRoles,
-  kOffset,
-  kSequenceIndex,
-  kGivenMoments,
-  kMultiplier,
-  kCacheIndex,
-  kCacheLayer,
-  kCacheStep,
-  kRoles
-};
-
-View& view_of(Job& job, Role role);
-
 struct Dimension {
   int64_t size = 1;
-  std::array<int64_t, kRoles> stride = {};
+  std::array<int64_t, std::size(kViews)> stride = {};
 };
 
 struct StridedSlice {

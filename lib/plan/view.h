@@ -31,6 +31,7 @@ struct Head {
 struct View {
   char* data = nullptr;
   int64_t stride[kTokenDims] = {};
+  int64_t head_stride = 0, group_gap = 0;  // Heads are evenly spaced, but for a further gap before each new group.
   DType dtype = DType::kF32;
 
   JAX_ROPE_INLINE explicit operator bool() const { return data != nullptr; }
@@ -41,22 +42,15 @@ struct View {
     return sum;
   }
 
+  JAX_ROPE_INLINE bool varies_by_head() const { return head_stride || group_gap; }
+  JAX_ROPE_INLINE int64_t head_offset(Head head) const { return head.number * head_stride + head.group * group_gap; }
   JAX_ROPE_INLINE char* at(const Token& token) const { return data + offset(token); }
+  JAX_ROPE_INLINE char* at(const Token& token, Head head) const { return at(token) + head_offset(head); }
 
   // For a view of one integer for each token. An absent one reads as 0.
   JAX_ROPE_INLINE int64_t integer(const Token& token) const {
     return data ? decode_integer(fetch(at(token), dtype), dtype) : 0;
   }
-};
-
-// Heads are evenly spaced, but for a further gap before each new group.
-struct HeadView : View {
-  int64_t head_stride = 0, group_gap = 0;
-
-  using View::at;
-  JAX_ROPE_INLINE bool varies_by_head() const { return head_stride || group_gap; }
-  JAX_ROPE_INLINE int64_t head_offset(Head head) const { return head.number * head_stride + head.group * group_gap; }
-  JAX_ROPE_INLINE char* at(const Token& token, Head head) const { return at(token) + head_offset(head); }
 };
 
 }  // namespace jax_rope

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "cuda/projection/ptx.cuh"
-#include "cuda/projection/tiling.h"
+#include "plan/project/tiling.h"
 
 namespace jax_rope::projection {
 

@@ -3,6 +3,7 @@
 
 #include "cuda/projection/epilogue.cuh"
 #include "cuda/projection/pipeline.cuh"
+#include "cuda/projection/store.cuh"
 
 namespace jax_rope::projection {
 
@@ -28,10 +29,23 @@ struct Cluster {
 template <class Tiling>
 __device__ __forceinline__ void produce(const Launch& launch, Pipeline<Tiling> pipeline) {
   const Cluster cluster;
-  for (int32_t number = cluster.index; number < launch.schedule.tiles(); number += cluster.count) {
-    pipeline.load_tile(launch, block_tile<Tiling>(launch, number, cluster.rank), cluster.rank);
+  for (int32_t number = cluster.index; number < launch.plan.schedule.tiles(); number += cluster.count) {
+    pipeline.load_tile(launch, block_tile<Tiling>(launch.plan, number, cluster.rank), cluster.rank);
   }
   pipeline.wait_until_empty();
+}
+
+template <DType kDType, int kHeadDim, class Tiling>
+__device__ __forceinline__ PendingStores<Tiling> finish_slab(float (&accumulators)[Tiling::kColumns / 2],
+                                                             const Launch& launch, const BlockTile& tile,
+                                                             const PairTable<kHeadDim>& table,
+                                                             const TmaWriter<Tiling>& writer, int32_t token,
+                                                             const Positions& positions) {
+  const Problem& problem = launch.plan.problem;
+  const HeadSteps<kDType, Tiling::kColumns, kHeadDim> heads{
+      {accumulators}, problem.projections[tile.projection], tile.column};
+  return run_epilogue(heads, problem, table, token, positions,
+                      TmaDestination<kDType, Tiling>{launch, tile, writer, token});
 }
 
 // Each warpgroup takes every other tile, and finishes it while the other multiplies the next.
@@ -40,42 +54,42 @@ __device__ __forceinline__ void consume(const Launch& launch, Pipeline<PingPong>
                                         SharedMemory<kHeadDim, PingPong>& shared, int warp) {
   constexpr int kSlabs = PingPong::kSlabs;
   const Cluster cluster;
-  const int32_t warpgroup = warp / kWarps, tiles = launch.schedule.tiles();
-  const Outbox<PingPong> outbox{shared.staging[warp]};
+  const int32_t warpgroup = warp / kWarps, tiles = launch.plan.schedule.tiles();
+  const TmaWriter<PingPong> writer{shared.staging[warp]};
   if (warpgroup) pipeline.skip_tile();
   for (int32_t number = cluster.index + warpgroup * cluster.count; number < tiles;
        number += kConsumers * cluster.count) {
-    const BlockTile tile = block_tile<PingPong>(launch, number, cluster.rank);
+    const BlockTile tile = block_tile<PingPong>(launch.plan, number, cluster.rank);
     const int32_t token = tile.token + warp % kWarps * kWarpRows;
     Positions positions[kSlabs];
     unrolled<kSlabs>([&](int slab) {
-      positions[slab] = Positions::read(launch.problem, token + slab * kSlabRows, shared.table.may_leave_range);
+      positions[slab] = Positions::read(launch.plan.problem, token + slab * kSlabRows, shared.table.may_leave_range);
     });
 
-    float sums[kSlabs][PingPong::kColumns / 2];
+    float accumulators[kSlabs][PingPong::kColumns / 2];
     const auto pass_turn = [&] {
       if (number + cluster.count < tiles) arrive_at_named_barrier<kConsumerThreads>(kTurn + 1 - warpgroup);
     };
     if (number != cluster.index) sync_named_barrier<kConsumerThreads>(kTurn + warpgroup);
-    pipeline.multiply_tile<kDType>(sums, 0, tile.slabs, [](int32_t) {}, pass_turn);
+    pipeline.multiply_tile<kDType>(accumulators, 0, tile.slabs, [](int32_t) {}, pass_turn);
     pipeline.skip_tile();
 
     // Moving each slab into the first's registers keeps one copy of the epilogue in the instruction cache.
 #pragma unroll 1
     for (int slab = 0; slab < tile.slabs; ++slab) {
-      const Epilogue<kDType, kHeadDim, PingPong> epilogue{{sums[0]}, launch, tile, shared.table, outbox};
-      const Parcels<PingPong> results = epilogue.run(token + slab * kSlabRows, positions[0]);
-      outbox.send(results.first);
-      outbox.send(results.second);
+      const PendingStores<PingPong> results = finish_slab<kDType>(accumulators[0], launch, tile, shared.table, writer,
+                                                                  token + slab * kSlabRows, positions[0]);
+      writer.store(results.first);
+      writer.store(results.second);
       unrolled<kSlabs - 1>([&](int done) {
         if (done != slab) return;
         positions[0] = positions[done + 1];
-        unrolled<PingPong::kColumns / 2>([&](int i) { sums[0][i] = sums[done + 1][i]; });
-        pin_registers(sums[0]);
+        unrolled<PingPong::kColumns / 2>([&](int i) { accumulators[0][i] = accumulators[done + 1][i]; });
+        fence_registers(accumulators[0]);
       });
     }
   }
-  outbox.drain();
+  writer.wait();
 }
 
 // Each warpgroup takes one slab of every tile. So that the tensor cores seldom wait for both at once, the first runs
@@ -87,37 +101,37 @@ __device__ __forceinline__ void consume(const Launch& launch, Pipeline<Cooperati
   const Cluster cluster;
   const int32_t slab = warp / kWarps;
   const auto own_step = [&](int32_t step) { return smaller(step + 2 * slab, pipeline.steps - 1); };
-  const int32_t first_send = own_step(2), second_send = own_step(6), locate = own_step(9);
-  // The second holds one stage while it waits, and the first runs through the others. A tile with fewer steps than
-  // that would let the first reach the barrier twice.
-  const int32_t yield = pipeline.steps - Cooperative::kStages;
-  const Outbox<Cooperative> outbox{shared.staging[warp]};
-  Parcels<Cooperative> results;
-  for (int32_t number = cluster.index; number < launch.schedule.tiles(); number += cluster.count) {
+  const int32_t first_store = own_step(2), second_store = own_step(6), locate = own_step(9);
+  // Warpgroup 1 pauses at this step, so that the two epilogues do not coincide. It holds one stage meanwhile, and
+  // warpgroup 0 runs through the others. A shorter tile has no pause, as warpgroup 0 could reach the barrier twice.
+  const int32_t pause = pipeline.steps - Cooperative::kStages;
+  const TmaWriter<Cooperative> writer{shared.staging[warp]};
+  PendingStores<Cooperative> results;
+  for (int32_t number = cluster.index; number < launch.plan.schedule.tiles(); number += cluster.count) {
     BlockTile tile;
     Positions positions;
     const auto meanwhile = [&](int32_t step) {
-      if (step == first_send) outbox.send(results.first);
-      if (step == second_send) outbox.send(results.second);
+      if (step == first_store) writer.store(results.first);
+      if (step == second_store) writer.store(results.second);
       if (step == locate) {
-        tile = block_tile<Cooperative>(launch, number, cluster.rank);
+        tile = block_tile<Cooperative>(launch.plan, number, cluster.rank);
         tile.token += slab * kSlabRows + warp % kWarps * kWarpRows;
-        positions = Positions::read(launch.problem, tile.token, shared.table.may_leave_range);
+        positions = Positions::read(launch.plan.problem, tile.token, shared.table.may_leave_range);
       }
-      if (slab && step == yield) sync_named_barrier<kConsumerThreads>(kTurn);
+      if (slab && step == pause) sync_named_barrier<kConsumerThreads>(kTurn);
     };
     const auto pass_turn = [&] {
-      if (!slab && yield > 0) arrive_at_named_barrier<kConsumerThreads>(kTurn);
+      if (!slab && pause > 0) arrive_at_named_barrier<kConsumerThreads>(kTurn);
     };
-    const bool has_slab = slab < launch.schedule.max_height(number);
-    float sums[1][Cooperative::kColumns / 2];
-    pipeline.multiply_tile<kDType>(sums, slab, has_slab, meanwhile, pass_turn);
-    const Epilogue<kDType, kHeadDim, Cooperative> epilogue{{sums[0]}, launch, tile, shared.table, outbox};
-    results = has_slab ? epilogue.run(tile.token, positions) : Parcels<Cooperative>{};
+    const bool has_slab = slab < launch.plan.schedule.max_height(number);
+    float accumulators[1][Cooperative::kColumns / 2];
+    pipeline.multiply_tile<kDType>(accumulators, slab, has_slab, meanwhile, pass_turn);
+    results = has_slab ? finish_slab<kDType>(accumulators[0], launch, tile, shared.table, writer, tile.token, positions)
+                       : PendingStores<Cooperative>{};
   }
-  outbox.send(results.first);
-  outbox.send(results.second);
-  outbox.drain();
+  writer.store(results.first);
+  writer.store(results.second);
+  writer.wait();
 }
 
 template <DType kDType, int kHeadDim, class Tiling>
@@ -125,7 +139,7 @@ __global__ void __cluster_dims__(kClusterBlocks, 1, 1) __launch_bounds__(kThread
     project_kernel(const __grid_constant__ Launch launch) {
   extern __shared__ __align__(1024) char bytes[];
   auto& shared = *reinterpret_cast<SharedMemory<kHeadDim, Tiling>*>(bytes);
-  const Pipeline<Tiling> pipeline{shared.ring, shared.barriers, count_steps(launch.problem)};
+  const Pipeline<Tiling> pipeline{shared.ring, shared.barriers, count_steps(launch.plan.problem)};
   const int warp = __shfl_sync(~0u, threadIdx.x / kWarp, 0);  // Tells the compiler that the lanes agree on it.
 
   if (threadIdx.x == 0) shared.barriers.init(), shared.table.may_leave_range = 0;
@@ -136,7 +150,7 @@ __global__ void __cluster_dims__(kClusterBlocks, 1, 1) __launch_bounds__(kThread
     if (warp == kConsumerThreads / kWarp && elect_one()) produce(launch, pipeline);
   } else {
     grow_registers<240>();
-    shared.table.fill(launch.problem.rotation, threadIdx.x);
+    shared.table.fill(launch.plan.problem.rotation, threadIdx.x);
     sync_named_barrier<kConsumerThreads>(kTableFilled);
     consume<kDType>(launch, pipeline, shared, warp);
   }

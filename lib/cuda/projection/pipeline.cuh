@@ -1,8 +1,8 @@
-// The main loop: one thread fills a ring of stages by bulk copies, and the computing warpgroups multiply out of it.
+// The main loop: one thread fills a ring of stages by TMA, and the computing warpgroups multiply out of it.
 #pragma once
 
+#include "cuda/projection/launch.h"
 #include "cuda/projection/ptx.cuh"
-#include "cuda/projection/tiling.h"
 #include "cuda/projection/wgmma.cuh"
 
 namespace jax_rope::projection {
@@ -25,12 +25,12 @@ struct RingBarriers {
 
   // Either block writes into both, so a stage is empty once every warp that reads it, in both, has said so.
   __device__ __forceinline__ void init() {
-    constexpr int kReaders = kClusterBlocks * (Tiling::kTakesTurns ? 1 : kConsumers) * kWarpgroup / kWarp;
+    constexpr int kReaders = kClusterBlocks * (Tiling::kPingPong ? 1 : kConsumers) * kWarpgroup / kWarp;
     for (int stage = 0; stage < Tiling::kStages; ++stage) {
       full[stage].init(1);
       empty[stage].init(kReaders);
     }
-    publish_mbarriers();
+    fence_mbarrier_init();
   }
 };
 
@@ -56,15 +56,16 @@ struct Pipeline {
 
   // Each block loads half of the operand that they share, and sends it to both.
   __device__ __forceinline__ void load_tile(const Launch& launch, const BlockTile& tile, int rank) {
-    constexpr int kOwnPanels = Tiling::kTakesTurns ? kPanels : kPanels / kClusterBlocks;
-    const int first_panel = Tiling::kTakesTurns ? 0 : rank * kOwnPanels;
-    const int first_row = Tiling::kTakesTurns ? rank * kSlabRows / kClusterBlocks : 0;
-    constexpr auto load_x = Tiling::kTakesTurns ? multicast_box : load_box;
-    constexpr auto load_weight = Tiling::kTakesTurns ? load_box : multicast_box;
+    constexpr int kOwnPanels = Tiling::kPingPong ? kPanels : kPanels / kClusterBlocks;
+    const int first_panel = Tiling::kPingPong ? 0 : rank * kOwnPanels;
+    const int first_row = Tiling::kPingPong ? rank * kSlabRows / kClusterBlocks : 0;
+    constexpr auto load_x = Tiling::kPingPong ? tma_load_multicast : tma_load;
+    constexpr auto load_weight = Tiling::kPingPong ? tma_load : tma_load_multicast;
     int32_t columns[kOwnPanels];
 #pragma unroll
     for (int i = 0; i < kOwnPanels; ++i) {
-      columns[i] = launch.problem.projections[tile.projection].columns[tile.column + (first_panel + i) * kPanelColumns];
+      columns[i] =
+          launch.plan.problem.projections[tile.projection].columns[tile.column + (first_panel + i) * kPanelColumns];
     }
 #pragma unroll 1
     for (int32_t depth = 0; depth < steps * kStepDepth; depth += kStepDepth, advance()) {
@@ -92,20 +93,20 @@ struct Pipeline {
 
   // Multiplies `slabs` slabs of a tile, from `first_slab`. While the tensor cores work, it calls `after_step` on each
   // step but the first, and `issued` after the last.
-  template <DType kDType, int kSlabs = Tiling::kWarpgroupSlabs, class Sums, class Callback, class Issued>
-  __device__ __forceinline__ void multiply_tile(Sums& sums, int first_slab, int slabs, const Callback& after_step,
-                                                const Issued& issued) {
-    if constexpr (kSlabs > (Tiling::kTakesTurns ? 1 : 0)) {  // A branch between the instructions would serialise them.
-      if (slabs < kSlabs) return multiply_tile<kDType, kSlabs - 1>(sums, first_slab, slabs, after_step, issued);
+  template <DType kDType, int kSlabs = Tiling::kWarpgroupSlabs, class Accumulators, class Callback, class Issued>
+  __device__ __forceinline__ void multiply_tile(Accumulators& accumulators, int first_slab, int slabs,
+                                                const Callback& after_step, const Issued& issued) {
+    if constexpr (kSlabs > (Tiling::kPingPong ? 1 : 0)) {  // A branch between the instructions would serialise them.
+      if (slabs < kSlabs) return multiply_tile<kDType, kSlabs - 1>(accumulators, first_slab, slabs, after_step, issued);
     }
     barriers.full[index].wait(parity);
-    multiply_stage<kDType, kSlabs>(sums, ring.stages[index], first_slab, false);
+    multiply_stage<kDType, kSlabs>(accumulators, ring.stages[index], first_slab, false);
     uint32_t previous = index;
     advance();
 #pragma unroll 1
     for (int32_t step = 1; step < steps; ++step, previous = index, advance()) {
       barriers.full[index].wait(parity);
-      multiply_stage<kDType, kSlabs>(sums, ring.stages[index], first_slab, true);
+      multiply_stage<kDType, kSlabs>(accumulators, ring.stages[index], first_slab, true);
       wgmma_wait<1>();
       release(previous);
       after_step(step);
@@ -114,18 +115,19 @@ struct Pipeline {
     wgmma_wait<0>();
     release(previous);
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) pin_registers(sums[slab]);
+    for (int slab = 0; slab < kSlabs; ++slab) fence_registers(accumulators[slab]);
     // Left undefined, the other slabs would keep their registers all the way from the tile before.
 #pragma unroll
     for (int slab = kSlabs; slab < Tiling::kWarpgroupSlabs; ++slab) {
 #pragma unroll
-      for (float& sum : sums[slab]) sum = 0;
+      for (float& value : accumulators[slab]) value = 0;
     }
   }
 
  private:
-  template <DType kDType, int kSlabs, class Sums>
-  __device__ __forceinline__ static void multiply_stage(Sums& sums, Stage& stage, int first_slab, bool accumulate) {
+  template <DType kDType, int kSlabs, class Accumulators>
+  __device__ __forceinline__ static void multiply_stage(Accumulators& accumulators, Stage& stage, int first_slab,
+                                                        bool accumulate) {
     constexpr int kDepth = 16;
     const uint64_t x = matrix_descriptor(shared_address(stage.x[first_slab]), 0);
     const uint64_t weight = matrix_descriptor(shared_address(stage.weight), sizeof(stage.weight[0]));
@@ -134,7 +136,7 @@ struct Pipeline {
     for (int depth = 0; depth < kStepDepth; depth += kDepth) {
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
-        wgmma<kDType>(sums[slab], advance_descriptor(x, slab * sizeof(stage.x[0]) + depth * sizeof(uint16_t)),
+        wgmma<kDType>(accumulators[slab], advance_descriptor(x, slab * sizeof(stage.x[0]) + depth * sizeof(uint16_t)),
                       advance_descriptor(weight, depth * sizeof(stage.weight[0][0])), accumulate || depth > 0);
       }
     }

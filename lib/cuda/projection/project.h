@@ -3,11 +3,11 @@
 
 #include <cuda_runtime_api.h>
 
-#include "plan/projection_problem.h"
+#include "plan/job.h"
 
 namespace jax_rope::projection {
 
 // Throws if the current GPU is not Hopper.
-cudaError_t project(const Problem& problem, cudaStream_t stream);
+cudaError_t project(const Work& work, cudaStream_t stream);
 
 }  // namespace jax_rope::projection

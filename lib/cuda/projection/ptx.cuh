@@ -1,4 +1,4 @@
-// Hopper's barriers, bulk copies and register moves. Addresses of 32 bits are in shared memory.
+// Hopper's barriers, TMA copies and register moves. Addresses of 32 bits are in shared memory.
 #pragma once
 
 #include <cuda.h>
@@ -40,11 +40,11 @@ struct Mbarrier {
   }
 };
 
-__device__ __forceinline__ void publish_mbarriers() {
+__device__ __forceinline__ void fence_mbarrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-// It orders no memory accesses but those that `publish_mbarriers` has fenced.
+// It orders no memory accesses but those that `fence_mbarrier_init` has fenced.
 __device__ __forceinline__ void sync_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
@@ -86,7 +86,7 @@ __device__ __forceinline__ void grow_registers() {
 }
 
 // Starts copying a box of a matrix. What lies outside the matrix arrives as zeros.
-__device__ __forceinline__ void load_box(void* target, const CUtensorMap& matrix, int row, int column, Mbarrier& done) {
+__device__ __forceinline__ void tma_load(void* target, const CUtensorMap& matrix, int row, int column, Mbarrier& done) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
                :
                : "r"(shared_address(target)), "l"(&matrix), "r"(column), "r"(row), "r"(shared_address(&done))
@@ -94,8 +94,8 @@ __device__ __forceinline__ void load_box(void* target, const CUtensorMap& matrix
 }
 
 // The same, to this address and barrier in both blocks of the cluster.
-__device__ __forceinline__ void multicast_box(void* target, const CUtensorMap& matrix, int row, int column,
-                                              Mbarrier& done) {
+__device__ __forceinline__ void tma_load_multicast(void* target, const CUtensorMap& matrix, int row, int column,
+                                                   Mbarrier& done) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
       " [%0], [%1, {%2, %3}], [%4], %5;"
@@ -105,25 +105,25 @@ __device__ __forceinline__ void multicast_box(void* target, const CUtensorMap& m
 }
 
 // Starts copying a box to a matrix. What would lie outside the matrix is dropped.
-__device__ __forceinline__ void store_box(const CUtensorMap& matrix, int row, int column, const void* source) {
+__device__ __forceinline__ void tma_store(const CUtensorMap& matrix, int row, int column, const void* source) {
   asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
                :
                : "l"(&matrix), "r"(column), "r"(row), "r"(shared_address(source))
                : "memory");
 }
 
-__device__ __forceinline__ void commit_box_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+__device__ __forceinline__ void tma_commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Waits until this thread's committed stores have read their boxes.
-__device__ __forceinline__ void wait_for_box_reads() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
-
-// Lets a later `store_box` see what this thread has written to shared memory.
-__device__ __forceinline__ void publish_to_bulk_copies() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+__device__ __forceinline__ void tma_wait_for_store_reads() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
+// Lets a later `tma_store` see what this thread has written to shared memory.
+__device__ __forceinline__ void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 // Stores four 8 by 8 matrices of 16-bit values. Lane 8 * m + r gives the address of row r of matrix m.
-__device__ __forceinline__ void store_matrices(void* row, const uint32_t (&pairs)[4]) {
+__device__ __forceinline__ void stmatrix(void* row, const uint32_t (&pairs)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                :
                : "r"(shared_address(row)), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])

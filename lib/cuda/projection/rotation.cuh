@@ -14,6 +14,30 @@ struct Rotator {
   const Rotation& rotation;
   float scale;
 
+  // Takes the quickest way for the span. Models that turn a part of each head nearly all turn its first half or
+  // quarter.
+  template <class Destination>
+  __device__ __forceinline__ void quickest(const PairTable<kHeadDim>& table, const Positions& positions,
+                                           const Destination& destination) const {
+    const FastAngles<kHeadDim, true> angles{table, positions};
+    const int32_t distance = rotation.pair_distance;
+    const bool front_halves = rotation.start == 0 && rotation.dim == 2 * distance;
+    if (distance == 1 && !rotation.axes) {
+      neighbours(FastAngles<kHeadDim, false>{table, positions});
+    } else if (front_halves && distance == kHeadDim / 4) {
+      halves<kHeadDim / 4>(angles);
+    } else if (front_halves && distance == kHeadDim / 8) {
+      halves<kHeadDim / 8>(angles);
+    } else {
+      any_span(angles, destination);
+    }
+  }
+
+  template <class Angles, class Destination>
+  __device__ __forceinline__ void any_span(const Angles& angles, const Destination& destination) const {
+    rotation.pair_distance == 1 ? neighbours(angles) : by_exchange(angles, destination.scratch());
+  }
+
   // Half pairing over the first 2 * kDistance channels: a thread holds both partners.
   template <int kDistance, class Angles>
   __device__ __forceinline__ void halves(const Angles& angles) const {
@@ -28,6 +52,7 @@ struct Rotator {
     });
   }
 
+ private:
   // Interleaved pairing: a thread's two neighbours are partners.
   template <class Angles>
   __device__ __forceinline__ void neighbours(const Angles& angles) const {
@@ -67,7 +92,6 @@ struct Rotator {
     });
   }
 
- private:
   __device__ __forceinline__ static void apply(const PairCoefficients<float>& turn, float& a, float& b,
                                                bool in_span = true) {
     const float first = turn.a(a, b), second = turn.b(b, a);

@@ -25,11 +25,11 @@ __device__ __forceinline__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillRunning) : "memory");
 }
 
-// The compiler does not know that a wait is what makes the sums ready. This keeps their uses after it.
+// The compiler does not know that a wait is what makes the accumulators ready. This keeps their uses after it.
 template <int kCount>
-__device__ __forceinline__ void pin_registers(float (&sums)[kCount]) {
+__device__ __forceinline__ void fence_registers(float (&accumulators)[kCount]) {
 #pragma unroll
-  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+  for (float& value : accumulators) asm volatile("" : "+f"(value)::"memory");
 }
 
 // clang-format off
@@ -42,25 +42,25 @@ __device__ __forceinline__ void pin_registers(float (&sums)[kCount]) {
   "%86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, " \
   "%107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, " \
   "%125, %126, %127"
-#define JAX_ROPE_SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
-#define JAX_ROPE_SUMS_16(i) JAX_ROPE_SUMS_4(i), JAX_ROPE_SUMS_4(i + 4), JAX_ROPE_SUMS_4(i + 8), JAX_ROPE_SUMS_4(i + 12)
-#define JAX_ROPE_SUMS_64(i) \
-  JAX_ROPE_SUMS_16(i), JAX_ROPE_SUMS_16(i + 16), JAX_ROPE_SUMS_16(i + 32), JAX_ROPE_SUMS_16(i + 48)
+#define JAX_ROPE_ACC_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define JAX_ROPE_ACC_16(i) JAX_ROPE_ACC_4(i), JAX_ROPE_ACC_4(i + 4), JAX_ROPE_ACC_4(i + 8), JAX_ROPE_ACC_4(i + 12)
+#define JAX_ROPE_ACC_64(i) \
+  JAX_ROPE_ACC_16(i), JAX_ROPE_ACC_16(i + 16), JAX_ROPE_ACC_16(i + 32), JAX_ROPE_ACC_16(i + 48)
 #define JAX_ROPE_WGMMA(shape, type, registers, a_and_b, flag, ...)                                \
   asm volatile("{ .reg .pred add; setp.ne.b32 add, " flag ", 0;"                                  \
                "wgmma.mma_async.sync.aligned." shape ".f32." type "." type " {" registers "}, "   \
                a_and_b ", add, 1, 1, 0, 1; }"                                                     \
                : __VA_ARGS__ : "l"(a), "l"(b), "r"(int{accumulate}))
 #define JAX_ROPE_WGMMA_128(type) \
-  JAX_ROPE_WGMMA("m64n128k16", type, JAX_ROPE_FIRST_64, "%64, %65", "%66", JAX_ROPE_SUMS_64(0))
+  JAX_ROPE_WGMMA("m64n128k16", type, JAX_ROPE_FIRST_64, "%64, %65", "%66", JAX_ROPE_ACC_64(0))
 #define JAX_ROPE_WGMMA_256(type)                                                                  \
   JAX_ROPE_WGMMA("m64n256k16", type, JAX_ROPE_FIRST_64 ", " JAX_ROPE_NEXT_64, "%128, %129", "%130", \
-                 JAX_ROPE_SUMS_64(0), JAX_ROPE_SUMS_64(64))
+                 JAX_ROPE_ACC_64(0), JAX_ROPE_ACC_64(64))
 // clang-format on
 
-// Multiplies 64 rows by 16 of a, and 16 by 2 * kCount columns of b. Both are row-major.
+// d = a @ b, or d += a @ b, where a is 64 by 16, and b is 16 by 2 * kCount. Both are row-major.
 template <DType kDType, int kCount>
-__device__ __forceinline__ void wgmma(float (&sums)[kCount], uint64_t a, uint64_t b, bool accumulate) {
+__device__ __forceinline__ void wgmma(float (&d)[kCount], uint64_t a, uint64_t b, bool accumulate) {
   static_assert(kCount == 64 || kCount == 128);
   if constexpr (kCount == 64 && kDType == DType::kBF16) JAX_ROPE_WGMMA_128("bf16");
   if constexpr (kCount == 64 && kDType == DType::kF16) JAX_ROPE_WGMMA_128("f16");

@@ -7,8 +7,8 @@
 #pragma once
 
 #include "math/pair_math.h"
-#include "plan/features.h"
 #include "plan/job.h"
+#include "plan/rotate/features.h"
 
 namespace jax_rope::cuda {
 
@@ -42,7 +42,7 @@ struct Index {
   }
 };
 
-// A `HeadView`. The strides of a source, target or input count vectors, which reaches 64 GiB. Others count bytes.
+// A `View`. The strides of a source, target or input count vectors, which reaches 64 GiB. Others count bytes.
 struct TiledView {
   char* data;
   Index stride;
@@ -106,7 +106,7 @@ enum class AngleSource : int32_t {
   kUsual,  // int32 positions and offsets, and float32 frequencies that a tile shares.
   kAnyDTypes,
   kTables,
-  kOneTable,
+  kAngleTable,
   kGridTables,
 };
 
@@ -127,7 +127,6 @@ struct TiledAngles {
   uint32_t first_index, last_axis, position_axis_stride;
   float scale;
   uint32_t transposed, per_channel, lookup;
-  Entries entries;
   TiledTables tables[2];  // The second are a grid's, by column.
   uint32_t table_axis_stride, table_rows, table_columns, grid_width;
   Prefetch table_prefetch;

@@ -1,8 +1,8 @@
-#include "plan/tiling.h"
+#include "plan/rotate/tiling.h"
 
 #include <algorithm>
 
-#include "plan/narrowing.h"
+#include "plan/rotate/narrowing.h"
 
 namespace jax_rope::cuda {
 namespace {
@@ -21,7 +21,6 @@ constexpr int64_t kMostCoefficientBytes = 24 << 10;
 constexpr int64_t kBytesAhead = 2 << 20;
 // Where blocks go along the tokens: how much of a token each takes, and what tables stay in L2 until the next heads.
 constexpr int64_t kMostTokenBytes = 3 << 10, kMostTableBytes = 2 << 20;
-constexpr int64_t kManyTokens = 1024;
 constexpr int64_t kMaxGridYZ = 65535;
 constexpr size_t kGroupsSearched = 32;
 
@@ -96,10 +95,8 @@ class Planner {
   int64_t thread_heads() const {
     const bool has_room = jobs_[0].tokens() * lanes_per_token_ <= kUsualThreads * gpu_.multiprocessors;
     const bool spreads = shape_.features & kConverts && has_room && !whole_tokens_;
-    return backward_ || spreads || shape_.features & kFewHeads ? 1 : heads_per_thread(shape_.vector_bytes);
+    return backward_ || spreads ? 1 : heads_per_thread(shape_.vector_bytes);
   }
-
-  int64_t thread_tokens() const { return shape_.features & kFewHeads ? heads_per_thread(shape_.vector_bytes) : 1; }
 
   int64_t head_rows(size_t i, TileShape tile) const {
     const int64_t rows = ceil_div<int64_t>(jobs_[i].heads, tile.head_tiles * thread_heads()),
@@ -108,7 +105,7 @@ class Planner {
   }
 
   int64_t job_threads(size_t i, TileShape tile) const {
-    return whole_warps(launch_.jobs[i].lanes.value * head_rows(i, tile) * ceil_div(tile.token_rows, thread_tokens()));
+    return whole_warps(launch_.jobs[i].lanes.value * head_rows(i, tile) * tile.token_rows);
   }
 
   int64_t threads(TileShape tile) const {
@@ -186,8 +183,7 @@ class Planner {
   }
 
   double share_at_work(TileShape tile) const {
-    return 1.0 * lanes_per_token_ * launch_.extent / thread_heads() / thread_tokens() /
-           (1.0 * count_tiles(tile) * threads(tile));
+    return 1.0 * lanes_per_token_ * launch_.extent / thread_heads() / (1.0 * count_tiles(tile) * threads(tile));
   }
 
   // Of at most `limit` threads, if there is one. It takes no further tokens once it has `enough`.
@@ -377,21 +373,11 @@ const Build* first_build(const Build (&builds)[kCount], Features needed, int vec
   return found == builds + kCount ? nullptr : found;
 }
 
-// Whether threads that each take two heads of a token would leave a quarter of their places empty, in a long launch.
-bool has_few_heads(const std::vector<Job>& jobs) {
-  int64_t heads = 0, empty = 0;
-  for (const Job& job : jobs) heads += job.heads, empty += job.heads % 2;
-  return 4 * empty >= heads + empty && jobs[0].extent[0] > kManyTokens;
-}
-
 const Build* choose_build(const std::vector<Job>& jobs, const KernelShape& shape) {
   const int bytes = shape.vector_bytes, vector = bytes / size_of(shape.dtype);
   if (shape.kernel == Kernel::kBackward)
     return first_build(kBackwardBuilds, features_needed(jobs, vector, false), bytes);
-  const Features needed = features_needed(jobs, vector, true);
-  if (const Build* few = has_few_heads(jobs) ? first_build(kForwardBuilds, needed | kFewHeads, bytes) : nullptr)
-    return few;
-  const Build* folded = first_build(kForwardBuilds, needed, bytes);
+  const Build* folded = first_build(kForwardBuilds, features_needed(jobs, vector, true), bytes);
   return folded ? folded : first_build(kForwardBuilds, features_needed(jobs, vector, false), bytes);
 }
 

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "plan/launch.h"
+#include "plan/rotate/launch.h"
 
 namespace jax_rope::cuda {
 

@@ -1,5 +1,5 @@
 // Checks what concerns a whole call, and has each slice read.
-#include "ffi/rotate_spec.h"
+#include "ffi/call_spec.h"
 
 #include <set>
 
@@ -10,6 +10,7 @@ namespace {
 
 // What a slice writes of a result.
 struct Written {
+  int64_t buffer;
   Window window;
   int64_t heads, first_token, tokens, elements;
 
@@ -19,7 +20,7 @@ struct Written {
     };
     const Window &a = window, &b = other.window;
     const bool alternate = a.head_step == b.head_step && (a.first_head - b.first_head) % a.head_step;
-    return a.buffer == b.buffer && !alternate && meet(first_token, tokens, other.first_token, other.tokens) &&
+    return buffer == other.buffer && !alternate && meet(first_token, tokens, other.first_token, other.tokens) &&
            meet(a.first_head, (heads - 1) * a.head_step + 1, b.first_head, (other.heads - 1) * b.head_step + 1);
   }
 };
@@ -30,10 +31,9 @@ class Coverage {
   explicit Coverage(const Call& call) : call_(call), elements_(call.results.size()) {}
 
   void add(const Written& written) {
-    for (const Written& other : windows_)
-      require(!written.overlaps(other), "slices overlap in result ", other.window.buffer);
+    for (const Written& other : windows_) require(!written.overlaps(other), "slices overlap in result ", other.buffer);
     windows_.push_back(written);
-    elements_[written.window.buffer] += written.elements;
+    elements_[written.buffer] += written.elements;
   }
 
   void add_share(int64_t number, int64_t shares) {
@@ -60,20 +60,19 @@ class Coverage {
   std::vector<int64_t> elements_;
 };
 
-void check_settings(const Call& call, const RotateSpec& spec) {
-  const RotationSpec& rotation = spec.rotation;
-  const int64_t distance = rotation.pair_distance, sequence = rotation.sequence_row, heads = rotation.head_row;
-  require(rotation.dim >= 0 && distance >= 1 && distance <= kWidestHead && rotation.dim % (2 * distance) == 0,
-          "a span of dim=", rotation.dim, " does not split into pairs that are ", distance, " apart");
+void check_settings(const Call& call, const CallSpec& spec) {
+  const int64_t distance = spec.pair_distance, sequence = spec.sequence_row, heads = spec.head_row;
+  require(spec.dim >= 0 && distance >= 1 && distance <= kWidestHead && spec.dim % (2 * distance) == 0,
+          "a span of dim=", spec.dim, " does not split into pairs that are ", distance, " apart");
   require(sequence >= 0 && sequence < 3 && heads >= 0 && heads < 3 && sequence != heads,
           "the rows of the sequence and the heads must be two of 0, 1 and 2");
-  require(spec.widened.size() == 0 || spec.widened.size() == call.buffer_count(),
+  require(spec.broadcast_dims.size() == 0 || spec.broadcast_dims.size() == call.buffer_count(),
           "'widened' needs an entry for each buffer");
   require(!spec.slices.empty(), "there are no slices");
 }
 
 bool share_sums(const SliceSpec& a, const SliceSpec& b) {
-  return a.norm && b.norm && a.norm->weight_sums == b.norm->weight_sums && a.norm->bias_sums == b.norm->bias_sums;
+  return a.buffers[kWeightSums] == b.buffers[kWeightSums] && a.buffers[kBiasSums] == b.buffers[kBiasSums];
 }
 
 // `ends` says where each earlier slice's tokens end.
@@ -102,10 +101,10 @@ Total read_total(const Call& call, const TotalSpec& spec) {
 
 // A cache's result is meant to be its operand's memory. On a GPU, XLA may give it other memory all the same, where it
 // fuses the call with the slices that `scan` takes and stacks. The rows that are not written must then be brought over.
-std::vector<Copy> copies_of_caches(const Call& call, const RotateSpec& spec) {
+std::vector<Copy> copies_of_caches(const Call& call, const CallSpec& spec) {
   std::set<int64_t> results;
   for (const SliceSpec& slice : spec.slices) {
-    if (slice.cache) results.insert({slice.target.buffer, slice.cache->scales});
+    if (slice.cache) results.insert({slice.buffers[kTarget], slice.cache->scales});
   }
   results.erase(kAbsent);
   require(results.size() == spec.updated.size(), "each cache needs an operand with what it held");
@@ -123,7 +122,7 @@ std::vector<Copy> copies_of_caches(const Call& call, const RotateSpec& spec) {
 
 }  // namespace
 
-Work make_work(const Call& call, const RotateSpec& spec) {
+Work make_work(const Call& call, const CallSpec& spec) {
   check_settings(call, spec);
   Coverage coverage(call);
   std::vector<StridedSlice> strided;
@@ -136,20 +135,21 @@ Work make_work(const Call& call, const RotateSpec& spec) {
     const int own_first_row = static_cast<int>(read.dimensions.size()) + 1 + kFirstRow;
     require(ends.empty() || own_first_row == first_row, "the slices differ in rank");
     first_row = own_first_row;
-    const int64_t tokens = read.dimensions[first_row + spec.rotation.sequence_row].size;
+    const int64_t tokens = read.dimensions[first_row + spec.sequence_row].size;
     ends.push_back(place.first_token + tokens);
     require(ends.back() <= INT32_MAX, "the joined sequence is too long");
 
     int64_t elements = read.job.width;
     for (const Dimension& dimension : read.dimensions) elements *= dimension.size;
     if (slice.cache) {
-      coverage.add_cache(slice.target.buffer), coverage.add_cache(slice.cache->scales);
+      coverage.add_cache(slice.buffers[kTarget]), coverage.add_cache(slice.cache->scales);
     } else {
-      coverage.add({slice.target, slice.heads, place.first_token, tokens, elements});
+      coverage.add({slice.buffers[kTarget], slice.target, slice.heads, place.first_token, tokens, elements});
     }
-    if (slice.norm)
-      coverage.add_share(slice.norm->weight_sums, place.shares),
-          coverage.add_share(slice.norm->bias_sums, place.shares);
+    if (slice.has(kSavedProduct))
+      coverage.add(
+          {slice.buffers[kSavedProduct], slice.saved_window(), slice.heads, place.first_token, tokens, elements});
+    for (const Field sums : {kWeightSums, kBiasSums}) coverage.add_share(slice.buffers[sums], place.shares);
     if (elements) strided.push_back(std::move(read));
   }
 
@@ -160,7 +160,7 @@ Work make_work(const Call& call, const RotateSpec& spec) {
   }
   coverage.require_whole();
   work.copies = copies_of_caches(call, spec);
-  work.jobs = make_jobs(std::move(strided), first_row + static_cast<int>(spec.rotation.head_row));
+  work.jobs = make_jobs(std::move(strided), first_row + static_cast<int>(spec.head_row));
   return work;
 }
 

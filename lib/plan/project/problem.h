@@ -1,4 +1,5 @@
-// What the fused projection computes: x times each projection's weight, plus its bias, normalised and rotated.
+// Jobs with a matmul, in the form that the fused projection takes: x times each weight, plus its bias, normalised and
+// rotated. Fields that are not described mean what they do in `Job`.
 #pragma once
 
 #include "math/numbers.h"
@@ -8,42 +9,41 @@ namespace jax_rope::projection {
 constexpr int kMaxProjections = 4;  // q, k, v and a gate.
 constexpr int kMaxAxes = 4;
 
+// Of 16-bit values, row-major. It is absent if it has no data.
+struct Matrix {
+  char* data = nullptr;
+  int32_t width = 0;
+  int64_t row_bytes = 0;
+};
+
 // A bias or a norm's weight, in float32 or in x's dtype. It is absent if it has no data.
 struct Vector {
   const char* data = nullptr;
   bool is_float32 = false;
 };
 
-// Where a projection's columns lie among those of its weight: from `first`, in runs of `run` that start `stride` apart.
+// Where a result's columns lie among those of a packed weight: in runs of `run` that start `stride` apart.
 struct Columns {
-  int32_t first, run, stride;
+  int32_t run, stride;
 
-  JAX_ROPE_INLINE int32_t operator[](uint32_t column) const { return first + column / run * stride + column % run; }
+  JAX_ROPE_INLINE int32_t operator[](uint32_t column) const { return column / run * stride + column % run; }
 };
 
-// [tokens, width]
-struct Output {
-  char* data = nullptr;
-  int32_t width = 0;
-};
-
-struct Norm {
+struct RmsNorm {
   bool present = false, weight_per_head = false;
   float eps = 0, weight_offset = 0;
   Vector weight;
 };
 
+// One job: q, k, v or a gate.
 struct Projection {
-  const char* weight;  // [hidden, weight_width]
-  int32_t weight_width;
-  Columns columns;  // Of `weight`, `bias` and `saved`.
+  Matrix weight, saved;  // Each starts at the job's first column, and ends after its last.
   Vector bias;
-  Norm norm;
+  Columns columns;  // Of those three.
+  RmsNorm norm;
   bool rotates;
   float multiplier;
-  Output result;
-  Output saved;         // If present, it gets the values before the norm.
-  int32_t saved_shift;  // Added to the columns there.
+  Matrix result;
 };
 
 // One int32 for each token, and each position axis. Token t is at t / inner_tokens and t % inner_tokens.
@@ -53,11 +53,10 @@ struct TokenValues {
 };
 
 struct Rotation {
-  int32_t start, dim;         // The span is `dim` channels from `start`.
-  int32_t pair_distance = 1;  // From a channel to its partner.
+  int32_t start, dim, pair_distance = 1;
   float scale;
   const float* frequencies;
-  const int32_t* axes;  // For each pair, or null.
+  const int32_t* axes;
   int32_t axis_count = 1, inner_tokens;
   TokenValues positions;  // With no data, its strides give the position itself.
   TokenValues offset;
@@ -65,8 +64,8 @@ struct Rotation {
 
 struct Problem {
   DType dtype;
-  const char* x;  // [tokens, hidden]
-  int32_t tokens, hidden, head_dim;
+  Matrix x;  // Its width is the hidden width.
+  int32_t tokens, head_dim;
   int32_t count;
   Projection projections[kMaxProjections];
   Rotation rotation;

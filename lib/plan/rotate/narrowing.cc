@@ -1,9 +1,19 @@
-#include "plan/narrowing.h"
+#include "plan/rotate/narrowing.h"
 
 #include <algorithm>
 
+#include "plan/fields.h"
+
 namespace jax_rope::cuda {
 namespace {
+
+// A job with any other field goes to the general kernel.
+constexpr Fields kAccepted =
+    set_of({kSource, kTarget, kMultiplier, kConstantMultiplier}) |
+    set_of({kPositions, kOffset, kFrequencies, kScale, kTransposed}) |
+    set_of({kCos, kSin, kPerChannel, kLookup, kHoldsAngles, kColumnCos, kColumnSin, kGridWidth}) |
+    set_of({kNormWidth, kWeight, kWeightOffset, kBias, kNormCentered, kNormAllHeads, kNormAfterRope, kNormMoments}) |
+    set_of({kNormInput, kWeightSums, kBiasSums, kCacheIndex, kCacheLayer, kCacheScale});
 
 constexpr int kMaxLanes = 128;
 
@@ -23,44 +33,38 @@ const Job& leader(const std::vector<Job>& jobs) {
   return found == jobs.end() ? jobs[0] : *found;
 }
 
-bool same_strides(const View& a, const View& b) { return std::equal(a.stride, a.stride + kTokenDims, b.stride); }
-
-bool same_strides(const HeadView& a, const HeadView& b) {
-  return same_strides(static_cast<const View&>(a), b) && a.head_stride == b.head_stride && a.group_gap == b.group_gap;
+bool same_strides(const View& a, const View& b) {
+  return std::equal(a.stride, a.stride + kTokenDims, b.stride) && a.head_stride == b.head_stride &&
+         a.group_gap == b.group_gap;
 }
 
 bool same_angles(const Job& first, const Job& second) {
-  const Angles &a = first.angles, &b = second.angles;
-  const auto same = [](const auto& left, const auto& right) {
-    return left.data == right.data && same_strides(left, right);
-  };
+  for (const Field field : kViews) {
+    if (!contains(kAngleViews, field)) continue;
+    const View &a = view_of(first, field), &b = view_of(second, field);
+    if (a.data != b.data || !same_strides(a, b)) return false;
+  }
   const bool same_heads = first.heads == second.heads && first.heads_in_group == second.heads_in_group;
-  return same(a.frequencies, b.frequencies) && same(a.cos, b.cos) && same(a.sin, b.sin) &&
-         same(a.column_cos, b.column_cos) && same(a.column_sin, b.column_sin) && same(a.positions, b.positions) &&
-         same(a.offset, b.offset) && a.first_index == b.first_index && (same_heads || !a.vary_by_head());
+  return first.angles.first_index == second.angles.first_index && (same_heads || !first.angles.vary_by_head());
 }
 
 // Whether every offset of the view, and `beyond` bytes more, is aligned, and fits 32 bits when counted in units.
 bool addressable(const Job& job, const View& view, int64_t beyond, int64_t alignment = 1, int64_t unit = 1) {
-  int64_t all = reinterpret_cast<intptr_t>(view.data);
+  if (!view) return true;
+  int64_t all = reinterpret_cast<intptr_t>(view.data) | view.head_stride | view.group_gap;
   for (int d = 0; d < kTiledDims; ++d) all |= view.stride[d], beyond += (job.extent[d] - 1) * view.stride[d];
-  return !view || (all % alignment == 0 && beyond / unit <= UINT32_MAX);
-}
-
-bool addressable(const Job& job, const HeadView& view, int64_t beyond, int64_t alignment = 1, int64_t unit = 1) {
-  const bool divisible = !view.group_gap || int64_t{job.heads} * job.heads_in_group <= INT32_MAX;
   // A gap may be negative, and is then added modulo 2^32.
   beyond += std::max(view.head_offset(job.head(job.heads - 1)), view.head_stride * (job.heads_in_group - 1));
-  return divisible && (view.head_stride | view.group_gap) % alignment == 0 &&
-         addressable(job, static_cast<const View&>(view), beyond, alignment, unit);
+  const bool divisible = !view.group_gap || int64_t{job.heads} * job.heads_in_group <= INT32_MAX;
+  return divisible && all % alignment == 0 && beyond / unit <= UINT32_MAX;
 }
 
-bool heads_fit(const Job& job, const HeadView& view, int vector) {
+bool heads_fit(const Job& job, const View& view, int vector) {
   const int64_t size = size_of(view.dtype);
   return view.dtype != DType::kF64 && addressable(job, view, job.width * size, vector * size, vector * size);
 }
 
-bool tables_fit(const Job& job, const HeadView& cos, const HeadView& sin) {
+bool tables_fit(const Job& job, const View& cos, const View& sin) {
   const Angles& angles = job.angles;
   const int64_t rows = std::clamp<int64_t>(angles.table_rows, 1, UINT32_MAX);
   const int64_t entries = (angles.axis_count - 1) * angles.table_axis_stride + rows * angles.columns;
@@ -79,7 +83,7 @@ bool angles_fit(const Job& job) {
 
 bool parameters_fit(const Job& job, int vector) {
   const int64_t row = int64_t{job.width} * sizeof(double);
-  for (const HeadView* view : {&job.norm.weight, &job.norm.bias}) {
+  for (const View* view : {&job.norm.weight, &job.norm.bias}) {
     if (view->dtype == DType::kF64 || !addressable(job, *view, row, vector * size_of(view->dtype))) return false;
   }
   for (const View* view : {&job.norm.moments, &job.multiplier.per_token, &job.cache.index, &job.cache.layer}) {
@@ -96,15 +100,13 @@ Index strides(const View& view, int64_t unit = 1) {
   return result;
 }
 
-TiledView in_bytes(const View& view) { return {view.data, strides(view), 0, 0, view.dtype}; }
-
-TiledView in_units(const HeadView& view, int64_t unit) {
+TiledView in_units(const View& view, int64_t unit) {
   return {view.data, strides(view, unit), static_cast<uint32_t>(view.head_stride / unit),
           static_cast<uint32_t>(view.group_gap / unit), view.dtype};
 }
 
-TiledView in_bytes(const HeadView& view) { return in_units(view, 1); }
-TiledView in_vectors(const HeadView& view, int vector) { return in_units(view, vector * size_of(view.dtype)); }
+TiledView in_bytes(const View& view) { return in_units(view, 1); }
+TiledView in_vectors(const View& view, int vector) { return in_units(view, vector * size_of(view.dtype)); }
 
 TiledNorm narrowed_norm(const Job& job) {
   const Norm& norm = job.norm;
@@ -154,7 +156,7 @@ AngleSource source_of(const Angles& angles) {
   const auto is_int32 = [](const View& view) { return !view || view.dtype == DType::kS32; };
   const bool usual = angles.frequencies.dtype == DType::kF32 && is_int32(angles.positions) && is_int32(angles.offset) &&
                      !angles.vary_by_head() && !angles.frequencies.stride[0];
-  if (angles.entries != Entries::kApart) return AngleSource::kOneTable;
+  if (angles.holds_angles) return AngleSource::kAngleTable;
   if (angles.grid_width) return AngleSource::kGridTables;
   return angles.cos ? AngleSource::kTables : usual ? AngleSource::kUsual : AngleSource::kAnyDTypes;
 }
@@ -169,7 +171,7 @@ TiledAngles narrowed_angles(const Job& job) {
   tiled.axes = angles.axes, tiled.last_axis = angles.axis_count - 1,
   tiled.position_axis_stride = angles.position_axis_stride;
   tiled.scale = angles.scale, tiled.transposed = angles.transposed;
-  tiled.per_channel = angles.per_channel, tiled.lookup = angles.lookup, tiled.entries = angles.entries;
+  tiled.per_channel = angles.per_channel, tiled.lookup = angles.lookup;
   tiled.tables[0] = {in_bytes(angles.cos), angles.sin.data};
   tiled.tables[1] = {in_bytes(angles.column_cos), angles.column_sin.data};
   tiled.table_axis_stride = angles.table_axis_stride, tiled.table_rows = angles.table_rows;
@@ -190,7 +192,7 @@ Features features_of(const Job& job, int vector) {
                     ((norm || job.cache.writes_scale) && count_lanes(job, vector) > kWarp);
   const std::pair<Features, bool> needs[] = {
       {kOtherAngles, job.span.dim && source_of(job.angles) != AngleSource::kUsual},
-      {kPortTables, job.angles.entries != Entries::kApart || job.angles.grid_width},
+      {kPortTables, job.angles.holds_angles || job.angles.grid_width},
       {kOwnWeights, norm || multiplies_unturned(job)},
       {kAcrossWarps, wide},
       {kCentered, norm.centered || norm.bias},
@@ -236,9 +238,9 @@ bool can_join(const std::vector<Job>& others, const Job& job) {
 }
 
 bool fits(const Job& job, int vector) {
-  return job.extent[kTiledDims] == 1 && job.width % vector == 0 && vector_distance(job.span) % vector == 0 &&
-         count_lanes(job, vector) <= kMaxLanes && angles_fit(job) && parameters_fit(job, vector) &&
-         heads_fit(job, job.source, vector) && heads_fit(job, job.target, vector) &&
+  return !(fields_in(job) & ~kAccepted) && job.extent[kTiledDims] == 1 && job.width % vector == 0 &&
+         vector_distance(job.span) % vector == 0 && count_lanes(job, vector) <= kMaxLanes && angles_fit(job) &&
+         parameters_fit(job, vector) && heads_fit(job, job.source, vector) && heads_fit(job, job.target, vector) &&
          heads_fit(job, job.backward.input, vector);
 }
 

@@ -39,16 +39,17 @@ struct Schedule {
   }
 };
 
-struct Plan {
+struct TimedSchedule {
   Schedule schedule;
   double time;  // That of the busiest cluster, in tiles of the greatest height.
 };
 
 // Returns the fastest schedule of a grid of `rows` by `columns` cells.
-inline Plan plan_schedule(int32_t rows, int32_t columns, int32_t max_height, int32_t clusters, int32_t band_cells) {
+inline TimedSchedule fastest_schedule(int32_t rows, int32_t columns, int32_t max_height, int32_t clusters,
+                                      int32_t band_cells) {
   // A low tile loads as much of the weight, so it takes more than its share.
   const auto time_of = [&](int32_t height) { return 0.25 + 0.75 * height / max_height; };
-  Plan best{{}, INFINITY};
+  TimedSchedule best{{}, INFINITY};
   for (int32_t height = max_height; height > 0; --height) {
     const int32_t tile_rows = ceil_div(rows, height), tiles = tile_rows * columns, last_wave = tiles % clusters;
     for (int32_t piece = height; piece > 0 && last_wave * ceil_div(height, piece) <= clusters; --piece) {

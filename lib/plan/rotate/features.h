@@ -21,13 +21,11 @@ constexpr Features kCaches = 1 << 7;
 constexpr Features kConverts = 1 << 8;  // A cache of another dtype.
 // Angles for each head, given moments, or a cache of wider floats.
 constexpr Features kRareOptions = 1 << 9;
-constexpr Features kPortTables = 1 << 10;  // Tables as other libraries keep them: one for both, or those of a grid.
+constexpr Features kPortTables = 1 << 10;  // Tables as other libraries keep them: of angles, or of a grid.
 // For a backward pass whose norm needs more threads than fit otherwise: fewer registers, and a shorter queue.
 constexpr Features kManyThreads = 1 << 11;
 // Jobs that need only the coefficients have a shorter way through the forward pass. No launch requires it.
 constexpr Features kPacked = 1 << 12;
-// With few heads, a thread in the forward pass holds one head of several tokens, and not several heads of one.
-constexpr Features kFewHeads = 1 << 13;
 constexpr Features kEveryOption = (kManyThreads - 1) & ~kFoldedNorm;
 
 struct Build {
@@ -46,8 +44,6 @@ inline constexpr Build kForwardBuilds[] = {
     {kOwnWeights | kCaches | kOtherAngles | kMultiplies | kAfterRope, 16},
     {kOwnWeights | kCaches | kOtherAngles | kMultiplies | kCentered, 16},
     {kEveryOption, 8},
-    {kPacked | kFewHeads, 16},
-    {kPacked | kFewHeads | kFoldedNorm, 16},
 };
 
 inline constexpr Build kBackwardBuilds[] = {

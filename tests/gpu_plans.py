@@ -1,0 +1,55 @@
+"""How an H100 would run a program. The readers and planners are plain C++ that the CPU module holds too."""
+
+import dataclasses
+import json
+import re
+from unittest import mock
+
+import jax
+import numpy as np
+from ffi_calls import Section
+from helpers import spec
+
+from jax_rope import _cpu
+from jax_rope._jax import ffi
+
+for (name, version), handler in _cpu.gpu_plans.items():
+    # The CPU has no projection of its own, so there the planner can take the real name, and stored programs reach it.
+    jax.ffi.register_ffi_target(f"jax_rope_{name}_v{version}" + "_plan" * (name != "project"), handler)
+
+
+def plan_from(run):
+    """A planner answers by failing, with a list of its launches."""
+    try:
+        with jax.default_device(jax.devices("cpu")[0]):
+            jax.block_until_ready(run())
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if found := re.search(r"the plan is (\[.*\])", str(error)):
+            return json.loads(found[1])
+        raise
+    raise AssertionError("No planner ran.")
+
+
+def _hashable(value):
+    return Section({name: _hashable(inner) for name, inner in value.items()}) if isinstance(value, dict) else value
+
+
+def _plan(call):
+    """Each buffer's shape is among the attributes, so a placeholder of its dtype stands in for it."""
+    target = "jax_rope_project_v2" if call.target == "project" else "jax_rope_rotate_v2_plan"
+    results = [spec(64, dtype=like.dtype) for like in call.results]
+    planner = jax.ffi.ffi_call(target, results, input_output_aliases=dict(call.aliases))
+    return plan_from(lambda: planner(*(np.zeros(64, dtype) for dtype in call.args), **_hashable(call.attributes)))
+
+
+def launches(lower):
+    """The launches that a program would make, from a function that lowers it."""
+    calls, emit = [], ffi._emit
+
+    def record(call, **options):
+        calls.append(dataclasses.replace(call, args=[arg.dtype for arg in call.args]))
+        return emit(call, **options)
+
+    with mock.patch.object(ffi, "_emit", record), jax.default_device(jax.devices("cpu")[0]):
+        lower()
+    return [launch for call in calls for launch in _plan(call)]
