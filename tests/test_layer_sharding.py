@@ -16,12 +16,14 @@ from sharding_cases import (
     AXES,
     CASES,
     EVERYTHING,
+    ROWS,
     SIZES,
     Case,
     Sharded,
     collectives,
     expected_of,
     in_cache_layout,
+    indices,
     make_mesh,
     on_one_device,
 )
@@ -159,3 +161,27 @@ def test_a_cache_made_in_the_program_is_split_as_k_is(implementation):
     compiled = compile_for(prefill, jax.device_put(normal((2, 8, 4, 32)), sharding))
     assert not collectives(compiled)
     assert all(each.is_equivalent_to(sharding, 4) for each in compiled.output_shardings)
+
+
+def test_one_token_beside_rows_that_are_split_inside_the_program(implementation):
+    """The shard that does not hold the token's row must keep its own first row."""
+    mesh, x = make_mesh("auto"), normal((1, 1, 1, 8))
+
+    def step(cache, index, place=lambda cache: cache):
+        options = {"cache_index": index, "implementation": implementation}
+        return apply_rope_and_cache((x, x, x), place(cache), place(cache), index[None], **options)
+
+    def by_rows(*args):
+        return step(*args, lambda cache: jax.lax.with_sharding_constraint(cache, NamedSharding(mesh, P(None, "seq"))))
+
+    args = normal((1, 12, 1, 8)), jnp.int32(1)
+    assert_all_close(jax.jit(by_rows)(*jax.device_put(args, NamedSharding(mesh, P()))), on_one_device(step, *args))
+
+
+@pytest.mark.parametrize("mode", ["auto", "mixed"])
+def test_a_step_of_one_token_needs_no_communication(mode):
+    case = dataclasses.replace(
+        CASES["cache"], activations="b1g brkd brkd", data=(indices("b1"), ROWS), outputs="b1hd brkd brkd"
+    )
+    sharded = Sharded(case, mode, make_mesh(mode), EVERYTHING)
+    sharded.assert_costs_nothing(sharded.check_values())

@@ -63,6 +63,10 @@ def store(cache: Array, members: Sequence[Array], write: CacheWrite, rotation: R
         return array.transpose(*range(mapped), *(array.ndim + axis for axis in order)).squeeze(mapped)
 
     heads = [by_token(member) for member in members]
+    if partitioned and heads[0].shape[-4] == 1:
+        # XLA turns a scatter of one row into slices, and may then read another shard's row where it has nothing to
+        # write. Writing the token twice keeps it a scatter.
+        heads = [jnp.repeat(each, 2, -4) for each in heads]
     tokens = heads[0].shape[:-3]
     window = [dim for dim in dims if dim not in ("l", "b", "p", "s")]
     two_is_first = "".join(window).startswith("2")
