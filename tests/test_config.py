@@ -169,6 +169,8 @@ def test_files_as_their_authors_released_them():
     dots = {"model_type": "dots3_note", "qk_rope_head_dim": 32, "rope_theta": 7, "swa_rope_theta": 9}
     assert Rope.from_config(dots, layer=0) == Rope(32, 7, pairing="interleaved", span="back")
     assert Rope.from_config({"model_type": "unlimited_ocr", "language_config": SIZES}) == Rope(64)
+    deepseek = {"model_type": "deepseek_ref", "compress_ratios": [0, 4], "rope_scaling": UNTRUNCATED}
+    assert Rope.from_config(deepseek, layer=1).scaling == YaRN(4, 64, truncate=False, attention_factor=1)
     mimo = {"model_type": "mimo_v2_flash", "swa_head_dim": 96}
     assert Rope.from_config(mimo, layer_type=SLIDING) == Rope(32, span="front")
 

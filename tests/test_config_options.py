@@ -176,6 +176,11 @@ def test_a_key_that_asks_for_another_step_stops_the_step_but_not_the_rope(family
     assert Rope.from_config(changed) == expected["rope"]
 
 
+def test_such_a_key_counts_beside_the_text_config_too():
+    with pytest.raises(ValueError, match="use_qk_norm=True"):
+        qkv_options({"model_type": "llava", "use_qk_norm": True, "text_config": config("llama")})
+
+
 def test_a_key_about_the_rope_stops_the_step_too():
     with pytest.raises(ValueError, match="rope_ratio=5"):
         qkv_options(config("llama", rope_ratio=5))

@@ -150,7 +150,7 @@ def test_work_grows_no_faster_than_the_config(name, read):
 def test_too_many_different_ropes():
     thetas = {"model_type": "granite_swa", "layer_rope_theta": list(range(2, 4098))}
     assert_refused("256 different", lambda: config(**thetas))
-    assert_refused("1048576 channels", lambda: config(**thetas, head_dim=65_536))
+    assert_refused("262144 channels", lambda: config(**thetas, head_dim=65_536))
     assert Rope.from_config(LLAMA | thetas, layer=4095) == Rope(64, 4097)
     by_type = {f"type_{number}": {"rope_theta": 7} for number in range(17)}
     assert_refused("16 layer types", lambda: config(rope_parameters=by_type))

@@ -119,6 +119,7 @@ def test_the_advice_for_executorchs_params_leads_to_half_pairing():
 
 def test_the_advice_gives_no_value_that_the_key_does_not_state():
     assert advice(LLAMA | {"theta_rescale": 2, "rotary_percent": 25})[0] == {"theta": ..., "dim": ...}
+    assert advice(LLAMA | {"rope_local_base_freq": 9, "rope_scaling": YARN})[0] == {"theta": 9, "scaling": ...}
 
 
 @pytest.mark.parametrize(("flag", "order"), [(True, "interleaved"), (False, "chunked")])

@@ -8,7 +8,8 @@ MAX_AXES = 1024
 MAX_LAYERS = 4096
 MAX_LAYER_TYPES = 16  # with an entry in rope_parameters
 MAX_ROPES = 256  # layers of a config whose settings of the rope differ
-MAX_ENTRIES = 1 << 20  # in a static sequence, and channels in all of a config's different ropes
+MAX_CHANNELS = 4 * MAX_WIDTH  # in all those ropes together
+MAX_ENTRIES = 1 << 20  # in a static sequence
 MAX_INTEGER = 2**63 - 1
 # Products and squares of a few such numbers stay within float64.
 SMALLEST_POSITIVE, LARGEST_POSITIVE = 1e-100, 1e100

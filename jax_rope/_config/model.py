@@ -114,10 +114,10 @@ class Model:
             return _NO_ROPE
         if (inputs := self._rope_inputs(view)) not in self._ropes:  # Most layers repeat an earlier one.
             channels = sum(rope.dim for rope in self._ropes.values())
-            if len(self._ropes) >= limits.MAX_ROPES or channels >= limits.MAX_ENTRIES:
+            if len(self._ropes) >= limits.MAX_ROPES or channels >= limits.MAX_CHANNELS:
                 raise ValueError(
                     f"the config's layers must have at most {limits.MAX_ROPES} different settings of their ropes, "
-                    f"which turn at most {limits.MAX_ENTRIES} channels in all; pass layer=, the layer's index"
+                    f"which turn at most {limits.MAX_CHANNELS} channels in all; pass layer=, the layer's index"
                 )
             self._ropes[inputs] = build_rope(view, self.overrides)
         return self._ropes[inputs]

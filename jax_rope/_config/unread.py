@@ -49,6 +49,9 @@ class Key(NamedTuple):
     in_block: bool = False  # whether it lies in rope_parameters or the like
     mend: str = ""  # how the caller can follow it, if at all
 
+    def was_read(self, found: Identified) -> bool:
+        return (self.name, self.value) in found.config.was_read
+
     def named_by(self, names: set[str]) -> set[str]:
         return names & {self.path, self.name, *self.path.split(".")}
 
@@ -80,7 +83,9 @@ def _axis_widths(key: Key, layer: LayerConfig, rope: Rope) -> str | None:
 
 def _theta(key: Key, layer: LayerConfig, rope: Rope) -> str | None:
     is_theta = isinstance(key.value, int | float) and re.search("(theta|base|freq|wavelength)$", key.name.lower())
-    return None if key.value == rope.theta else f"theta={shown(key.value) if is_theta else '...'}"
+    # Layers with a theta of their own, as Gemma 3's local ones have, often differ in their schedule too.
+    schedule = ", scaling=..." if rope.scaling and re.search("local|global|swa|sliding|compress", key.name) else ""
+    return None if key.value == rope.theta else f"theta={shown(key.value) if is_theta else '...'}{schedule}"
 
 
 def _rotary_width(key: Key, layer: LayerConfig, rope: Rope) -> str | None:
@@ -174,46 +179,48 @@ _STEP_TOPICS: dict[str, Callable[[Step], Collection[object] | None]] = {
 _ABOUT_STEP = re.compile("|".join(_STEP_TOPICS))
 
 
+Ropes = Iterable[tuple[LayerConfig, Rope]]
+
+
 def require_read(
-    found: Identified,
-    overrides: Json,
-    ignore: set[str],
-    layer: LayerConfig,
-    ropes: Iterable[tuple[LayerConfig, Rope]] | None,
-    step: Step | None,
+    found: Identified, overrides: Json, ignore: set[str], layer: LayerConfig, ropes: Ropes | None, step: Step | None
 ) -> None:
-    """`layer` is one that was asked for. `ropes` builds the model's in turn, and is run only as far as needed."""
+    """`layer` is one that was asked for, and `step` its step, if that counts. `ropes` is None if RoPE is off."""
 
-    def is_unread(key: Key) -> bool:
-        return (key.name, key.value) not in found.config.was_read
-
-    def is_excused(key: Key) -> bool:
+    def is_suspect(key: Key) -> bool:
         harmless = found.family.harmless.get(key.name)
-        return harmless is ... or hashable(harmless) == key.value or bool(key.named_by(ignore))
+        return not (key.was_read(found) or harmless is ... or hashable(harmless) == key.value or key.named_by(ignore))
 
-    rope_keys, step_keys = [] if ropes is None else list(_rope_keys(found)), list(_step_keys(layer)) if step else []
-    suspects = [(key, _topic(key)) for key in rope_keys if is_unread(key) and not is_excused(key)]
-    suspects = [(key, topic) for key, topic in suspects if not topic.is_settled(key, overrides)]
-    missing = [] if found.listed else _missing(layer, overrides, any(topic is _THETA for _, topic in suspects))
-    for each, rope in ropes if ropes and suspects else ():
-        mends = [(key, topic, _mend(key, topic, each, rope)) for key, topic in suspects if is_unread(key)]
-        suspects = [(key._replace(mend=key.mend or mend), topic) for key, topic, mend in mends if mend is not None]
-        if not suspects:
-            break
-    unread = [key for key, _ in suspects if is_unread(key)]
-    unread += [key for key in step_keys if step and is_unread(key) and not (is_excused(key) or _repeats(key, step))]
-
+    rope_keys = [] if ropes is None else list(_rope_keys(found))
+    step_keys = list(_step_keys(found, layer)) if step else []
+    suspects = [key for key in rope_keys if is_suspect(key) and not _topic(key).is_settled(key, overrides)]
+    missing = [] if found.listed else _missing(layer, overrides, any(_topic(key) is _THETA for key in suspects))
+    unread = _unexplained(found, suspects, ropes) if ropes and suspects else suspects
+    unread += [key for key in step_keys if step and is_suspect(key) and not _repeats(key, step)]
     if missing:
         needed = f"{why_unlisted(found)}. If the model uses RoPE, look up in its code {'; '.join(missing)}"
         raise ValueError(f"{needed}. {_listing(unread)}" if unread else needed)
     if unread:
         raise ValueError(_listing(unread))
-    named = [(name, is_unread(key)) for key in rope_keys + step_keys for name in key.named_by(ignore)]
-    if followed := {name for name, _ in named} - {name for name, unread in named if unread}:
+
+    keys = rope_keys + step_keys
+    useful = {name for key in keys if not key.was_read(found) for name in key.named_by(ignore)}
+    if followed := {name for key in keys for name in key.named_by(ignore)} - useful:
         raise ValueError(
             f"ignore= names {shown(min(followed))}, which this model's code does read. Leave it out of ignore=; to "
             "change the rope, pass an argument of Rope such as scaling=None"
         )
+
+
+def _unexplained(found: Identified, keys: list[Key], ropes: Ropes) -> list[Key]:
+    """The keys that no layer reads or agrees with. Each rope is built, and so reads its keys, only if some remain."""
+    remaining = [(key, _topic(key)) for key in keys]
+    for layer, rope in ropes:
+        mends = [(key, topic, _mend(key, topic, layer, rope)) for key, topic in remaining if not key.was_read(found)]
+        remaining = [(key._replace(mend=key.mend or mend), topic) for key, topic, mend in mends if mend is not None]
+        if not remaining:
+            break
+    return [key for key, _ in remaining if not key.was_read(found)]
 
 
 def _mend(key: Key, topic: Topic, layer: LayerConfig, rope: Rope) -> str | None:
@@ -269,9 +276,10 @@ def _rope_keys(found: Identified) -> Iterator[Key]:
         yield from within(part, path, False)
 
 
-def _step_keys(layer: LayerConfig) -> Iterator[Key]:
-    for part in (layer.config, layer.config.block("attn_config"), layer.parameters):
-        for key, value in part.values.items():
+def _step_keys(found: Identified, layer: LayerConfig) -> Iterator[Key]:
+    *outer, _ = found.parts.values()
+    for part in (*outer, layer.config.values, layer.config.block("attn_config").values, layer.parameters.values):
+        for key, value in part.items():
             name = str(key)[: limits.MAX_NAME]
             if value is not None and _ABOUT_STEP.search(name) and not (_UNRELATED.search(name) or "linear" in name):
                 yield Key(name, name, hashable(value), value, mend="ignore= too, and change the options by hand")
@@ -285,6 +293,6 @@ def _listing(keys: Sequence[Key]) -> str:
     )
     return (
         f"These keys of the config may change the result, and are not read: {', '.join(entries)}"
-        f"{f' and {more} more' if more > 0 else ''}. Look up which layers the model's code applies them to. If none, "
-        f"pass ignore={list(dict.fromkeys(key.name for key in first))}"
+        f"{f' and {more} more' if more > 0 else ''}. Look up what the model's code does with them, and in which "
+        f"layers. If nothing, pass ignore={list(dict.fromkeys(key.name for key in first))}"
     )

@@ -11,6 +11,7 @@ FAMILIES = transformers.FAMILIES | own_code.FAMILIES | diffusers.FAMILIES
 # Other names under which files of these families are released.
 ALIASES = {
     "EvollaModel": "evolla",
+    "deepseek_ref": "deepseek_v4",
     "ernie4_5_moe_vl": "ernie4_5_vl_moe",
     "exaone4_5_text": "exaone4",
     "kimi_k2": "deepseek_v3",

@@ -32,8 +32,14 @@ def every(
     return pattern
 
 
-def cycle(*kinds: str) -> Pattern:
-    return lambda config, number, layers: kinds[number % len(kinds)]
+def cycle(*kinds: str, first: str | None = None, last: str | None = None) -> Pattern:
+    """These types in turn, save that the model's first and last layers may have their own."""
+
+    def pattern(config: Config, number: int, layers: int | None) -> str:
+        own = first if number == 0 else last if number + 1 == layers else None
+        return own or kinds[number % len(kinds)]
+
+    return pattern
 
 
 def coded(key: str, nonzero: str, zero: str, default: Pattern) -> Pattern:
@@ -54,10 +60,6 @@ def indexed(key: str, other: str, *, default: str) -> Pattern:
         return default if attending is None else FULL if number in attending else other
 
     return pattern
-
-
-def between_convolutions(kind: str) -> Pattern:
-    return lambda config, number, layers: kind if number % 2 == 0 and number and number + 1 != layers else "conv"
 
 
 def every_fourth_from_the_last(config: Config, number: int, layers: int | None) -> str:
@@ -96,21 +98,9 @@ def exaone4(config: Config, number: int, layers: int | None) -> str:
     return SLIDING if letters[number % len(letters)] == "L" else FULL
 
 
-def flint(config: Config, number: int, layers: int | None) -> str:
-    return FULL if number == 0 or number % 4 == 1 or number + 1 == layers else SLIDING
-
-
-def lfm3(config: Config, number: int, layers: int | None) -> str:
-    return FULL if number % 4 == 2 else SLIDING if number and number % 4 == 0 else "conv"
-
-
 def llama4(config: Config, number: int, layers: int | None) -> str:
     turns = listed_or_periodic(config, Layer(None, number)) is not None
     return "chunked_attention" if turns and not config.is_null("attention_chunk_size") else FULL
-
-
-def mimo(config: Config, number: int, layers: int | None) -> str:
-    return FULL if number == 0 or number % 6 == 5 else SLIDING
 
 
 def olmo_hybrid(config: Config, number: int, layers: int | None) -> str:
@@ -126,7 +116,7 @@ def zamba2(config: Config, number: int, layers: int | None) -> str:
     return "hybrid" if number in (*range(6, 43, 6), 47, 51) else LINEAR
 
 
-# For `Family.layer_rule`.
+# For `Family.layer_rule`. Each returns None for a layer without RoPE, and {} for one that follows the config.
 
 
 def sliding_layers_only(config: Config, layer: Layer) -> Json | None:
@@ -157,7 +147,9 @@ def listed_or_periodic(config: Config, layer: Layer) -> Json | None:
 
 def listed_thetas(config: Config, layer: Layer) -> Json | None:
     theta = config.entry("layer_rope_theta", layer.number, static_number)
-    return None if theta == 0 else {} if theta is None else {"rope_theta": theta}
+    if theta is None:
+        return {}
+    return {"rope_theta": theta} if theta else None
 
 
 def nonzero_listed_thetas(config: Config, layer: Layer) -> Json | None:

@@ -329,7 +329,13 @@ _ROWS = {
         step=Step().but(steps.self_attention),
     ),
     "afmoe": SLIDING_ONLY.but(head_dim=128, pattern=every(4, key="global_attn_every_n_layers"), step=steps.EXAONE4),
-    "flint": SLIDING_ONLY.but(head_dim=128, kv_heads=4, num_layers=49, pattern=layers.flint, step=steps.QWEN3),
+    "flint": SLIDING_ONLY.but(
+        head_dim=128,
+        kv_heads=4,
+        num_layers=49,
+        pattern=cycle(SLIDING, FULL, SLIDING, SLIDING, first=FULL, last=FULL),
+        step=steps.QWEN3,
+    ),
     "lara_mini": SLIDING_ONLY.but(
         head_dim=128, kv_heads=4, pattern=cycle(LINEAR, SLIDING, LINEAR, FULL, SLIDING), step=steps.QWEN3
     ),
@@ -440,7 +446,7 @@ _ROWS = {
             FULL: {"theta": 5e6, "own_entry": True},
             SLIDING: {"theta": 1e4, "own_entry": True, "keys": _MIMO_KEYS},
         },
-        pattern=layers.coded("hybrid_layer_pattern", SLIDING, FULL, layers.mimo),
+        pattern=layers.coded("hybrid_layer_pattern", SLIDING, FULL, cycle(*[SLIDING] * 5, FULL, first=FULL)),
         step=Step().but(steps.unmultiplied("attention_value_scale", 0.707), steps.doubled_sliding_kv_heads),
     ),
     "lfm3": Family(
@@ -448,11 +454,15 @@ _ROWS = {
         head_dim=128,
         kv_heads=4,
         layers={FULL: _own(1e6, 0.5, "proportional"), SLIDING: _own(1e4) | {"theta": 1e6}},
-        pattern=layers.lfm3,
+        pattern=cycle(SLIDING, "conv", FULL, "conv", first="conv"),
         step=steps.LFM2,
     ),
-    "liquid_codec_decoder": LIQUID_CODEC.but(layers={SLIDING: _own(1e6)}, pattern=layers.between_convolutions(SLIDING)),
-    "liquid_codec_encoder": LIQUID_CODEC.but(layers={FULL: _own(1e6)}, pattern=layers.between_convolutions(FULL)),
+    "liquid_codec_decoder": LIQUID_CODEC.but(
+        layers={SLIDING: _own(1e6)}, pattern=cycle(SLIDING, "conv", first="conv", last="conv")
+    ),
+    "liquid_codec_encoder": LIQUID_CODEC.but(
+        layers={FULL: _own(1e6)}, pattern=cycle(FULL, "conv", first="conv", last="conv")
+    ),
     "zaya": Family(
         partial=1.0,
         head_dim=128,
