@@ -11,7 +11,7 @@ from types import ModuleType
 import jax
 
 # Exported programs hold these names, so every version stays registered and keeps its meaning. Calls use the last.
-_VERSIONS = {"rotate": (1, 2), "packed_positions": (1,), "grid_positions": (1,), "project": (1,)}
+_VERSIONS = {"rotate": (1, 2), "packed_positions": (1,), "grid_positions": (1,), "project": (1, 2)}
 _XLA_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
 PLATFORMS = tuple(_XLA_PLATFORMS)
 
@@ -144,7 +144,7 @@ def why_no_projection(platforms: Sequence[str], accelerators: Sequence[jax.Devic
         return f"it runs on Hopper GPUs, and this program is for {', '.join(platforms)}"
     if others := {each.device_kind for each in accelerators if getattr(each, "compute_capability", None) != "9.0"}:
         return f"it runs on Hopper GPUs, of compute capability 9.0, and not on {', '.join(sorted(others))}"
-    if isinstance(_cuda, ModuleType) and ("project", 1) not in _cuda.handlers:
+    if isinstance(_cuda, ModuleType) and ("project", 2) not in _cuda.handlers:
         return "this build left it out; reinstall jax_rope with 90 among CUDAARCHS"
     return why_unusable("cuda")
 

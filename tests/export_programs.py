@@ -371,6 +371,10 @@ def path_of(program, platform, device_count):
     return DIRECTORY / f"{program.__name__}.{platform}x{device_count}.bin"
 
 
+def fused_path_of(program, version):
+    return path_of(program, "cuda", 1).with_suffix(".bin" if version == 1 else f".v{version}.bin")
+
+
 def results_path(program):
     """What the release that stored the program computed with it, on one CPU."""
     return DIRECTORY / f"{program.__name__}.results.npz"

@@ -1,12 +1,14 @@
 """How an H100 would run a program. The readers and planners are plain C++ that the CPU module holds too."""
 
 import dataclasses
+import itertools
 import json
 import re
 from unittest import mock
 
 import jax
 import numpy as np
+import pytest
 from ffi_calls import Section
 from helpers import spec
 
@@ -53,3 +55,19 @@ def launches(lower):
     with mock.patch.object(ffi, "_emit", record), jax.default_device(jax.devices("cpu")[0]):
         lower()
     return [launch for call in calls for launch in _plan(call)]
+
+
+def launches_of_check(runner, check, platform="cpu"):
+    """Those of the program of a check, which is stopped where it calls the function named `runner`."""
+
+    class Stopped(Exception):
+        pass
+
+    def stop(*args, **_):
+        program, *args = itertools.dropwhile(lambda arg: not callable(arg), args)
+        jax.clear_caches()
+        raise Stopped(launches(lambda: jax.jit(program).trace(*args).lower(lowering_platforms=(platform,))))
+
+    with mock.patch(runner, stop), pytest.raises(Stopped) as stopped:
+        check()
+    return stopped.value.args[0]

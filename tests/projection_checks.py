@@ -12,7 +12,7 @@ from jax.sharding import AxisType, Mesh
 
 from jax_rope import project_qkv
 
-FUSED = "jax_rope_project_v1"
+FUSED = "jax_rope_project_v2"
 # Tuning its matmuls would take XLA most of each test's time on a GPU. cuBLAS needs none, but trips up sanitizers.
 UNTUNED = {"xla_gpu_enable_triton_gemm": "AVOID_CUBLAS" in os.environ, "xla_gpu_autotune_level": 0}
 

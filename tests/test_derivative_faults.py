@@ -10,7 +10,7 @@ from helpers import assert_all_close, assert_close, integers, normal, run, spec,
 
 import jax_rope
 from jax_rope import LayerNorm, RMSNorm, apply_rope, apply_rope_tables
-from jax_rope._ops.lookup import sum_by_row
+from jax_rope._ops.rotation.lookup import sum_by_row
 from jax_rope.compat import apex
 
 X, W = normal((1, 2, 3, 8)), normal((8,))

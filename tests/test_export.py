@@ -14,6 +14,7 @@ from export_programs import (
     PROGRAMS,
     VARIANTS,
     allowing_dtypes_of,
+    fused_path_of,
     path_of,
     results_path,
     shardings_for,
@@ -21,7 +22,7 @@ from export_programs import (
 from helpers import assert_all_close, assert_close, compile_for, integers, kernel_calls, normal
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from projection_checks import FUSED, UNTUNED
+from projection_checks import UNTUNED
 from sharding_cases import AXES, Sharded, expected_of, make_mesh
 
 import jax_rope
@@ -42,6 +43,10 @@ def targets(exported):
 
 def stored(program, platform, device_count):
     return jax.export.deserialize(bytearray(path_of(program, platform, device_count).read_bytes()))
+
+
+def stored_fused(program, version):
+    return jax.export.deserialize(bytearray(fused_path_of(program, version).read_bytes()))
 
 
 def test_the_custom_calls_must_be_allowed():
@@ -161,11 +166,12 @@ def test_a_stored_program_traced_afresh_gives_its_stored_results(program, implem
 
 
 @pytest.mark.hopper
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("program", FUSED_PROGRAMS)
-def test_a_stored_fused_projection_still_gives_its_stored_results(program):
+def test_a_stored_fused_projection_still_gives_its_stored_results(program, version):
     args = FUSED_PROGRAMS[program]
-    compiled = compile_for(stored(program, "cuda", 1).call, *args, compiler_options=UNTUNED)
-    assert FUSED in kernel_calls(compiled)
+    compiled = compile_for(stored_fused(program, version).call, *args, compiler_options=UNTUNED)
+    assert f"jax_rope_project_v{version}" in kernel_calls(compiled)
     assert_stored_results(program, compiled(*args))
 
 
@@ -203,17 +209,20 @@ def names_set_by(calls):
     return set(re.findall(r"(\w+) = (?!0 :|0\.0+e)", "\n".join(calls)))
 
 
-def stored_fused_calls():
-    programs = (stored(program, "cuda", 1).mlir_module() for program in FUSED_PROGRAMS)
-    return re.findall(rf"@{FUSED}.*", "\n".join(programs))
+def stored_fused_calls(version=1):
+    programs = (stored_fused(program, version).mlir_module() for program in FUSED_PROGRAMS)
+    return re.findall(rf"@jax_rope_project_v{version}.*", "\n".join(programs))
 
 
 def test_the_stored_artifacts_cover_every_attribute_of_the_rotation():
     """A name that a target reads is part of the stored format from its first release on."""
-    read = (names_read_by("spec_reader.cc") | names_in_table()) - {"matmul", "saved", "saved_after"}
+    read = names_read_by("spec_reader.cc") | names_in_table()
     programs = (stored(program, "cpu", devices).mlir_module() for program in PROGRAMS for devices in (1, 8))
     assert len(read) > 50
-    assert read - names_set_by(re.findall(r"@jax_rope_rotate\w*_v2.*", "\n".join(programs))) == set()
+    assert (
+        read - names_set_by(re.findall(r"@jax_rope_rotate\w*_v2.*", "\n".join(programs)) + stored_fused_calls(2))
+        == set()
+    )
 
 
 def test_the_stored_artifacts_cover_every_attribute_of_the_fused_projection():
@@ -236,5 +245,6 @@ def test_the_stored_fused_projections_cover_each_width_and_dtype_and_leave_out_e
 def test_the_stored_artifacts_cover_every_target(platform):
     variants = [variant for variant in VARIANTS if variant[0] == platform]
     covered = {name for program in PROGRAMS for v in variants for name in targets(stored(program, *v))}
-    covered |= {name for program in FUSED_PROGRAMS for name in targets(stored(program, "cuda", 1))} & {FUSED}
+    fused = (stored_fused(program, version) for program in FUSED_PROGRAMS for version in (1, 2))
+    covered |= {name for exported in fused for name in targets(exported) if "project" in name}
     assert covered == {check.is_custom_call() for check in jax_rope.export_checks()}

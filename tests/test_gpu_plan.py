@@ -5,11 +5,16 @@ import sys
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
-from gpu_plans import launches
+import test_kernel_paths as paths
+import test_layer_kernel_paths as layers
+from checks import Norm, check_cache, check_qkv, check_rope
+from gpu_plans import launches, launches_of_check
 from helpers import spec
 
-from jax_rope import RMSNorm, apply_rope
+from jax_rope import RMSNorm, _cpu, apply_rope
+from jax_rope.compat import apex
 
 sys.path.append(str(Path(__file__).parents[1]))  # last, so that an installed jax_rope is still the one tested
 
@@ -64,3 +69,20 @@ def test_so_is_every_named_model(model, options):
 def test_an_odd_number_of_pairs_gets_the_general_kernel(width, kernel):
     function = jax.jit(functools.partial(apply_rope, norm=RMSNorm(), implementation="native"))
     assert kernels(lambda: function.lower(spec(4, 4096, 8, width))) == [kernel]
+
+
+def test_the_kernels_tests_reach_each_listed_build_at_its_narrowest_and_widest_vector():
+    checks = [
+        *((check_rope, case) for case in paths.ROPE.values()),
+        *((check_rope, {"norm": Norm(), **case}) for case in paths.NORM.values()),
+        *((check_cache, case) for case in paths.CACHE.values()),
+        *((check_qkv, layers.sized(case, (1, 3))) for case in layers.STEPS.values()),
+    ]
+    found = launches(lambda: jax.jit(apex.fused_apply_rotary_pos_emb).lower(spec(5, 2, 3, 64), np.zeros((5, 1, 1, 64))))
+    for check, case in checks:
+        if case.get("s", 1) < 100:
+            found += launches_of_check("checks.run", functools.partial(check, "native", **case))
+    reached = {(KERNELS[each["kernel"]], each["features"], each["vector_bytes"]) for each in found}
+    for kernel, builds in ("forward", _cpu.forward_builds), ("backward", _cpu.backward_builds):
+        listed = {(kernel, features, width) for features, narrowest in builds for width in (narrowest, 16)}
+        assert listed - reached == set()

@@ -63,6 +63,8 @@ NORM = {
     "16 bytes, identity": dict(BF16, d=128, identity=True),
     "16 bytes, inv_freq by head": dict(d=64, heads=(3, 3), inv_freq=normal((3, 32))),
     "8 bytes, few": dict(BF16, **INTERLEAVED, d=72, layout="shd"),
+    "8 bytes, layer norm": dict(BF16, d=72, norm=Norm(centered=True, bias="float32")),
+    "16 bytes, float positions": dict(BF16, d=128, positions=normal((5,))),
     "8 bytes, many, partial": dict(MANY, d=96, dim=24, span="front"),
     "4 bytes": dict(BF16, d=22, dim=20, span="front"),
     "scalar, many": dict(MANY, dtype="float32", d=45, dim=6, span="back"),

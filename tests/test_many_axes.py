@@ -8,7 +8,7 @@ from helpers import assert_all_close, assert_close, integers, normal, with_vjp
 from jax.extend.core import subjaxprs
 
 from jax_rope import Rope, Tables, apply_rope
-from jax_rope._ops.lookup import sum_by_row
+from jax_rope._ops.rotation.lookup import sum_by_row
 
 TOKENS, ROWS = 16, 3
 

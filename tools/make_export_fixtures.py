@@ -35,9 +35,9 @@ def main() -> None:
             np.savez_compressed(path, *(np.float64(leaf) for leaf in jax.tree.leaves(results)))
 
     def store(
-        program: Callable[..., object], option: object, args: Sequence[object], platform: str, device_count: int
+        program: Callable[..., object], option: object, args: Sequence[object], platform: str, path: pathlib.Path
     ) -> None:
-        if not (path := programs.path_of(program, platform, device_count)).exists():
+        if not path.exists():
             function = jax.jit(functools.partial(program, option))
             export = jax.export.export(function, platforms=[platform], disabled_checks=jax_rope.export_checks())
             print(f"{path.name}: {path.write_bytes(export(*args).serialize())} bytes")
@@ -47,12 +47,12 @@ def main() -> None:
             store_results(program, "native", args)
             for platform, device_count in programs.VARIANTS:
                 placed = jax.device_put(args, programs.shardings_for(args, jax.devices("cpu")[:device_count]))
-                store(program, "native", placed, platform, device_count)
+                store(program, "native", placed, platform, programs.path_of(program, platform, device_count))
 
     # No CPU runs the fused kernel, so its results are those of XLA's matmul, before any rounding to 16 bits.
     for program, args in programs.FUSED_PROGRAMS.items():
         store_results(program, False, jax.tree.map(lambda x: np.float32(x) if x.itemsize == 2 else x, args))
-        store(program, True, args, "cuda", 1)
+        store(program, True, args, "cuda", programs.fused_path_of(program, version=2))
 
 
 if __name__ == "__main__":

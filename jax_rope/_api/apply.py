@@ -13,10 +13,10 @@ from jax_rope._canonical.angles import WHOLE_HEAD, RopeArguments, plan_rotation,
 from jax_rope._canonical.layout import Heads, Layout, checked_layout, shared_tokens
 from jax_rope._canonical.norms import checked_norm, plan_norm
 from jax_rope._jax import mesh
-from jax_rope._jax.op import Operands, Part
+from jax_rope._jax.operands import Operands, Part
 from jax_rope._jax.primitive import evaluate
 from jax_rope._ops.plan import HeadSlice, Plan, RotatePart
-from jax_rope._ops.rotation import Rotate
+from jax_rope._ops.rotation.forward import Rotate
 from jax_rope._specs.norms import AnyNorm
 from jax_rope._specs.rope import Rope
 from jax_rope._specs.tables import Tables

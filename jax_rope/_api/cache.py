@@ -16,9 +16,9 @@ from jax_rope._canonical.layout import Layout, Tokens, layout_with_heads
 from jax_rope._canonical.packing import HeadOptions, PackingName
 from jax_rope._canonical.projection import QKV, as_projected, read_projection, require_one_reading
 from jax_rope._canonical.qkv import QkvArguments, QkvPlanner
-from jax_rope._jax.op import Operands, flatten
+from jax_rope._jax.operands import Operands, flatten
 from jax_rope._jax.primitive import bind
-from jax_rope._ops.cache_write import RotateAndCache
+from jax_rope._ops.cache.write import RotateAndCache
 from jax_rope._specs.norms import AnyNorm
 from jax_rope._specs.quantized import Quantized
 from jax_rope._specs.query_scale import QueryScale

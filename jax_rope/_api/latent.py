@@ -16,9 +16,9 @@ from jax_rope._canonical.caches import Address, Cache, Destination
 from jax_rope._canonical.layout import Heads, Layout, Tokens, layout_with_heads, shared_tokens
 from jax_rope._canonical.multiplier import Multiplier, checked_multiplier
 from jax_rope._canonical.norms import checked_norm, plan_norm
-from jax_rope._jax.op import Operands, Part, flatten
+from jax_rope._jax.operands import Operands, Part, flatten
 from jax_rope._jax.primitive import bind
-from jax_rope._ops.cache_write import RotateAndCache
+from jax_rope._ops.cache.write import RotateAndCache
 from jax_rope._ops.plan import HeadSlice, Norm, Plan, RotatePart
 from jax_rope._specs.norms import AnyNorm
 from jax_rope._specs.quantized import Quantized

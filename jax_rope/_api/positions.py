@@ -18,9 +18,10 @@ from jax_rope._base.checks import (
     require_int32,
     static_count,
 )
-from jax_rope._jax.op import Op, Operands, Part
+from jax_rope._jax.op import Op
+from jax_rope._jax.operands import Operands, Part
 from jax_rope._jax.primitive import evaluate
-from jax_rope._ops.position_ops import GridPositions, PackedPositions
+from jax_rope._ops.positions import GridPositions, PackedPositions
 
 
 def packed_positions(

@@ -75,14 +75,14 @@ def read_projection(arrays: Sequence[Array], options: HeadOptions, layout: Layou
     return projection
 
 
-def _flat_dims(layout: Layout) -> Dims:
+def flat_dims(layout: Layout) -> Dims:
     return layout.dims(heads=(), width="hid")
 
 
 def _packed(array: Array, packing: Packing, layout: Layout, name: str) -> Projection:
     rank = len(layout.letters)
     if array.ndim == rank - 1:
-        dims, width = _flat_dims(layout), packing.head_width(array.shape, name)
+        dims, width = flat_dims(layout), packing.head_width(array.shape, name)
     elif array.ndim == rank and layout.size(array.shape, "h") == packing.total:
         dims, width = layout.dims(["hi"]), array.shape[-1]
     else:
@@ -110,7 +110,7 @@ def _stacked(array: Array, options: HeadOptions, layout: Layout, name: str) -> P
 def _separate(arrays: Sequence[Array], options: HeadOptions, layout: Layout, name: str) -> Projection:
     shapes = [array.shape for array in arrays]
     flat = [array.ndim == len(layout.letters) - 1 for array in arrays]
-    dims = [_flat_dims(layout) if is_flat else layout.dims(width="id") for is_flat in flat]
+    dims = [flat_dims(layout) if is_flat else layout.dims(width="id") for is_flat in flat]
     tokens = shared_tokens(layout, arrays, dims, name)
 
     def split(number: int, count: int | None, width: int | None, step: int = 1) -> tuple[int, int]:

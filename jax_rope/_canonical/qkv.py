@@ -13,7 +13,7 @@ from jax_rope._canonical.multiplier import Multiplier, checked_multiplier
 from jax_rope._canonical.norms import checked_norm, plan_norm
 from jax_rope._canonical.packing import HeadOptions, Packing
 from jax_rope._canonical.projection import QKV, Projection, Source
-from jax_rope._jax.op import Part
+from jax_rope._jax.operands import Part
 from jax_rope._ops.plan import Form, HeadSlice, Plan, RotatePart, pytree
 from jax_rope._specs.norms import AnyNorm
 
@@ -45,7 +45,15 @@ class _Input(NamedTuple):
 class QkvPlanner:
     """Several projections are joined along the sequence."""
 
-    def __init__(self, projections: Sequence[Projection], arguments: QkvArguments, options: HeadOptions) -> None:
+    def __init__(
+        self,
+        projections: Sequence[Projection],
+        arguments: QkvArguments,
+        options: HeadOptions,
+        *,
+        one_group: bool = False,
+    ) -> None:
+        """`one_group` makes one part of three separate arrays, as if they were packed in order."""
         first = projections[0]
         self.projections, self.arguments, self.options, self.layout = (
             projections,
@@ -60,9 +68,9 @@ class QkvPlanner:
                 f"packing='grouped' is an order of the heads in one packed array, but q, k and v are {first.kind}. "
                 "Leave packing out. If the data is in grouped order, pass it whole, with its heads in one dimension."
             )
-        self.separate = kinds == {"separate"}
+        self.separate = kinds == {"separate"} and not one_group
         """If not, q, k and v have the same groups, and make one part."""
-        groups = Packing.of(options).groups if "packed" in kinds else first.counts[0]
+        groups = Packing.of(options).groups if "packed" in kinds else 1 if one_group else first.counts[0]
         self.heads = {
             letter: Heads.apart(count, width) if self.separate else Heads(groups, count // groups, width)
             for letter, count, width in zip(QKV, first.counts, first.widths, strict=True)
@@ -86,7 +94,7 @@ class QkvPlanner:
                     given = self.arguments.norms.get(letter, [None])
                     key = letter, number if len(given) > 1 else 0
                     if norm := given[key[1]]:
-                        norms[key] = norm
+                        norms[key] = dataclasses.replace(norm, after_rope=False) if letter == "v" else norm
                         piece = dataclasses.replace(piece, norm=list(norms).index(key))
                     slices.append(
                         dataclasses.replace(piece, input=len(inputs), output=self.outputs(letters).index(letter))

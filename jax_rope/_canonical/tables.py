@@ -10,8 +10,8 @@ from jax import Array
 from jax_rope._base import checks
 from jax_rope._canonical.known import known_positions
 from jax_rope._canonical.layout import Dims, Heads, Tokens
-from jax_rope._ops.plan import Grid, Rotation
-from jax_rope._specs.tables import GridTables, OneTable, Tables
+from jax_rope._ops.plan import Rotation
+from jax_rope._specs.tables import AngleTable, GridTables, Tables
 
 
 def checked_tables(tables: Tables, positions: Array | None, offset: Array | None, length: Callable[[], int]) -> Tables:
@@ -28,7 +28,7 @@ def checked_tables(tables: Tables, positions: Array | None, offset: Array | None
                 f"cos and sin of shape {cos.shape} already have a row for each token. Leave positions and offset out, "
                 "or pass tables without the batch dimension."
             )
-        if not isinstance(tables, OneTable):
+        if not isinstance(tables, AngleTable):
             _require_rows_inside(positions, offset, cos.shape[-2], length)
     return dataclasses.replace(tables, cos=cos, sin=sin)
 
@@ -84,13 +84,14 @@ def with_tables(rotation: Rotation, tables: Tables, tokens: Tokens, heads: Seque
     cos, sin, *by_column = (by_head.place(tokens.layout, table, dims) for table in jax.tree.leaves(tables))
     # Only tables for each head are large enough for a transpose to matter.
     form = tokens.layout.form(dims) if by_head.count != 1 else None
-    if isinstance(tables, OneTable):
-        rotation = dataclasses.replace(rotation, entries=tables.entries, transposed=tables.conjugate)
-    if isinstance(tables, GridTables):
-        rotation = dataclasses.replace(rotation, grid=Grid(cos=by_column[0], sin=by_column[1], width=tables.grid_width))
-    return dataclasses.replace(
+    rotation = dataclasses.replace(
         rotation, cos=cos, sin=sin, per_channel=tables.per == "channel", lookup=lookup, table_form=form
     )
+    if isinstance(tables, GridTables):
+        return dataclasses.replace(
+            rotation, column_cos=by_column[0], column_sin=by_column[1], grid_width=tables.grid_width
+        )
+    return dataclasses.replace(rotation, sin=None, holds_angles=True) if isinstance(tables, AngleTable) else rotation
 
 
 def _dims_of_rows(rows: int, rotation: Rotation, tokens: Tokens) -> Dims:

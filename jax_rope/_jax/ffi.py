@@ -14,7 +14,7 @@ from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from jax_rope import _native as native
-from jax_rope._jax.op import TRAILING, Call, Passage, Shape
+from jax_rope._jax.operands import TRAILING, Call, Passage, Shape
 
 # `jax.ffi.ffi_call` cannot attach a sharding rule. This is bound only while another primitive is lowered.
 _custom_call = Primitive("jax_rope_custom_call")

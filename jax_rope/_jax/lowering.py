@@ -1,6 +1,6 @@
-"""Chooses, when a program is compiled, between a kernel and `jax.numpy`, and how to run it on a mesh."""
+"""Chooses, when a program is compiled, between a kernel and `jax.numpy`, and runs the kernel on a mesh."""
 
-import math
+import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import cast
@@ -15,7 +15,9 @@ from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
 from jax_rope import _native as native
 from jax_rope._jax import ffi, mesh
-from jax_rope._jax.op import Call, Op, OperandsT, Results, by_groups, flatten, regroup
+from jax_rope._jax.op import Lowering, Op
+from jax_rope._jax.operands import Call, OperandsT, Results, by_groups, flatten, regroup
+from jax_rope._jax.target import Target
 from jax_rope._jax.versions import Structure
 
 
@@ -29,49 +31,23 @@ def _lower(
     ctx: mlir.LoweringRuleContext, *values: ir.Value, op: Op[OperandsT], tree: Structure, platform: str | None
 ) -> list[ir.Value]:
     avals_in, avals_out = cast("tuple[Sequence[ShapedArray], ...]", (ctx.avals_in, ctx.avals_out))
-    types, devices = tree.unflatten(avals_in), count_devices(ctx)
-    op, device_mesh = op.on_several_devices() if devices > 1 else op, mesh.mesh_of(types)
+    types, target = tree.unflatten(avals_in), Target.of(ctx, mesh.mesh_of(avals_in))
     symbolic = any(jax.export.is_symbolic_dim(size) for aval in (*avals_in, *avals_out) for size in aval.shape)
-    function: Callable[[OperandsT], Results]
-    keep_types = False
-    if not op.has_kernel or not _use_kernel(op.implementation, platform):
-        function = op.reference
-    elif not op.fits_one_call(types):
-        function = op.composed(types) or op.reference
-    elif devices == 1:
-        function = partial(_on_one_device, op)
-    elif symbolic:
-        if op.implementation == "native":
-            raise ValueError(
-                "implementation='native' cannot split symbolic shapes over several devices. Leave "
-                "implementation out, which uses jax.numpy here, or export with fixed shapes."
-            )
-        function = op.reference
-    elif device_mesh.explicit_axes and not device_mesh.auto_axes and op.fits_shards(types):
-        function, keep_types = partial(_on_explicit_mesh, op, device_mesh), True
-    else:
-        function = op.composed(types) or partial(_on_auto_mesh, op, devices)
+    use_kernel = op.has_kernel and _use_kernel(op.implementation, platform, symbolic and target.devices > 1)
+    target = dataclasses.replace(target, use_kernel=use_kernel)
+    function, explicit_mesh = op.lowering(types, target) or (
+        Lowering(partial(launch, op, target=target), target.explicit_mesh) if use_kernel else Lowering(op.reference)
+    )
 
     def flat_function(*leaves: Array) -> list[Array]:  # Sums over shards are taken in the compute dtype.
         pairs = zip(flatten(function(tree.unflatten(leaves))), avals_out, strict=True)
         return [result.astype(aval.dtype) for result, aval in pairs]
 
-    return lower_function(ctx, flat_function, values, device_mesh if keep_types else None)
-
-
-def lower_function(
-    ctx: mlir.LoweringRuleContext,
-    function: Callable[..., list[Array]],
-    values: Sequence[ir.Value],
-    explicit_mesh: AbstractMesh | None,
-) -> list[ir.Value]:
-    """With no mesh, the compiler infers the sharding of what lies between operands and results."""
     if explicit_mesh is None:
-        types = cast("Sequence[ShapedArray]", ctx.avals_in)
-        ctx = ctx.replace(avals_in=[ShapedArray(aval.shape, aval.dtype) for aval in types])
+        ctx = ctx.replace(avals_in=[ShapedArray(aval.shape, aval.dtype) for aval in avals_in])
     with jax.sharding.use_abstract_mesh(_untyped_mesh() if explicit_mesh is None else explicit_mesh):
-        results = mlir.lower_fun(function)(ctx, *values)
-    return [lower_with_sharding_in_types(ctx, *pair) for pair in zip(results, ctx.avals_out, strict=True)]
+        results = mlir.lower_fun(flat_function)(ctx, *values)
+    return [lower_with_sharding_in_types(ctx, *pair) for pair in zip(results, avals_out, strict=True)]
 
 
 def _untyped_mesh() -> AbstractMesh:
@@ -82,31 +58,37 @@ def _untyped_mesh() -> AbstractMesh:
     return current.update_axis_types(dict.fromkeys(current.explicit_axes, AxisType.Auto))
 
 
-def _use_kernel(implementation: str | None, platform: str | None) -> bool:
-    if implementation == "xla":
-        return False
-    if implementation == "native":
-        native.require(platform)
-        return True
-    return native.usable_or_warn(platform)
+def _use_kernel(implementation: str | None, platform: str | None, splits_symbolic_shapes: bool) -> bool:
+    if implementation != "native":
+        return implementation is None and native.usable_or_warn(platform) and not splits_symbolic_shapes
+    native.require(platform)
+    if splits_symbolic_shapes:
+        raise ValueError(
+            "implementation='native' cannot split symbolic shapes over several devices. Leave "
+            "implementation out, which uses jax.numpy here, or export with fixed shapes."
+        )
+    return True
 
 
-def count_devices(ctx: mlir.LoweringRuleContext) -> int:
-    """Count the devices that the compiler may still split this operation over."""
-    context = ctx.module_context.axis_context
-    if isinstance(context, mlir.SPMDAxisContext):
-        return math.prod(size for axis, size in context.mesh.shape.items() if axis not in context.manual_axes)
-    return context.num_devices
+def launch(op: Op[OperandsT], operands: OperandsT, target: Target) -> Results:
+    """Run the kernel on each device's shard. No shard may need anything from another."""
+    if target.explicit_mesh is not None:
+        return _under_shard_map(op, op.aligned(operands), target.explicit_mesh)
+    if not target.partitioned:
+        return _call(op, operands, ffi.launch)
+    # One call for each part, since XLA's batch partitioner splits all of a call's operands alike.
+    emit = partial(ffi.launch_partitioned, devices=target.devices)
+    return by_groups(range(len(operands.parts)), operands, lambda _, part: _call(op, part, emit))
 
 
-def _launch(op: Op[OperandsT], operands: OperandsT, launch: Callable[[Call], list[Array]]) -> Results:
+def _call(op: Op[OperandsT], operands: OperandsT, emit: Callable[[Call], list[Array]]) -> Results:
     """Call the kernel on the parts that hold anything. Empty ones are left to `jax.numpy`."""
 
     def run(empty: bool, operands: OperandsT) -> Results:
         if empty:
             return op.reference(operands)
         types = op.result_types(jax.tree.map(jax.typeof, operands))
-        results = zip(launch(op.call(operands)), flatten(types), strict=True)
+        results = zip(emit(op.call(operands)), flatten(types), strict=True)
         return regroup([result.reshape(aval.shape) for result, aval in results], types)
 
     types = op.result_types(jax.tree.map(jax.typeof, operands))
@@ -114,24 +96,11 @@ def _launch(op: Op[OperandsT], operands: OperandsT, launch: Callable[[Call], lis
     return by_groups(empty, operands, run)
 
 
-def _on_one_device(op: Op[OperandsT], operands: OperandsT) -> Results:
-    return _launch(op, op.with_collectives(operands), ffi.launch)
-
-
-def _on_auto_mesh(op: Op[OperandsT], devices: int, operands: OperandsT) -> Results:
-    """Make one call for each part, since XLA's batch partitioner splits all of a call's operands alike."""
-    op, operands = op.for_shards(operands, tiled=True)
-    launch = partial(ffi.launch_partitioned, devices=devices)
-    return by_groups(range(len(operands.parts)), operands, lambda _, part: _launch(op, part, launch))
-
-
-def _on_explicit_mesh(op: Op[OperandsT], device_mesh: AbstractMesh, operands: OperandsT) -> Results:
-    op, operands = op.for_shards(operands, tiled=False)
-    operands = mesh.align(op, operands)
+def _under_shard_map(op: Op[OperandsT], operands: OperandsT, device_mesh: AbstractMesh) -> Results:
     types = op.result_types(jax.tree.map(jax.typeof, operands))
 
     def on_shard(local: OperandsT) -> Results:
-        results = _on_one_device(op, local)
+        results = _call(op, local, ffi.launch)
         for part, group, group_types in zip(operands.parts, results, types, strict=True):
             for i, aval in enumerate(group_types):
                 summed_over = mesh.axes_in(mesh.spec_of(part.first)) - mesh.axes_in(mesh.spec_of(aval))

@@ -9,7 +9,7 @@ from jax.core import ShapedArray
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from jax_rope._jax.op import TRAILING, Op, OperandsT, Part, Results, T
+from jax_rope._jax.operands import TRAILING, OperandsT, Part, T
 
 MeshAxes = str | tuple[str, ...] | None
 """The Explicit axes that split one dimension."""
@@ -33,6 +33,12 @@ def axes_in(spec: Sequence[MeshAxes]) -> set[str]:
 def mesh_of(tree: object) -> AbstractMesh:
     meshes = (type_of(leaf).sharding.mesh for leaf in jax.tree.leaves(tree))
     return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
+
+
+def has_auto_shards(tree: object) -> bool:
+    """Whether its mesh has an Auto axis with several devices."""
+    mesh = mesh_of(tree)
+    return any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
 
 
 def retyped(like: Array | ShapedArray, shape: Sequence[int], dtype: DTypeLike | None = None) -> ShapedArray:
@@ -69,14 +75,20 @@ def reshape(array: Array, shape: Sequence[int], spec: Sequence[MeshAxes]) -> Arr
     return lax.reshape(array, shape, out_sharding=NamedSharding(mesh, PartitionSpec(*dividing(shape, spec, mesh))))
 
 
-def align(op: Op[OperandsT], operands: OperandsT) -> OperandsT:
-    """Make the operands agree on how they are split and on what they vary over."""
+def align(
+    operands: OperandsT, head: int | None = None, whole: int | None = None, heads_like: Sequence[Array] | None = None
+) -> OperandsT:
+    """Make the operands agree on how they are split and on what they vary over.
+
+    `head` and `whole` are leading axes, counted from the end. Along the first, each part keeps a sharding of its own:
+    that of its array in `heads_like`, by default its first. The second is gathered, for work that spans it.
+    """
     if any(any(spec_of(leaf)) for leaf in jax.tree.leaves(operands)):
-        operands = _align_specs(op, operands)
-    return operands._replace(parts=tuple(_vary_alike(part, operands.shared) for part in operands.parts))
+        operands = _align_specs(operands, head, whole, heads_like or [part.first for part in operands.parts])
+    return operands._replace(parts=tuple(vary(part, varying_axes((part, operands.shared))) for part in operands.parts))
 
 
-def _varying(tree: object) -> frozenset[str]:
+def varying_axes(tree: object) -> frozenset[str]:
     return frozenset().union(*(jax.typeof(leaf).manual_axis_type.varying for leaf in jax.tree.leaves(tree)))
 
 
@@ -90,26 +102,22 @@ def may_vary(tree: object) -> bool:
     """Whether the shards of a `shard_map` or `pmap` may hold different values."""
     axes = tuple(manual_axis_sizes())
     # Under `pmap` or `check_vma=False`, no type shows what varies, even after a cast.
-    untracked = bool(axes) and not _varying(lax.pcast(0, axes, to="varying"))
-    return untracked or bool(_varying(tree))
+    untracked = bool(axes) and not varying_axes(lax.pcast(0, axes, to="varying"))
+    return untracked or bool(varying_axes(tree))
 
 
-def _vary_alike(part: Part, shared: object) -> Part:
-    return _vary(part, _varying((part, shared)))
-
-
-def _vary(tree: T, wanted: frozenset[str]) -> T:
-    def vary(array: Array) -> Array:
-        missing = tuple(sorted(wanted - _varying(array)))
+def vary(tree: T, wanted: frozenset[str]) -> T:
+    def cast(array: Array) -> Array:
+        missing = tuple(sorted(wanted - varying_axes(array)))
         return lax.pcast(array, missing, to="varying") if missing else array
 
-    return jax.tree.map(vary, tree)
+    return jax.tree.map(cast, tree)
 
 
-def _align_specs(op: Op[OperandsT], operands: OperandsT) -> OperandsT:
+def _align_specs(operands: OperandsT, head: int | None, whole: int | None, heads_like: Sequence[Array]) -> OperandsT:
     mesh, shared = mesh_of(operands), jax.tree.leaves(operands.shared)
     rank = operands.parts[0].first.ndim
-    head, whole = (None if axis is None else rank + axis for axis in (op.head_axis(operands), op.whole_axis(operands)))
+    head, whole = (None if axis is None else rank + axis for axis in (head, whole))
     if head is not None and any(parameter.shape[head] != 1 for parameter in shared):
         head = None  # Angles for each head tie the heads of all parts together.
     everything = [part.arrays for part in operands.parts], [part.parameters for part in operands.parts], shared
@@ -117,10 +125,10 @@ def _align_specs(op: Op[OperandsT], operands: OperandsT) -> OperandsT:
     # A parameter may be longer than the arrays, as positions are along their axes. Every shard needs all of that.
     unsplit = {head, whole, *(dim for dim, size in enumerate(operands.parts[0].first.shape) if size == 1)}
     common: list[MeshAxes] = [None] * (rank - TRAILING)
+    over_heads = [None if head is None else spec_of(array)[head] for array in heads_like]
     for spec in map(spec_of, jax.tree.leaves(everything)):
-        taken = {axis for part in operands.parts if head is not None for axis in axes_in([spec_of(part.first)[head]])}
         for dim, axes in enumerate(spec[:-TRAILING]):
-            if dim not in unsplit and common[dim] is None and not axes_in([axes]) & (axes_in(common) | taken):
+            if dim not in unsplit and common[dim] is None and not axes_in([axes]) & axes_in(common + over_heads):
                 common[dim] = axes
 
     def fit(tree: T, leading: Sequence[MeshAxes]) -> T:
@@ -130,25 +138,10 @@ def _align_specs(op: Op[OperandsT], operands: OperandsT) -> OperandsT:
 
         return jax.tree.map(fit_array, tree)
 
-    def fit_part(part: Part) -> Part:
-        leading = [spec_of(part.first)[dim] if dim == head else axes for dim, axes in enumerate(common)]
+    def fit_part(part: Part, own: MeshAxes) -> Part:
+        leading = [own if dim == head else axes for dim, axes in enumerate(common)]
         return Part(fit(part.arrays, leading), fit(part.parameters, leading), part.buffers)
 
-    return operands._replace(shared=fit(operands.shared, common), parts=tuple(map(fit_part, operands.parts)))
-
-
-def typed_reference(op: Op[OperandsT], operands: OperandsT) -> Results:
-    """Run `op.reference` on aligned operands, so that it need not know about Explicit axes."""
-    operands = op.widened(operands)
-    # Cast here, so that a gradient is summed over shards while it is small.
-    alike = _varying(operands.parts[0]).intersection(*map(_varying, operands.parts))
-    operands = operands._replace(shared=_vary(operands.shared, alike))
-    if not any(any(spec_of(leaf)) for leaf in jax.tree.leaves(operands)):
-        return op.reference(operands)
-    mesh = mesh_of(operands)
-    types = op.result_types(jax.tree.map(jax.typeof, operands))
-    shardings = [[NamedSharding(mesh, PartitionSpec(*spec_of(aval))) for aval in group] for group in types]
-    with jax.sharding.use_abstract_mesh(mesh):
-        # Without the checkpoint, residuals would leave `auto_axes` with its mesh in their types.
-        function = jax.sharding.auto_axes(op.reference, axes=mesh.explicit_axes, out_sharding=shardings)
-        return jax.checkpoint(function, prevent_cse=False)(operands)
+    return operands._replace(
+        shared=fit(operands.shared, common), parts=tuple(map(fit_part, operands.parts, over_heads))
+    )

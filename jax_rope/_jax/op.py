@@ -1,86 +1,21 @@
-"""What an operation declares in order to become a primitive that batches, shards and lowers.
-
-Every operand has the same leading dimensions, then two trailing ones. Work is independent along the leading
-dimensions, so `vmap` adds one in front and a mesh may split any of them. The trailing two are never split.
-
-Operands are pytrees, so their static fields travel with them. A rule may find other things in their leaves than
-arrays: types where it has no values, and None for a tangent that is zero.
-"""
+"""What an operation declares in order to become a primitive that batches, shards and lowers."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+from collections.abc import Callable
+from typing import ClassVar, Generic, NamedTuple
 
-import jax
-from jax import Array
-from jax.core import ShapedArray
 from jax.extend.core import Primitive
+from jax.sharding import AbstractMesh
 
-TRAILING = 2
-
-Shared = TypeVar("Shared")
-Arrays = TypeVar("Arrays")
-Parameters = TypeVar("Parameters")
-T = TypeVar("T")
-Shape = tuple[int, ...]
+from jax_rope._jax import mesh
+from jax_rope._jax.operands import Call, OperandsT, Results, ResultTypes
+from jax_rope._jax.target import Target
 
 
-class Part(NamedTuple, Generic[Arrays, Parameters]):
-    """The operands behind one group of results, such as q, or a packed projection."""
-
-    arrays: Arrays
-    """Have every leading dimension in full."""
-    parameters: Parameters
-    """Have size 1 along the leading dimensions that they do not vary over."""
-    buffers: tuple[Array, ...] = ()
-    """Are updated in place, and have dimensions of their own after those of `vmap`."""
-
-    @property
-    def first(self) -> Array:
-        return jax.tree.leaves(self.arrays)[0]
-
-
-class Operands(NamedTuple, Generic[Shared, Arrays, Parameters]):
-    shared: Shared
-    """Parameters of every part."""
-    parts: tuple[Part[Arrays, Parameters], ...]
-
-
-AnyOperands = Operands[Any, Any, Any]
-"""Those of any operation, for code that only walks their leaves."""
-OperandsT = TypeVar("OperandsT", bound=AnyOperands)
-
-Results = list[list[Array]]
-"""For each part, its results."""
-ResultTypes = list[list[ShapedArray]]
-
-
-class Passage(NamedTuple):
-    """How to pass a buffer where no mesh splits it: transposed to `order`, and then reshaped.
-
-    That undoes what made the caller's array canonical, so XLA moves nothing. The attributes `shapes` and `orders` tell
-    the kernel how to read it.
-    """
-
-    shape: Shape
-    order: tuple[int, ...] = ()
-
-
-@dataclasses.dataclass(frozen=True)
-class Call:
-    """One FFI call. `args[0]` has every leading dimension in full."""
-
-    target: str
-    args: Sequence[Array]
-    results: Sequence[jax.ShapeDtypeStruct]
-    attributes: Mapping[str, object] = dataclasses.field(default_factory=dict)
-    aliases: Mapping[int, int] = dataclasses.field(default_factory=dict)
-    sums: Sequence[int] = ()
-    """Results that the kernel leaves as partial sums: along axis -2, and any leading axis of size 1."""
-    scratch: Sequence[int] = ()
-    """Results that only the kernel uses."""
-    passages: Sequence[Passage] = ()
-    """If given, one for each arg and then each result."""
+class Lowering(NamedTuple, Generic[OperandsT]):
+    function: Callable[[OperandsT], Results]
+    explicit_mesh: AbstractMesh | None = None
+    """Without one, the function sees no sharding in its types, and the compiler infers it."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,63 +37,14 @@ class Op(Generic[OperandsT]):
         """Describe the kernel call that computes the results, in order. They may need reshaping."""
         raise NotImplementedError
 
-    def widened(self, operands: OperandsT) -> OperandsT:
-        """Return shared operands in the dtype that their gradients are summed in, over parts and over shards."""
+    def aligned(self, operands: OperandsT) -> OperandsT:
+        """Make the operands agree on how a mesh splits them."""
+        return mesh.align(operands)
+
+    def promote_shared(self, operands: OperandsT) -> OperandsT:
+        """Cast shared operands to the dtype that their gradients are summed in, over parts and over shards."""
         return operands
 
-    def head_axis(self, operands: OperandsT) -> int | None:
-        """The one leading axis, counted from the end, on which parts may differ in size and sharding."""
+    def lowering(self, types: OperandsT, target: Target) -> Lowering[OperandsT] | None:
+        """Return what to compile. None means the kernel on each shard, or the reference where there is no kernel."""
         return None
-
-    def whole_axis(self, operands: OperandsT) -> int | None:
-        """A leading axis, counted from the end, along which work is not independent. An Explicit mesh gathers it."""
-        return None
-
-    def on_several_devices(self) -> Self:
-        """Return an equal operation whose `jax.numpy` steps the compiler can split."""
-        return self
-
-    def for_shards(self, operands: OperandsT, *, tiled: bool) -> tuple[Self, OperandsT]:
-        """Return an equal operation that needs nothing from other shards. If `tiled`, parameters will be repeated."""
-        return self, operands
-
-    def with_collectives(self, operands: OperandsT) -> OperandsT:
-        """Add the operands that come from the other shards of the caller's `shard_map`."""
-        return operands
-
-    def fits_one_call(self, types: OperandsT) -> bool:
-        """Whether a kernel call can take these operands at all. If not, `composed` stands in."""
-        return True
-
-    def fits_shards(self, types: OperandsT) -> bool:
-        """Whether each shard, as these Explicit types cut it, holds all that its kernel call needs."""
-        return True
-
-    def composed(self, types: OperandsT) -> Callable[[OperandsT], Results] | None:
-        """Return a function of other operations that stands in where the kernel cannot run on shards."""
-        return None
-
-
-def with_parts(operands: OperandsT, parts: Sequence[int]) -> OperandsT:
-    return operands._replace(parts=tuple(operands.parts[i] for i in parts))
-
-
-def flatten(results: Sequence[Sequence[T]]) -> list[T]:
-    return [result for group in results for result in group]
-
-
-def regroup(flat: Sequence[T], like: Sequence[Sequence[object]]) -> list[list[T]]:
-    values = iter(flat)
-    return [[next(values) for _ in group] for group in like]
-
-
-Key = TypeVar("Key", bound=Hashable)
-
-
-def by_groups(keys: Sequence[Key], operands: OperandsT, run: Callable[[Key, OperandsT], Sequence[T]]) -> list[T]:
-    """Run the parts that have equal keys together, and return the results in the parts' order."""
-    results: dict[int, T] = {}
-    for key in dict.fromkeys(keys):
-        parts = [i for i, other in enumerate(keys) if other == key]
-        results.update(zip(parts, run(key, with_parts(operands, parts)), strict=True))
-    return [results[i] for i in range(len(keys))]

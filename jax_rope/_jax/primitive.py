@@ -10,11 +10,12 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, xla
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_rope._jax import lowering, mesh
-from jax_rope._jax.op import (
+from jax_rope._jax.op import Op
+from jax_rope._jax.operands import (
     AnyOperands,
-    Op,
     OperandsT,
     Part,
     Results,
@@ -28,6 +29,8 @@ from jax_rope._jax.versions import MappedAxis, Structure, flatten_tree, register
 
 OpType = TypeVar("OpType", bound=type[Op])
 OpT = TypeVar("OpT", bound=Op)
+In = TypeVar("In")
+Out = TypeVar("Out")
 Changes = Sequence[Sequence[Array | None]]
 """For each part, the tangents or cotangents of its results. None is zero."""
 
@@ -51,7 +54,7 @@ def define(name: str) -> Callable[[OpType], OpType]:
 
 
 def bind(op: Op[OperandsT], operands: OperandsT) -> Results:
-    leaves, tree = flatten_tree(mesh.align(op, operands))
+    leaves, tree = flatten_tree(op.aligned(operands))
     like = op.result_types(tree.unflatten(map(jax.typeof, leaves)))
     return regroup(op.primitive.bind(*leaves, op=op, tree=tree), like)
 
@@ -59,8 +62,24 @@ def bind(op: Op[OperandsT], operands: OperandsT) -> Results:
 def evaluate(op: Op[OperandsT], operands: OperandsT) -> Results:
     """Bind `op`, unless the caller asked for plain `jax.numpy`."""
     if op.implementation == "xla":
-        return mesh.typed_reference(op, mesh.align(op, operands))
+        return _typed_reference(op, op.aligned(operands))
     return bind(op, operands)
+
+
+def _typed_reference(op: Op[OperandsT], operands: OperandsT) -> Results:
+    """Run `op.reference` on aligned operands, so that it need not know about Explicit axes."""
+    operands = op.promote_shared(operands)
+    # Cast here, so that a gradient is summed over shards while it is small.
+    alike = frozenset.intersection(*map(mesh.varying_axes, operands.parts))
+    operands = operands._replace(shared=mesh.vary(operands.shared, alike))
+    if not any(any(mesh.spec_of(leaf)) for leaf in jax.tree.leaves(operands)):
+        return op.reference(operands)
+    device_mesh, types = mesh.mesh_of(operands), op.result_types(jax.tree.map(jax.typeof, operands))
+    shardings = jax.tree.map(lambda aval: NamedSharding(device_mesh, PartitionSpec(*mesh.spec_of(aval))), types)
+    with jax.sharding.use_abstract_mesh(device_mesh):
+        # Without the checkpoint, residuals would leave `auto_axes` with its mesh in their types.
+        function = jax.sharding.auto_axes(op.reference, axes=device_mesh.explicit_axes, out_sharding=shardings)
+        return jax.checkpoint(function, prevent_cse=False)(operands)
 
 
 class _Mapped:
@@ -77,7 +96,7 @@ def _batch(
     moved = tree.unflatten(map(_Mapped, args, dims))
     mapped = [any(leaf.dim is not None for leaf in jax.tree.leaves((moved.shared, part))) for part in moved.parts]
     if len(set(mapped)) > 1:  # Two calls will each add to the gradient of what they share.
-        moved = tree.unflatten(map(_Mapped, jax.tree.leaves(op.widened(tree.unflatten(args))), dims))
+        moved = tree.unflatten(map(_Mapped, jax.tree.leaves(op.promote_shared(tree.unflatten(args))), dims))
 
     def parameter(leaf: _Mapped) -> Array:
         return leaf.array[None] if leaf.dim is None else jnp.moveaxis(leaf.array, leaf.dim, 0)
@@ -162,27 +181,32 @@ def fill_zeros(changes: Changes, types: ResultTypes) -> Results:
     ]
 
 
-def _reference_of_some(op: Op[OperandsT], operands: OperandsT, chosen: Sequence[int]) -> Callable[..., Results]:
-    """Return the reference as a function of the chosen leaves alone."""
+def _of_some(function: Callable[[In], Out], operands: In, chosen: Sequence[int]) -> Callable[..., Out]:
+    """Return `function` as one of the chosen leaves alone."""
     leaves, tree = flatten_tree(operands)
 
-    def function(*values: Array) -> Results:
+    def of_some(*values: Array) -> Out:
         given = dict(zip(chosen, values, strict=True))
-        return mesh.typed_reference(op, tree.unflatten(given.get(i, leaf) for i, leaf in enumerate(leaves)))
+        return function(tree.unflatten(given.get(i, leaf) for i, leaf in enumerate(leaves)))
 
-    return function
+    return of_some
+
+
+def sparse_jvp(function: Callable[[In], Out], primals: In, tangents: In) -> tuple[Out, Out]:
+    """`jax.jvp`, where a tangent of None holds its leaf constant."""
+    leaves, tree = flatten_tree(primals)
+    moving = {i: tangent for i, tangent in enumerate(tree.flatten_up_to(tangents)) if tangent is not None}
+    return jax.jvp(_of_some(function, primals, list(moving)), [leaves[i] for i in moving], list(moving.values()))
 
 
 def reference_jvp(op: Op[OperandsT], primals: OperandsT, tangents: OperandsT) -> Results:
-    leaves, tree = flatten_tree(primals)
-    moving = {i: tangent for i, tangent in enumerate(tree.flatten_up_to(tangents)) if tangent is not None}
-    function = _reference_of_some(op, primals, list(moving))
-    return jax.jvp(function, [leaves[i] for i in moving], list(moving.values()))[1]
+    return sparse_jvp(partial(_typed_reference, op), primals, tangents)[1]
 
 
 def reference_transpose(op: Op[OperandsT], operands: OperandsT, cotangents: Changes) -> OperandsT:
     leaves, tree = flatten_tree(operands)
     linear = [i for i, leaf in enumerate(leaves) if is_linear(leaf)]
-    results, pullback = jax.vjp(_reference_of_some(op, operands, linear), *(zeros_if_type(leaves[i]) for i in linear))
+    function = _of_some(partial(_typed_reference, op), operands, linear)
+    results, pullback = jax.vjp(function, *(zeros_if_type(leaves[i]) for i in linear))
     pulled = dict(zip(linear, pullback(fill_zeros(cotangents, jax.tree.map(jax.typeof, results))), strict=True))
     return tree.unflatten(pulled.get(i) for i in range(len(leaves)))

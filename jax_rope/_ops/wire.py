@@ -1,4 +1,4 @@
-"""Spells a rotation as the `rotate` target's buffers and attributes, with the names of `lib/ffi/rotate_spec.h`."""
+"""Writes a `Rotation` and its `Plan`s as the buffers and attributes of a kernel call, for `lib/ffi/spec_reader.cc`."""
 
 import dataclasses
 import math
@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 from jax.core import ShapedArray
 
-from jax_rope._jax.op import Call, Passage, Shape
-from jax_rope._ops.plan import FIRST_ROW, INNER, RANK, Form, HeadSlice, Norm, Plan, Rotation
+from jax_rope._jax.operands import Call, Passage, Shape
+from jax_rope._ops.plan import FIRST_ROW, INNER, RANK, CacheWrite, Form, HeadSlice, Matmul, Norm, Plan, Rotation
 
 Attribute = bool | int | float | str | np.ndarray | Mapping[str, "Attribute"] | list["Section"] | None
 Section = dict[str, Attribute]
@@ -41,6 +41,7 @@ def window(buffer: int, piece: HeadSlice) -> Section:
 class RotateCall:
     """Collects a call. The first operand added must have every leading dimension in full."""
 
+    target: str = "rotate"
     args: list[Array] = dataclasses.field(default_factory=list)
     results: list[jax.ShapeDtypeStruct] = dataclasses.field(default_factory=list)
     arg_passages: list[Passage] = dataclasses.field(default_factory=list)
@@ -83,17 +84,23 @@ class RotateCall:
             self.sums.append(sums)
         return sums
 
-    def norm(self, norm: Norm) -> Section:
-        return {
-            "eps": norm.eps,
-            "weight_offset": norm.weight_offset,
-            "centered": norm.centered,
-            "all_heads": norm.all_heads,
-            "after_rope": norm.after_rope,
-            "width": norm.width,
-            "weight": self.parameter(norm.weight),
-            "bias": self.parameter(norm.bias),
-        }
+    def fields(
+        self, described: Rotation | Matmul | Norm | HeadSlice | CacheWrite, forms: Mapping[str, Form | None] = {}
+    ) -> Section:
+        """An array becomes an operand, and an option an attribute.
+
+        A kernel refuses a name that it does not know, so no field can be dropped on the way.
+        """
+        section: Section = {}
+        for field in dataclasses.fields(described):
+            value = getattr(described, field.name)
+            if field.metadata.get("unsent"):
+                continue
+            if not field.metadata.get("static"):
+                section[field.name] = self.parameter(value, forms.get(field.name))
+            else:
+                section[field.name] = value
+        return section
 
     def add_slices(self, plan: Plan, norms: Sequence[Section], places: Sequence[Section]) -> None:
         """`places` gives each slice's source and target. It may also give a cache, and the norm's `input`."""
@@ -105,13 +112,10 @@ class RotateCall:
             if plan.lengths:
                 section["follows"] = last_of_output.get(piece.output)
                 last_of_output[piece.output] = len(self.slices)
-            section |= {
-                "heads": piece.heads,
+            section |= self.fields(piece) | {
                 "width": piece.channels and piece.channels[1] - piece.channels[0],
                 "rotates": piece.span is not None,
                 "span_at_back": piece.span == "back",
-                "multiplier": self.parameter(piece.multiplier),
-                "constant_multiplier": None if piece.constant_multiplier == 1 else piece.constant_multiplier,
             }
             self.slices.append(section)
 
@@ -124,31 +128,16 @@ class RotateCall:
         }
         scratch = [sums for sums, _ in self.totals]
         passages = self.arg_passages + self.result_passages
-        return Call("rotate", self.args, self.results, encoded(attributes), self.aliases, self.sums, scratch, passages)
+        return Call(
+            self.target, self.args, self.results, encoded(attributes), self.aliases, self.sums, scratch, passages
+        )
 
     def _rotation(self, rotation: Rotation) -> Section:
         axes = None if rotation.axes is None else jnp.array(rotation.axes, np.int32, ndmin=self.args[0].ndim)
-        grid = rotation.grid
-        return {
-            "dim": rotation.dim,
-            "pair_distance": rotation.pair_distance,
+        return self.fields(rotation, dict.fromkeys(("cos", "sin"), rotation.table_form)) | {
             "sequence_row": rotation.sequence_axis - FIRST_ROW,
             "head_row": rotation.head_axis - FIRST_ROW,
-            "scale": rotation.scale,
-            "transposed": rotation.transposed,
-            "per_channel": rotation.per_channel,
-            "lookup": rotation.lookup,
-            "positions": self.parameter(rotation.positions),
-            "offset": self.parameter(rotation.offset),
-            "frequencies": self.parameter(rotation.frequencies),
-            "cos": self.parameter(rotation.cos, rotation.table_form),
-            "sin": None if rotation.entries else self.parameter(rotation.sin, rotation.table_form),
-            "holds_angles": rotation.entries == "angles",
-            "holds_cos_then_sin": rotation.entries == "cos_then_sin",
             "axes": self.parameter(axes),
-            "grid_width": grid.width if grid else None,
-            "column_cos": self.parameter(grid.cos if grid else None),
-            "column_sin": self.parameter(grid.sin if grid else None),
         }
 
 

@@ -63,24 +63,13 @@ class Tables:
             object.__setattr__(self, name, value)
 
 
-Entries = Literal["angles", "cos_then_sin"]
-
-
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class OneTable(Tables):
-    """A table as other libraries keep it, given as both `cos` and `sin`, which the kernels decode as they read it.
+@dataclasses.dataclass(frozen=True)
+class AngleTable(Tables):
+    """Apex's table of each channel's angle, given as both `cos` and `sin`. The kernels take its cosines and sines.
 
-    It has a column for each channel, and the caller has checked its rows.
-
-    Args:
-        entries: `"angles"`: each channel's angle, and zeros at position -1. `"cos_then_sin"`: a pair's cosine at its
-            first channel, and its sine at the second.
-        conjugate: Turn the other way.
+    Position -1 reads zeros, and the caller has checked the other rows.
     """
-
-    entries: Entries = dataclasses.field(metadata=_STATIC)
-    conjugate: bool = dataclasses.field(default=False, metadata=_STATIC)
 
 
 @jax.tree_util.register_dataclass

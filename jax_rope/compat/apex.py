@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jax_rope import apply_rope, apply_rope_tables, packed_positions
 from jax_rope._base.checks import Implementation, as_array, as_wide_floats, concrete, static_count
 from jax_rope._ops.plan import compute_dtype
-from jax_rope._specs.tables import GridTables, OneTable
+from jax_rope._specs.tables import AngleTable, GridTables
 from jax_rope.compat._arguments import float_array, head_width, require_rows
 
 __all__ = [
@@ -177,8 +177,8 @@ def fused_apply_rotary_pos_emb_2d(
     return apply_rope(t, None, grid, implementation=implementation)
 
 
-def _table_of(angles: jax.Array) -> OneTable:
-    return OneTable(angles, angles, per="channel", span="front", entries="angles")
+def _table_of(angles: jax.Array) -> AngleTable:
+    return AngleTable(angles, angles, per="channel", span="front")
 
 
 def _sequence_table(name: str, table: ArrayLike, t: jax.Array) -> jax.Array:

@@ -4,10 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_rope import Rope, apply_rope
+from jax_rope import Rope, apply_rope_tables
 from jax_rope._base.checks import Implementation, as_array, static_bit, static_count
-from jax_rope._specs.tables import OneTable
-from jax_rope.compat._arguments import float_array, head_width, require_rows
+from jax_rope.compat._arguments import first_rows, float_array, head_width
 from jax_rope.scaling import Llama3
 
 __all__ = ["precompute_freqs_cis", "rope_backward", "rope_forward"]
@@ -80,7 +79,7 @@ def _rotate(
     width = head_width(name, x)
     table = as_array(freqs_cis, "freqs_cis")
     columns = (width // 2, 2) if table.ndim == 3 else (width,)
-    table = float_array("freqs_cis", table, "end", *columns).reshape(table.shape[0], width)
-    require_rows("freqs_cis", table, x.shape[1])
-    tables = OneTable(table, table, per="channel", pairing="interleaved", entries="cos_then_sin", conjugate=conjugate)
-    return apply_rope(x, None, tables, implementation=implementation)
+    table = float_array("freqs_cis", table, "end", *columns).reshape(table.shape[0], width // 2, 2)
+    cos, sin = jnp.unstack(first_rows("freqs_cis", table, x.shape[1]), axis=-1)
+    sin = -sin if conjugate else sin
+    return apply_rope_tables(x, cos, sin, per="pair", pairing="interleaved", implementation=implementation)

@@ -10,7 +10,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_rope._jax import mesh
-from jax_rope._jax.op import Op, Operands, Part, Results, ResultTypes
+from jax_rope._jax.op import Op
+from jax_rope._jax.operands import Operands, Part, Results, ResultTypes
 from jax_rope._jax.primitive import Changes, bind, define, define_jvp, define_transpose, zeros_if_type
 from jax_rope._ops.plan import INNER, POSITION_AXIS, compute_dtype
 

@@ -3,14 +3,15 @@
 import dataclasses
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Self
 
 from jax import Array
 
 from jax_rope._jax import mesh
-from jax_rope._jax.op import Call, Part, Results, ResultTypes, Shape
+from jax_rope._jax.op import Lowering
+from jax_rope._jax.operands import Call, Part, Results, ResultTypes, Shape
 from jax_rope._jax.primitive import bind, define, define_jvp
-from jax_rope._ops import cache_reference
+from jax_rope._jax.target import Target
+from jax_rope._ops.cache import reference as cache_reference
 from jax_rope._ops.plan import (
     FIRST_ROW,
     INNER,
@@ -22,19 +23,14 @@ from jax_rope._ops.plan import (
     Rotation,
     compute_dtype,
 )
-from jax_rope._ops.rotation import Rotate, RotationOp, output_types
+from jax_rope._ops.rotation.base import RotationOp
+from jax_rope._ops.rotation.forward import Rotate, output_types
 from jax_rope._ops.wire import RotateCall, Section, window
 
 
 @define("jax_rope_rotate_and_cache")
-@dataclasses.dataclass(frozen=True)
 class RotateAndCache(RotationOp[Inputs]):
     """A part's results are those of its slices that have no cache, and then its buffers."""
-
-    partitioned: bool = False
-
-    def on_several_devices(self) -> Self:
-        return dataclasses.replace(self, partitioned=True)
 
     def result_types(self, operands: RotateOperands) -> ResultTypes:
         return [
@@ -43,16 +39,18 @@ class RotateAndCache(RotationOp[Inputs]):
             for inputs, plan, buffers in operands.parts
         ]
 
-    def reference(self, operands: RotateOperands) -> Results:
-        return self._rotate_then_scatter(Rotate(self.implementation).reference, operands)
+    def reference(self, operands: RotateOperands, *, partitioned: bool = False) -> Results:
+        return _rotate_then_scatter(Rotate(self.implementation).reference, operands, partitioned=partitioned)
 
-    def composed(self, types: RotateOperands) -> Callable[[RotateOperands], Results]:
+    def lowering(self, types: RotateOperands, target: Target) -> Lowering[RotateOperands]:
+        if target.use_kernel:
+            return super().lowering(types, target)
+        return Lowering(partial(self.reference, partitioned=target.devices > 1))
+
+    def stand_in(self, types: RotateOperands, target: Target) -> Callable[[RotateOperands], Results] | None:
         # A shard cannot tell which rows of a split cache it holds, but XLA's scatter can.
-        return partial(self._rotate_then_scatter, partial(bind, Rotate(self.implementation)))
-
-    def _rotate_then_scatter(self, rotate: Callable[[RotateOperands], Results], operands: RotateOperands) -> Results:
-        rotated = rotate(operands._replace(parts=tuple(map(_without_caches, operands.parts))))
-        return list(map(partial(_scatter, operands.shared, partitioned=self.partitioned), operands.parts, rotated))
+        rotate = partial(bind, Rotate(self.implementation))
+        return partial(_rotate_then_scatter, rotate, partitioned=True) if target.partitioned else None
 
     def fits_shards(self, types: RotateOperands) -> bool:
         return super().fits_shards(types) and all(
@@ -63,7 +61,7 @@ class RotateAndCache(RotationOp[Inputs]):
 
     def call(self, operands: RotateOperands) -> Call:
         call = RotateCall()
-        for part in operands.parts:
+        for part in self.with_moments(operands).parts:
             inputs, plan, _ = part
             sources = list(map(call.array, inputs, plan.input_forms))
             types = zip(plan.outputs, output_types(operands.shared, plan, inputs), strict=True)
@@ -79,7 +77,7 @@ class RotateAndCache(RotationOp[Inputs]):
                 places.append(
                     {"source": window(sources[piece.input], piece), "target": {"buffer": target}, "cache": cache}
                 )
-            call.add_slices(plan, list(map(call.norm, plan.norms)), places)
+            call.add_slices(plan, list(map(call.fields, plan.norms)), places)
         return call.finish(operands.shared)
 
 
@@ -99,15 +97,8 @@ def _unbracketed(shape: Shape, mapped: int, write: CacheWrite) -> Shape:
 
 
 def _cache_section(call: RotateCall, write: CacheWrite, buffers: list[int]) -> Section:
-    return {
-        "layout": "".join(write.layout),
-        "member": write.member,
-        "consecutive": write.consecutive,
-        "index": call.parameter(write.index),
-        "layer": call.parameter(write.layer),
-        "fixed_scale": call.parameter(write.fixed_scale),
-        "scales": None if write.scales is None else buffers[write.scales],
-    }
+    scales = None if write.scales is None else buffers[write.scales]
+    return call.fields(write) | {"layout": "".join(write.layout), "scales": scales}
 
 
 def _is_split_like_tokens(rotation: Rotation, x: Array, write: CacheWrite, buffer: Array) -> bool:
@@ -117,6 +108,13 @@ def _is_split_like_tokens(rotation: Rotation, x: Array, write: CacheWrite, buffe
     by_dim = {"b": spec[batch], "h": spec[rotation.head_axis], "h2": spec[rotation.head_axis]}
     wanted = (*spec[:mapped], *map(by_dim.get, write.layout))[: buffer.ndim]
     return mesh.spec_of(buffer) == wanted and mesh.axes_in(wanted) == mesh.axes_in(spec)
+
+
+def _rotate_then_scatter(
+    rotate: Callable[[RotateOperands], Results], operands: RotateOperands, *, partitioned: bool
+) -> Results:
+    rotated = rotate(operands._replace(parts=tuple(map(_without_caches, operands.parts))))
+    return list(map(partial(_scatter, operands.shared, partitioned=partitioned), operands.parts, rotated))
 
 
 def _without_caches(part: RotatePart) -> RotatePart:

@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array
 
 from jax_rope._jax import mesh
-from jax_rope._jax.op import TRAILING, Call, Op, Operands, Results, ResultTypes
+from jax_rope._jax.op import Op
+from jax_rope._jax.operands import TRAILING, Call, Operands, Results, ResultTypes
 from jax_rope._jax.primitive import define
 
 PositionOperands = Operands[None, tuple[Array, Array | None], None]

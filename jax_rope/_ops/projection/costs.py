@@ -7,7 +7,7 @@ import jax
 from jax import Array
 
 from jax_rope._jax import mesh
-from jax_rope._ops.products import Linear, shards
+from jax_rope._ops.projection.products import Linear, shards
 
 
 def fusing_pays(linear: Linear) -> bool:

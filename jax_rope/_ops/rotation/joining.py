@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_rope._ops import reference
 from jax_rope._ops.plan import Plan, RotatePart, Rotation, compute_dtype
+from jax_rope._ops.rotation import reference
 
 Transform = Callable[[Rotation, Plan, Array], list[Array]]
 """From one input to a result for each of its slices."""

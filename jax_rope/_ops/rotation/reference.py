@@ -13,9 +13,8 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jax_rope._base.trig import exact_cos_sin
-from jax_rope._ops.lookup import by_column, read_rows
 from jax_rope._ops.plan import INNER, HeadSlice, Norm, Plan, Rotation, compute_dtype
-from jax_rope._specs.tables import Entries
+from jax_rope._ops.rotation.lookup import by_column, read_rows
 
 CosSin = tuple[Array, Array]
 
@@ -37,17 +36,17 @@ def looked_up(rotation: Rotation, like: Array) -> Rotation:
         options = rotation.offset, rotation.sequence_axis, rotation.axes
         return [read_rows(table, at, *options) for table in tables if table is not None]
 
-    if grid := rotation.grid:
-        rows, columns = jnp.divmod(positions, grid.width)
-        halves = zip(read(rows, rotation.cos, rotation.sin), read(columns, grid.cos, grid.sin), strict=True)
-        cos, sin = (jnp.concatenate(jnp.broadcast_arrays(*both), -1) for both in halves)
+    read_already = dataclasses.replace(rotation, positions=None, offset=None, axes=None, lookup=False)
+    if rotation.holds_angles:
+        padding = positions == -1 - (0 if rotation.offset is None else rotation.offset)
+        return dataclasses.replace(read_already, cos=jnp.where(padding, 0, read(positions, rotation.cos)[0]))
+    if rotation.grid_width:
+        rows, columns = jnp.divmod(positions, rotation.grid_width)
+        halves = read(rows, rotation.cos, rotation.sin), read(columns, rotation.column_cos, rotation.column_sin)
+        cos, sin = (jnp.concatenate(jnp.broadcast_arrays(*both), -1) for both in zip(*halves, strict=True))
     else:
         cos, sin = read(positions, rotation.cos, rotation.sin)
-    if rotation.entries == "angles":
-        cos = sin = jnp.where(positions == -1 - (0 if rotation.offset is None else rotation.offset), 0, cos)
-    return dataclasses.replace(
-        rotation, positions=None, offset=None, axes=None, cos=cos, sin=sin, grid=None, lookup=False
-    )
+    return dataclasses.replace(read_already, cos=cos, sin=sin, column_cos=None, column_sin=None, grid_width=None)
 
 
 def transform(rotation: Rotation, plan: Plan, x: Array) -> list[Array]:
@@ -113,23 +112,12 @@ def _multiplier(piece: HeadSlice, dtype: DTypeLike) -> Array | float | None:
     return None if piece.constant_multiplier == 1 else piece.constant_multiplier
 
 
-def _decoded(entries: Entries, table: Array) -> CosSin:
-    if entries == "angles":
-        return jnp.cos(table), jnp.sin(table)
-    # Widened first, so that a gradient is summed over a pair's two channels before it is rounded.
-    cos, sin = jnp.unstack(
-        table.astype(compute_dtype(table.dtype)).reshape(*table.shape[:-1], table.shape[-1] // 2, 2), axis=-1
-    )
-    return jnp.repeat(cos, 2, -1), jnp.repeat(sin, 2, -1)
-
-
 def _cos_sin(rotation: Rotation, x: Array) -> CosSin:
     dtype, frequencies, positions = compute_dtype(x.dtype), rotation.frequencies, rotation.positions
     if frequencies is None:
         by_token = looked_up(rotation, x)
-        cos, sin = (by_column(table, by_token.axes) for table in (by_token.cos, by_token.sin) if table is not None)
-        if rotation.entries:
-            cos, sin = _decoded(rotation.entries, cos)
+        tables = [by_column(table, by_token.axes) for table in (by_token.cos, by_token.sin) if table is not None]
+        cos, sin = (jnp.cos(*tables), jnp.sin(*tables)) if rotation.holds_angles else tables
     else:
         positions = sequence_index(rotation, x) if positions is None else by_column(positions, rotation.axes)
         frequencies = frequencies.astype(dtype) if dtype == np.float64 else frequencies

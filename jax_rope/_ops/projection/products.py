@@ -1,16 +1,15 @@
 """x times the weights of q, k and v, by XLA's matmul: as one product, or as three that XLA cannot merge."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.extend.backend import backends
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_rope._jax import mesh
-from jax_rope._jax.staged import Target, staged
+from jax_rope._jax import hints, mesh
 from jax_rope._ops.plan import compute_dtype, pytree
 
 
@@ -32,20 +31,7 @@ def plain_products(linear: Linear) -> list[Array]:
 
 
 def separate_products(linear: Linear) -> list[Array]:
-    """On a GPU, XLA merges products that share x, which copies the weights and the results in every call."""
-    if len(linear.weights) == 1:
-        return plain_products(linear)
-
-    def copies(x: Array) -> list[Array]:
-        return [x] * len(linear.weights)
-
-    def choose(target: Target[Array]) -> Callable[[Array], list[Array]] | None:
-        # Where x may have to be gathered, each copy would be.
-        if target.partitioned or not {"cuda", "rocm"} & set(target.platforms):
-            return None
-        return lambda x: lax.optimization_barrier(copies(x))
-
-    return list(map(_product, staged(copies, choose, linear.x), linear.weights, linear.biases))
+    return list(map(_product, hints.separate_copies(linear.x, len(linear.weights)), linear.weights, linear.biases))
 
 
 def can_join(linear: Linear) -> bool:
@@ -56,7 +42,7 @@ def can_join(linear: Linear) -> bool:
     if device_mesh.empty:  # The `in_shardings` of `jit` leave no mark on types, and may name any backend's devices.
         return all(jax.device_count(name) == 1 for name in backends())
     is_split = any(any(mesh.spec_of(weight)) for weight in linear.weights)
-    return not is_split and all(device_mesh.shape[axis] == 1 for axis in device_mesh.auto_axes)
+    return not is_split and not mesh.has_auto_shards(linear)
 
 
 def joined_product(linear: Linear) -> list[Array]:
@@ -74,8 +60,10 @@ def _product(x: Array, weight: Array, bias: Array | None) -> Array:
     is_split = any(mesh.spec_of(x) + mesh.spec_of(weight))
     sharding = NamedSharding(mesh.mesh_of((x, weight)), PartitionSpec(*spec)) if is_split else None
     product = jnp.tensordot(x, weight, 1, out_sharding=sharding)
-    if bias is None:
-        return product
+    return product if bias is None else add_bias(product, bias, sharding)
+
+
+def add_bias(product: Array, bias: Array, sharding: NamedSharding | None = None) -> Array:
     # Broadcast before it is rounded, so that its gradient is summed in float32 at least.
-    wide = jnp.broadcast_to(bias.astype(compute_dtype(x.dtype)), product.shape, out_sharding=sharding)
-    return product + wide.astype(x.dtype)
+    wide = jnp.broadcast_to(bias.astype(compute_dtype(product.dtype)), product.shape, out_sharding=sharding)
+    return product + wide.astype(product.dtype)

@@ -10,9 +10,9 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jax_rope._base.trig import halves
-from jax_rope._jax.constraint import unsplit_last
-from jax_rope._ops import reference
+from jax_rope._jax.hints import unsplit_last
 from jax_rope._ops.plan import FIRST_ROW, INNER, RANK, CacheWrite, Rotation
+from jax_rope._ops.rotation import reference
 
 
 def stored_form(heads: Array, write: CacheWrite, buffers: Sequence[Array]) -> list[Array]:

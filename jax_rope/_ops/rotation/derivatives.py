@@ -21,7 +21,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_rope._jax import mesh
-from jax_rope._jax.op import Op, Operands, Part, Results, ResultTypes, T, by_groups
+from jax_rope._jax.op import Op
+from jax_rope._jax.operands import Operands, Part, Results, ResultTypes, T, by_groups
 from jax_rope._jax.primitive import (
     Changes,
     bind,
@@ -34,9 +35,10 @@ from jax_rope._jax.primitive import (
     reference_transpose,
     zeros_if_type,
 )
-from jax_rope._ops.backward import Backward, Saved, gradient_shape
 from jax_rope._ops.plan import Inputs, Norm, Plan, RotateOperands, RotatePart, Rotation, compute_dtype
-from jax_rope._ops.rotation import Rotate, output_types
+from jax_rope._ops.rotation.backward import Backward, Saved, gradient_shape
+from jax_rope._ops.rotation.base import is_joined
+from jax_rope._ops.rotation.forward import Rotate, output_types
 
 
 class Variables(NamedTuple):
@@ -154,11 +156,9 @@ class NormTangent(Op[TangentOperands]):
     has_kernel = False
     rotate: Rotate
 
-    def head_axis(self, operands: TangentOperands) -> int:
-        return operands.shared.head_axis
-
-    def whole_axis(self, operands: TangentOperands) -> int | None:
-        return self.rotate.whole_axis(_point(operands))
+    def aligned(self, operands: TangentOperands) -> TangentOperands:
+        rotation = operands.shared
+        return mesh.align(operands, rotation.head_axis, rotation.sequence_axis if is_joined(_point(operands)) else None)
 
     def result_types(self, operands: TangentOperands) -> ResultTypes:
         return [output_types(operands.shared, part.parameters, part.arrays) for part in _point(operands).parts]

@@ -12,11 +12,13 @@ from jax import Array
 from jax.core import ShapedArray
 
 from jax_rope._jax import mesh
-from jax_rope._jax.op import Call, Operands, Part, Results, ResultTypes, Shape
+from jax_rope._jax.operands import Call, Operands, Part, Results, ResultTypes, Shape
 from jax_rope._jax.primitive import define
-from jax_rope._ops import reference
+from jax_rope._jax.target import Target
 from jax_rope._ops.plan import INNER, RANK, Inputs, Norm, Plan, RotateOperands, Rotation, compute_dtype
-from jax_rope._ops.rotation import Rotate, RotationOp, is_joined
+from jax_rope._ops.rotation import reference
+from jax_rope._ops.rotation.base import RotationOp, needs_a_call_for_each_input
+from jax_rope._ops.rotation.forward import Rotate
 from jax_rope._ops.wire import RotateCall, Section, window
 
 # Enough partial sums of a gradient to fill a GPU, and few enough that adding them up costs little.
@@ -48,12 +50,12 @@ class Backward(RotationOp[Saved]):
 
     more_sums: bool = False
     """Whether gradients are to be summed further. They then stay in the compute dtype, so as to be rounded once."""
-    tiled: bool = False
+    partitioned: bool = False
     """Whether XLA's batch partitioner splits the call. The kernel then leaves partial sums for XLA to add."""
 
-    def for_shards(self, operands: BackwardOperands, *, tiled: bool) -> tuple[Self, BackwardOperands]:
-        op, operands = super().for_shards(operands, tiled=tiled)
-        return dataclasses.replace(op, more_sums=True, tiled=tiled), operands
+    def for_shards(self, operands: BackwardOperands, target: Target) -> tuple[Self, BackwardOperands]:
+        op = dataclasses.replace(self, more_sums=self.more_sums or target.devices > 1, partitioned=target.partitioned)
+        return op, super().for_shards(operands, target)[1]
 
     def inputs_and_cotangents(self, part: BackwardPart) -> tuple[Sequence[Array], Sequence[Array]]:
         return part.arrays.inputs, part.arrays.cotangents
@@ -76,8 +78,9 @@ class Backward(RotationOp[Saved]):
     def reference(self, operands: BackwardOperands) -> Results:
         return self._differentiate(Rotate(self.implementation).reference, operands)
 
-    def composed(self, types: BackwardOperands) -> Callable[[BackwardOperands], Results] | None:
-        return partial(self._differentiate, Rotate(self.implementation).input_by_input) if is_joined(types) else None
+    def stand_in(self, types: BackwardOperands, target: Target) -> Callable[[BackwardOperands], Results] | None:
+        forward = Rotate(self.implementation).input_by_input
+        return partial(self._differentiate, forward) if needs_a_call_for_each_input(types, target) else None
 
     def _differentiate(self, forward: Callable[[RotateOperands], Results], operands: BackwardOperands) -> Results:
         rotation = operands.shared
@@ -101,7 +104,7 @@ class Backward(RotationOp[Saved]):
 
     def call(self, operands: BackwardOperands) -> Call:
         call, rotation = RotateCall(), operands.shared
-        for part in operands.parts:
+        for part in self.with_moments(operands).parts:
             plan = part.parameters
             sources = [call.array(cotangent, plan.output_form) for cotangent in part.arrays.cotangents]
             inputs = {
@@ -114,7 +117,7 @@ class Backward(RotationOp[Saved]):
                 for aval, form in zip(_input_types(rotation, part), plan.input_forms, strict=True)
             ]
             norms = [
-                call.norm(norm) | self._add_gradients(call, rotation, part, number)
+                call.fields(norm) | self._add_gradients(call, rotation, part, number)
                 for number, norm in enumerate(plan.norms)
             ]
             places: list[Section] = [
@@ -133,7 +136,7 @@ class Backward(RotationOp[Saved]):
 
         def add(aval: ShapedArray) -> int:
             slots = sharers * _count_slots(rotation, part.first, aval)
-            return call.gradient(aval, slots, compute_dtype(part.first.dtype), total=not self.tiled)
+            return call.gradient(aval, slots, compute_dtype(part.first.dtype), total=not self.partitioned)
 
         results = jax.tree.map(add, self._norm_types(part)[number])
         return {"weight_sums": results.weight, "bias_sums": results.bias}

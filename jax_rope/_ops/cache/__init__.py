@@ -1,0 +1,1 @@
+"""The rotation with its k and v written into caches."""

@@ -1,0 +1,1 @@
+"""The norm and the rotation: forward, backward and in `jax.numpy`."""
