@@ -61,7 +61,7 @@ test-asan:
 test-compute-sanitizer: $(VENV)/test.extra
 	$(SANITIZE) memcheck $(ARGS)
 	$(SANITIZE) initcheck $(ARGS)
-	$(SANITIZE) initcheck-copies tests/test_kernel_paths.py
+	$(SANITIZE) initcheck-copies tests/kernels/test_kernel_paths.py
 	$(SANITIZE) racecheck $(ARGS)
 
 $(BIN)/python:

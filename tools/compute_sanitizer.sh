@@ -47,7 +47,8 @@ export XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async
 export XLA_FLAGS="${XLA_FLAGS:-} --xla_gpu_autotune_level=0"
 
 # Under a sanitizer the profiler cannot run, and a child process that loads CUDA hangs.
-ignored="--ignore tests/test_benchmarks.py --ignore tests/test_compile_cache.py --ignore tests/test_sharding_gpu.py"
+ignored="--ignore tests/repository/test_benchmarks.py --ignore tests/stored/test_compile_cache.py
+  --ignore tests/sharding/test_sharding_gpu.py"
 
 # One sanitizer crashes under pytest-xdist's many processes, so each share of the tests gets its own.
 logs=build/sanitizer/$check

@@ -26,7 +26,7 @@ def main() -> None:
     jax.config.update("jax_num_cpu_devices", 8)
     jax.config.update("jax_traceback_in_locations_limit", 0)  # keeps local paths out of the files
 
-    sys.path.insert(0, str(pathlib.Path(__file__).parents[1] / "tests"))
+    sys.path.insert(0, str(pathlib.Path(__file__).parents[1] / "tests" / "support"))
     import export_programs as programs
 
     def store_results(program: Callable[..., object], option: object, args: Sequence[object]) -> None:

@@ -1,4 +1,4 @@
-"""Records what transformers' and diffusers' own layers hand to attention, for tests/test_recorded_layers.py.
+"""Records what transformers' and diffusers' own layers hand to attention, for tests/configs/test_recorded_layers.py.
 
     python tools/record_layers.py FILE.npz
 

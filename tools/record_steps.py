@@ -3,7 +3,7 @@
     python tools/record_steps.py [MODEL_TYPE ...]
 
 It needs what record_families.py does, and rewrites tests/fixtures/steps.jsonl. Each projection's output is replaced
-by fixed values and each norm's parameters are drawn from a seeded generator, so tests/test_steps.py can repeat the
+by fixed values and each norm's parameters are drawn from a seeded generator, so test_steps.py can repeat the
 step from the config alone.
 """
 

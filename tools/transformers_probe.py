@@ -1,7 +1,7 @@
 """Runs a tiny transformers model and records the rotation that each attention layer really applies.
 
 The layer's own call to its `apply_rotary...` function is repeated on a fixed probe vector, so the record
-does not depend on the weights. `tests/test_families.py` turns the same probe with jax_rope.
+does not depend on the weights. `tests/configs/test_families.py` turns the same probe with jax_rope.
 """
 
 import copy

@@ -1,12 +1,12 @@
 """Every accepted family against what transformers' own attention layers did (tools/record_families.py)."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import oracle
 import pytest
 from helpers import run
+from paths import ROOT
 from recorded import FIXTURES, by_family, digest
 
 from jax_rope import Rope, apply_rope, grid_positions
@@ -155,7 +155,7 @@ def test_no_family_has_two_rows():
 
 
 def test_the_docs_list_every_family():
-    page = (Path(__file__).parents[1] / "docs" / "families.md").read_text()
+    page = (ROOT / "docs" / "families.md").read_text()
     assert not [
         name for name in (*FAMILIES, *REFUSED, *own_code.FAMILIES, *diffusers.FAMILIES) if f"`{name}`" not in page
     ]

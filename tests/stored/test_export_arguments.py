@@ -2,11 +2,11 @@
 
 import dataclasses
 import json
-from pathlib import Path
 
 import jax
 import pytest
 from helpers import assert_all_close, integers, normal
+from paths import FIXTURES
 
 import jax_rope
 from jax_rope import LayerNorm, RMSNorm, Rope, Tables, apply_rope, scaling
@@ -45,7 +45,7 @@ def test_values_and_gradients(rope):
 
 
 def test_a_stored_artifact_still_opens():
-    stored = bytearray((Path(__file__).parent / "fixtures" / "arguments_v1.bin").read_bytes())
+    stored = bytearray((FIXTURES / "arguments_v1.bin").read_bytes())
     assert jax.export.deserialize(stored).in_tree == jax.tree.structure((ARGUMENTS, {}))
 
 

@@ -1,7 +1,6 @@
 """`jax.export` round-trips, and artifacts that an earlier release stored still run."""
 
 import functools
-import pathlib
 import re
 
 import jax
@@ -22,6 +21,7 @@ from export_programs import (
 from helpers import assert_all_close, assert_close, compile_for, integers, kernel_calls, normal
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
+from paths import ROOT
 from projection_checks import UNTUNED
 from sharding_cases import AXES, Sharded, expected_of, make_mesh
 
@@ -29,7 +29,7 @@ import jax_rope
 from jax_rope import RMSNorm, apply_rope, apply_rope_and_cache, apply_rope_qkv, packed_positions
 from jax_rope.compat import apex, boostr, llmc
 
-LIB = pathlib.Path(__file__).parents[1] / "lib"
+LIB = ROOT / "lib"
 
 
 def round_trip(function, *args, vjp_order=0, **options):

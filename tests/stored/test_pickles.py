@@ -1,12 +1,12 @@
 """Norms, tables and caches that an earlier release pickled still open, and mean what they did."""
 
 import pickle
-from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 from helpers import assert_same_bits
+from paths import FIXTURES
 
 from jax_rope import LayerNorm, Quantized, RMSNorm, Tables
 
@@ -27,7 +27,7 @@ PYTREES = {
 
 @pytest.mark.parametrize("name", PYTREES)
 def test_a_stored_pickle_has_the_same_settings_and_arrays(name):
-    stored = pickle.loads((Path(__file__).parent / "fixtures" / "pytrees_v1.pickle").read_bytes())[name]
+    stored = pickle.loads((FIXTURES / "pytrees_v1.pickle").read_bytes())[name]
     assert jax.tree.structure(stored) == jax.tree.structure(PYTREES[name])
     assert_same_bits(stored, PYTREES[name])
 

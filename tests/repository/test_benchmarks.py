@@ -16,18 +16,18 @@ import numpy as np
 import oracle
 import pytest
 from helpers import kernel_calls
+from paths import ROOT
 
-ROOT = Path(__file__).parents[1]
 sys.path.append(str(ROOT))  # last, so that an installed jax_rope is still the one tested
 
-from benchmarks import __main__ as command  # noqa: E402
-from benchmarks import clocks, inputs, results, tables, timing  # noqa: E402
-from benchmarks.attention import LAYERS  # noqa: E402
-from benchmarks.clocks import AttributionError, Kernel  # noqa: E402
-from benchmarks.jobs import ours  # noqa: E402
-from benchmarks.runner import Options, measure  # noqa: E402
-from benchmarks.shapes import FULL, MODELS, TINY  # noqa: E402
-from benchmarks.suites import caches, compat, core, decoding, layers, projection, steps, sweep  # noqa: E402
+from benchmarks import __main__ as command
+from benchmarks import clocks, inputs, results, tables, timing
+from benchmarks.attention import LAYERS
+from benchmarks.clocks import AttributionError, Kernel
+from benchmarks.jobs import ours
+from benchmarks.runner import Options, measure
+from benchmarks.shapes import FULL, MODELS, TINY
+from benchmarks.suites import caches, compat, core, decoding, layers, projection, steps, sweep
 
 # The baselines are written as people write them.
 pytestmark = pytest.mark.standard_promotion

@@ -1,7 +1,6 @@
 """`apply_rope(..., norm=)`: the result, and the gradients for x and the weights."""
 
 import pickle
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -9,6 +8,7 @@ import oracle
 import pytest
 from checks import Norm, check_rope, named
 from helpers import DTYPES, assert_close, normal, run, with_vjp
+from paths import FIXTURES
 
 from jax_rope import RMSNorm, apply_rope
 
@@ -58,7 +58,7 @@ def test_only_the_weight_is_a_leaf():
 
 def test_stored_pickles_still_open():
     """Never rewrite that file: every release must open it."""
-    bare, weighted = pickle.loads((Path(__file__).parent / "fixtures" / "norms_v1.pickle").read_bytes())
+    bare, weighted = pickle.loads((FIXTURES / "norms_v1.pickle").read_bytes())
     assert bare == RMSNorm()
     x, weight = normal((1, 2, 3, 4)), np.float32([1, 2, 3, 4])
     assert_close(apply_rope(x, norm=weighted), oracle.rotate(oracle.rms_norm(x, weight, 0.5, 1.0)))

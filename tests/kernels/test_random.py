@@ -3,7 +3,7 @@
 Each call runs four times and must give the same bits, and its values and gradients must be the oracle's. By default a
 few seeds run on the CPU, and a few hundred on a GPU. To go on through further seeds for five minutes:
 
-    JAX_ROPE_RANDOM_SECONDS=300 pytest -n 16 tests/test_random.py
+    JAX_ROPE_RANDOM_SECONDS=300 pytest -n 16 tests/kernels/test_random.py
 
 `JAX_ROPE_RANDOM_SEED` sets the first seed, which also repeats a failure.
 """

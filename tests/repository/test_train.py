@@ -1,17 +1,17 @@
 """A short run of examples/train.py."""
 
 import importlib.util
-import pathlib
 
 import jax
 import numpy as np
 import pytest
 from flax import nnx
 from helpers import compile_for, kernel_calls
+from paths import ROOT
 
 pytestmark = pytest.mark.standard_promotion
 
-spec = importlib.util.spec_from_file_location("train", pathlib.Path(__file__).parents[1] / "examples/train.py")
+spec = importlib.util.spec_from_file_location("train", ROOT / "examples/train.py")
 train = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(train)
 

@@ -3,17 +3,16 @@
 Each function below is that model's row of the table in docs/recipes.md, at the recording's sizes.
 """
 
-from pathlib import Path
-
 import jax
 import numpy as np
 import pytest
 from helpers import assert_all_close, run
+from paths import FIXTURES
 
 from jax_rope import LayerNorm, RMSNorm, Rope, Tables, apply_rope_joint, apply_rope_qkv
 from jax_rope.scaling import Proportional
 
-RECORDED = np.load(Path(__file__).parent / "fixtures" / "layers.npz")
+RECORDED = np.load(FIXTURES / "layers.npz")
 PAIRS = dict(pairing="interleaved")
 
 

@@ -31,7 +31,7 @@ from jax_rope import (
 )
 from jax_rope.compat import apex, llmc, wall_x
 
-DIRECTORY = pathlib.Path(__file__).with_name("exported")
+DIRECTORY = pathlib.Path(__file__).parents[1] / "exported"
 VARIANTS = [("cpu", 1), ("cpu", 8), ("cuda", 1), ("cuda", 8)]  # platform, devices
 
 

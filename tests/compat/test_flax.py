@@ -10,9 +10,10 @@ import numpy as np
 import optax
 import oracle
 import pytest
+from doc_pages import run_page
 from flax import linen, nnx
 from helpers import assert_all_close, assert_close, normal, run
-from test_docs import ROOT, run_page
+from paths import ROOT
 
 from jax_rope import Rope, apply_rope, with_rope
 from jax_rope.scaling import YaRN

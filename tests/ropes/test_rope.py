@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import pickle
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ import numpy as np
 import oracle
 import pytest
 from helpers import assert_close, normal, run
+from paths import FIXTURES
 
 from jax_rope import Rope, apply_rope, apply_rope_tables, scaling
 
@@ -92,7 +92,7 @@ def test_reprs_are_short():
 
 
 def test_stored_pickles_still_open():
-    stored = (Path(__file__).parent / "fixtures" / "ropes_v1.pickle").read_bytes()
+    stored = (FIXTURES / "ropes_v1.pickle").read_bytes()
     assert pickle.loads(stored) == ROPES
 
 

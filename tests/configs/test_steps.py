@@ -2,13 +2,13 @@
 
 import dataclasses
 import inspect
-from pathlib import Path
 
 import jax
 import numpy as np
 import oracle
 import pytest
 from helpers import run
+from paths import ROOT
 from recorded import by_family, digest
 
 from jax_rope import LayerNorm, apply_rope_qkv, qkv_options
@@ -242,7 +242,7 @@ def test_the_printed_multiplier_is_that_of_qkv_options_for_padding_too(family):
 
 
 def test_the_docs_count_the_families_and_name_those_refused():
-    page = (Path(__file__).parents[1] / "docs" / "families.md").read_text()
+    page = (ROOT / "docs" / "families.md").read_text()
     section = page.partition("## Attention steps")[2].partition("\n## ")[0]
     assert f"{len(STEPS)} " in section
     assert not [name for name in UNSTATED if f"`{name}`" not in section]

@@ -1,39 +1,25 @@
 """The Python blocks of the README and the manual run, and the recipes agree with the oracle."""
 
-import functools
 import re
-from pathlib import Path
-from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+from doc_pages import BLOCK, run_page
 from flax import nnx
 from helpers import assert_all_close, assert_close, normal
 from oracle import f64
+from paths import ROOT
 
 import jax_rope
 
 pytestmark = pytest.mark.standard_promotion
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# A block that cannot run is fenced as `py`.
-BLOCK = re.compile(r"^```python\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 NEEDS_8_DEVICES = {"sharding.md"}
 TOLERANCE = 2e-5  # float32 matmuls and a softmax lie between the op and the result.
-
-
-@functools.cache
-def run_page(page):
-    """Runs the blocks in order in one namespace, which it returns. Tracebacks give the page's own lines."""
-    text, names = page.read_text(encoding="utf-8"), {"__name__": page.stem}
-    for block in BLOCK.finditer(text):
-        lines_before = "\n" * text.count("\n", 0, block.start(1))
-        exec(compile(lines_before + block[1], str(page), "exec"), names)
-    return SimpleNamespace(**names)
 
 
 @pytest.fixture(autouse=True)

@@ -2,11 +2,9 @@
 
 import json
 from collections import defaultdict
-from pathlib import Path
 
 import numpy as np
-
-FIXTURES = Path(__file__).parent / "fixtures"
+from paths import FIXTURES
 
 
 def by_family(file, key="model_type"):

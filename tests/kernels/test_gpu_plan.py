@@ -2,21 +2,20 @@
 
 import functools
 import sys
-from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
-import test_kernel_paths as paths
-import test_layer_kernel_paths as layers
 from checks import Norm, check_cache, check_qkv, check_rope
 from gpu_plans import launches, launches_of_check
 from helpers import spec
+from kernel_cases import CACHE, NORM, ROPE, STEPS, sized
+from paths import ROOT
 
 from jax_rope import RMSNorm, _cpu, apply_rope
 from jax_rope.compat import apex
 
-sys.path.append(str(Path(__file__).parents[1]))  # last, so that an installed jax_rope is still the one tested
+sys.path.append(str(ROOT))  # last, so that an installed jax_rope is still the one tested
 
 from benchmarks.jobs import case_job
 from benchmarks.shapes import FULL, MODELS, Case
@@ -73,10 +72,10 @@ def test_an_odd_number_of_pairs_gets_the_general_kernel(width, kernel):
 
 def test_the_kernels_tests_reach_each_listed_build_at_its_narrowest_and_widest_vector():
     checks = [
-        *((check_rope, case) for case in paths.ROPE.values()),
-        *((check_rope, {"norm": Norm(), **case}) for case in paths.NORM.values()),
-        *((check_cache, case) for case in paths.CACHE.values()),
-        *((check_qkv, layers.sized(case, (1, 3))) for case in layers.STEPS.values()),
+        *((check_rope, case) for case in ROPE.values()),
+        *((check_rope, {"norm": Norm(), **case}) for case in NORM.values()),
+        *((check_cache, case) for case in CACHE.values()),
+        *((check_qkv, sized(case, (1, 3))) for case in STEPS.values()),
     ]
     found = launches(lambda: jax.jit(apex.fused_apply_rotary_pos_emb).lower(spec(5, 2, 3, 64), np.zeros((5, 1, 1, 64))))
     for check, case in checks:

@@ -2,12 +2,10 @@
 
 import ast
 import graphlib
-import pathlib
 import re
 
 import pytest
-
-ROOT = pathlib.Path(__file__).parents[1]
+from paths import ROOT
 
 # From the top down. Layers that share a string may not use one another.
 PACKAGE = [

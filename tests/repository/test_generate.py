@@ -4,20 +4,20 @@ import json
 import re
 import runpy
 import shutil
-from pathlib import Path
 from types import SimpleNamespace
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import kernel_calls
+from paths import FIXTURES, ROOT
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 pytestmark = pytest.mark.standard_promotion
 
-CHECKPOINT = Path(__file__).parent / "fixtures" / "tiny_qwen3"
-example = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "examples" / "generate.py")))
+CHECKPOINT = FIXTURES / "tiny_qwen3"
+example = SimpleNamespace(**runpy.run_path(str(ROOT / "examples" / "generate.py")))
 
 
 @pytest.fixture

@@ -5,56 +5,16 @@ Every program runs three times, and must give the same bits. The cases with few 
 
 import pytest
 from checks import Norm, Scaled, Table, check_cache, check_latent, check_qkv, check_rope, named
+from kernel_cases import INTERLEAVED, STEPS, sized
 from sampling import FLOAT8
 
 gpu = pytest.mark.gpu
-PAIRS = dict(pairing="interleaved")
-WIDE = Norm("bfloat16", over="all_heads", shape="(hd)")
-LAYER = Norm(centered=True, bias="float32")
-
-STEPS = {
-    "OLMo-2 32B": dict(heads=(40, 8), d=128, norm=WIDE),
-    "Wan 14B": dict(PAIRS, heads=(40, 40), d=128, norm=WIDE, axes=(0,) * 22 + (1,) * 21 + (2,) * 21),
-    "Wan 1.3B, tables": dict(PAIRS, heads=(12, 12), d=128, norm=WIDE, table=Table("channel", "bs1"), packing=None),
-    "LTX-Video": dict(PAIRS, heads=(32, 32), d=64, norm=WIDE, table=Table("channel", "bsh"), packing=None),
-    "Cohere": dict(PAIRS, heads=(32, 8), d=128, norm=Norm(centered=True, shape="hd")),
-    "Persimmon": dict(heads=(64, 64), d=64, dim=32, span="front", norm=LAYER, packing="grouped"),
-    "HunYuan": dict(heads=(32, 8), d=128, norm=Norm("bfloat16", after_rope=True)),
-    "Gemma-4": dict(heads=(16, 8), d=256, norm=Norm(), v_norm=Norm(None)),
-    "Gemma-4, global": dict(heads=(16, 2), d=512, norm=Norm("bfloat16"), v_norm=Norm(None), packing=None),
-    "Gemma-4, vision": dict(heads=(16, 16), d=72, blocks=2, axes=(0,) * 18 + (1,) * 18, norm=Norm(), v_norm=Norm(None)),
-    "Qwen3.5": dict(heads=(16, 2), d=256, dim=64, span="front", gate=True, norm=Norm(weight_offset=1.0)),
-    "Llama 4": dict(PAIRS, heads=(40, 8), d=128, norm=Norm(None, after_rope=True)),
-    "Llama 4, no rope": dict(heads=(40, 8), d=128, identity=True, q_multiplier="batched"),
-    "128 heads under one mean": dict(
-        heads=(128, 8), d=128, norm=Norm(centered=True, bias="float32", over="all_heads", shape="hd"), packing="grouped"
-    ),
-    "80 wide, everything": dict(
-        heads=(7, 1),
-        d=80,
-        dim=32,
-        span="back",
-        gate=True,
-        q_multiplier=0.1,
-        v_norm=LAYER,
-        layout="bhsd",
-        norm=Norm(centered=True, bias="bfloat16", after_rope=True, shape="hd"),
-    ),
-    "96 wide, float32": dict(heads=(9, 3), d=96, dtype="float32", norm=(WIDE, LAYER), layout="sbhd"),
-}
 TOKENS = {
     "3 tokens": (1, 3),
     "1 token": pytest.param((1, 1), marks=gpu),
     "64 tokens": pytest.param((64, 1), marks=gpu),
     "many tokens": pytest.param(None, marks=gpu),
 }
-
-
-def sized(case, tokens):
-    """Many tokens are as many as the oracle checks in a few seconds, and divide no tile."""
-    per_token = (case["heads"][0] + 2 * case["heads"][1]) * case["d"]
-    b, s = tokens or (2, 4 * 10**6 // per_token | 1)
-    return {"dtype": "bfloat16", "flat": True, "repeats": 2, "b": b, "s": s, **case}
 
 
 @pytest.fixture(params=TOKENS.values(), ids=list(TOKENS))
@@ -69,7 +29,7 @@ def test_a_models_step(case, tokens):
 
 @pytest.mark.parametrize("table", [None, Table("channel", "1s")], ids=["rope", "tables"])
 def test_text_and_image_joined(table, tokens):
-    case = sized(dict(PAIRS, heads=(24, 24), d=128, norm=[Norm("bfloat16")] * 2, table=table), tokens)
+    case = sized(dict(INTERLEAVED, heads=(24, 24), d=128, norm=[Norm("bfloat16")] * 2, table=table), tokens)
     check_qkv("native", **case | dict(s=(case["s"] // 8 + 1, case["s"])))
 
 
@@ -99,7 +59,7 @@ def test_a_servers_cache(case, tokens):
 def test_deepseeks_latent_cache(cache_dtype, tokens):
     b, s = tokens or (2, 157)
     sizes = dict(b=b, s=s, heads=128, d=192, c=512, dim=64, dtype="bfloat16")
-    check_latent("native", **sizes, **PAIRS, norm=Norm("bfloat16"), cache_dtype=cache_dtype, repeats=2)
+    check_latent("native", **sizes, **INTERLEAVED, norm=Norm("bfloat16"), cache_dtype=cache_dtype, repeats=2)
 
 
 # Warps of q and of k exchange their sums side by side in shared memory, and these kinds have unequally many sums.

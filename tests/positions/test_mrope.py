@@ -1,16 +1,16 @@
 """`mrope_positions`, against transformers' get_rope_index (tools/record_families.py) and worked cases."""
 
 import json
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from paths import FIXTURES
 
 from jax_rope import mrope_positions
 
-RECORDED = json.loads((Path(__file__).parent / "fixtures" / "mrope.json").read_text())
+RECORDED = json.loads((FIXTURES / "mrope.json").read_text())
 
 
 @pytest.mark.parametrize("convert", [lambda value: value, np.array, jnp.array], ids=["list", "numpy", "jax"])
