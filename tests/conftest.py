@@ -26,6 +26,7 @@ MARKERS = {
     "gpu": "needs a GPU as the default backend, and is skipped without one",
     "hopper": "runs the fused projection, and is skipped without a Hopper GPU",
     "huge": "needs gigabytes of device memory",
+    "model_sized": "runs a kernel at a real model's sizes, beyond the short walk through the kernels' paths",
     "optimized": "a module whose `jax.numpy` programs are compiled with every optimization, on the CPU too",
     "threads": "calls from several threads at once",
     "standard_promotion": "runs code that relies on implicit rank or dtype promotion",

@@ -1,5 +1,6 @@
 #!/bin/sh
 # Runs tests under compute-sanitizer: compute_sanitizer.sh CHECK [pytest's arguments]. Logs go to build/sanitizer/CHECK.
+# With tests/kernels as the argument, it runs the kernels' own tests alone.
 set -eu
 check=${1:-}
 pytest=${PYTEST:-pytest}
@@ -35,7 +36,7 @@ case $check in
     export AVOID_CUBLAS=1
     names="not hopper and not $needs_cublas" ;;
   # For tests without loops: following copies also finds results that a kernel left unwritten.
-  initcheck-copies) options="--tool initcheck $writers" ;;
+  initcheck-copies) options="--tool initcheck $writers" selection="$selection and not model_sized" ;;
   *) echo "The first argument must be memcheck, racecheck, initcheck or initcheck-copies." >&2 && exit 2 ;;
 esac
 shift

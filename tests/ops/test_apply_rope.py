@@ -1,5 +1,7 @@
 """`apply_rope`, forward and backward, option by option."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +12,7 @@ from helpers import (
     DTYPES,
     PAIRINGS,
     allowing,
+    assert_all_close,
     assert_close,
     assert_same_bits,
     integers,
@@ -18,7 +21,12 @@ from helpers import (
     with_vjp,
 )
 
-from jax_rope import Rope, apply_rope
+from jax_rope import (
+    RMSNorm,
+    Rope,
+    apply_rope,
+    apply_rope_tables,
+)
 
 X = normal((2, 5, 3, 16))
 
@@ -132,3 +140,51 @@ def test_a_nan_spoils_only_its_own_pair(implementation):
     x[1, 2, 1, 3] = np.nan
     y = run(implementation, lambda x: apply_rope(x, implementation=implementation), x)
     assert np.argwhere(np.isnan(oracle.f64(y))).tolist() == [[1, 2, 1, 3], [1, 2, 1, 19]]
+
+
+@pytest.mark.parametrize("donate", [(), 0], ids=["held", "donated"])
+@pytest.mark.parametrize("name", ["apply_rope", "norm", "tables"])
+def test_one_array_as_both_q_and_k_in_place(implementation, name, donate):
+    values, positions, rope = normal((2, 3, 2, 16)), integers((2, 3)), Rope(8, span="front")
+    x, cos_sin = jnp.asarray(values.copy()), rope.cos_sin(positions)
+    weight = normal((16,)) if name == "norm" else None
+    options = {"inplace": True, "implementation": implementation}
+
+    def loss(x):
+        if name == "tables":
+            ys = apply_rope_tables((x, x), *cos_sin, per="pair", span="front", **options)
+        else:
+            ys = apply_rope(
+                (x, x), positions, rope, norm=(None, RMSNorm(weight) if name == "norm" else None), **options
+            )
+        return ys[0].sum() + ys[1].sum(), ys
+
+    gradient, ys = run(implementation, jax.grad(loss, has_aux=True), x, donate_argnums=donate)
+    rotate = partial(oracle.rotate, positions=positions, dim=8, span="front")
+    turned = rotate(np.ones_like(values), transpose=True)
+    if name == "norm":
+        k, dk = oracle.rms_norm(values, weight), oracle.rms_norm_vjp(values, turned, weight)[0]
+    else:
+        k, dk = values, turned
+    assert_all_close((ys, gradient), ((rotate(values), rotate(k)), turned + dk))
+    if donate == ():
+        assert_same_bits(x, values)
+
+
+def test_an_eager_call_in_place_leaves_its_input_alone(implementation):
+    values = normal((2, 3, 2, 16))
+    x = jnp.asarray(values.copy())
+    assert_all_close(apply_rope((x, x), inplace=True, implementation=implementation), [oracle.rotate(values)] * 2)
+    assert_same_bits(x, values)
+
+
+@pytest.mark.parametrize("as_given", [list, tuple, np.array])
+def test_static_options_as_any_sequence(implementation, as_given):
+    x, positions, axes = normal((1, 2, 1, 8)), integers((3, 1, 2), 0, 4), [0, 0, 1, 2]
+    ropes = (Rope.multimodal(8, as_given([2, 1, 1])), Rope(8, axes=as_given(axes)))
+    for rope in ropes:
+        y = apply_rope(x, positions, rope, implementation=implementation)
+        assert_close(y, oracle.rotate(x, positions, axes=axes))
+    table, options = normal((3, 4, 4)), {"per": "pair", "positions": positions}
+    y = apply_rope_tables(x, table, table, axes=as_given(axes), implementation=implementation, **options)
+    assert_close(y, oracle.rotate_tables(x, table, table, axes=axes, **options))

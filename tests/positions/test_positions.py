@@ -1,14 +1,27 @@
 """`packed_positions` and `grid_positions`."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
 from checks import named
-from helpers import assert_close, assert_same_bits, integers, normal, run
+from helpers import (
+    assert_close,
+    assert_same_bits,
+    compile_for,
+    integers,
+    normal,
+    run,
+)
 
-from jax_rope import apply_rope, grid_positions, packed_positions
+from jax_rope import (
+    apply_rope,
+    grid_positions,
+    packed_positions,
+)
 
 LOWEST, HIGHEST = -(2**31), 2**31 - 1
 
@@ -127,3 +140,39 @@ def test_a_packed_batch_equals_its_sequences_one_by_one(implementation):
 
     expected = np.concatenate([oracle.rotate(part, layout="shd") for part in np.split(x, cu_seqlens[1:-1])])
     assert_close(run(implementation, op, x, cu_seqlens, kernels=2), expected)
+
+
+def test_empty_positions(implementation):
+    def program(cu_seqlens, grids):
+        return [
+            (
+                packed_positions(cu_seqlens, total, implementation=implementation),
+                grid_positions(grids, total_tokens=total, implementation=implementation),
+            )
+            for total in (0, 3)
+        ]
+
+    expected = [(np.zeros(total, np.int32), np.zeros((2, total), np.int32)) for total in (0, 3)]
+    assert_same_bits(jax.jit(program)(np.int32([0]), np.zeros((0, 3), np.int32)), expected)
+
+
+@pytest.mark.parametrize(
+    **named(
+        {
+            "empty sequences": ([0, 1, 0, 1, 2], [0, 0, 2, 2, 5, 5], None),
+            "offsets": ([5, 6, 9], [0, 2, 3], [5, 9]),
+        }
+    )
+)
+def test_packed_sequences(implementation, case):
+    expected, cu_seqlens, offsets = case
+    op = partial(packed_positions, total_tokens=len(expected), offsets=offsets, implementation=implementation)
+    assert op(cu_seqlens).tolist() == expected
+    assert run(implementation, op, np.int32(cu_seqlens)).tolist() == expected
+
+
+def test_skewed_packing_needs_no_padded_grid(implementation):
+    cu_seqlens = np.cumsum([0, 32768] + [16] * 2048, dtype=np.int32)
+    compiled = compile_for(partial(packed_positions, total_tokens=65536, implementation=implementation), cu_seqlens)
+    np.testing.assert_array_equal(compiled(cu_seqlens), oracle.packed_positions(cu_seqlens, 65536))
+    assert compiled.memory_analysis().temp_size_in_bytes < 2049 * 32768 / 10

@@ -273,18 +273,6 @@ def test_a_heads_axis_that_cuts_through_the_groups(mode):
         assert_all_close(jax.jit(split)(put(mesh, packed, *AXES)), (oracle.rotate(q), oracle.rotate(k), v))
 
 
-@pytest.mark.parametrize("mode", ["auto", "explicit", "manual"])
-def test_donated_caches_are_updated_in_place(mode):
-    sharded = Sharded.named("cache", mode)
-    inputs, _ = jax.device_put(sharded.case.arguments(), sharded.argument_shardings)
-    step = sharded.shard_map(lambda *inputs: list(sharded.case.function(*inputs)))
-    compiled = compile_for(step, *inputs, donate_argnums=(1, 2))
-    shard = inputs[1].addressable_shards[0].data
-    assert compiled.memory_analysis().alias_size_in_bytes == 2 * shard.nbytes
-    assert compiled.memory_analysis().temp_size_in_bytes < shard.nbytes
-    assert_all_close(compiled(*inputs), expected_of(sharded.case))
-
-
 def test_vmap_with_an_spmd_axis_name():
     mapped = jax.vmap(functools.partial(apply_rope, layout="shd"), spmd_axis_name="data")
     check(Sharded(Case(mapped, "bshd", data=CASES["rope"].data), "auto", make_mesh("auto"), EVERYTHING))
@@ -393,3 +381,16 @@ def test_the_head_width_and_the_positions_on_one_explicit_axis(implementation):
     y = apply_rope(sharded, put(mesh, positions, "data"), implementation=implementation)
     assert y.sharding.is_equivalent_to(sharded.sharding, 4)
     assert_close(y, oracle.rotate(x, positions))
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit", "mixed"])
+def test_joining_sharded_sequences_is_still_right(mode):
+    plan = EVERYTHING | {"r": "seq", "j": "seq"}
+    assert kernel_calls(Sharded(CASES["joint"], mode, make_mesh(mode), plan).check_values())
+
+
+@pytest.mark.parametrize("mode", ["mixed", "manual_and_auto", "manual_and_explicit"])
+@pytest.mark.parametrize("name", ["norms_by_head", "joint", "cache_quantized", "latent_cache"])
+def test_layers_on_meshes_with_axes_of_several_kinds(name, mode):
+    sharded = Sharded.named(name, mode)
+    sharded.assert_costs_nothing(sharded.check_values())

@@ -1,6 +1,8 @@
 """`jax.export` round-trips, and artifacts that an earlier release stored still run."""
 
+import dataclasses
 import functools
+import json
 import re
 
 import jax
@@ -21,12 +23,23 @@ from export_programs import (
 from helpers import assert_all_close, assert_close, compile_for, integers, kernel_calls, normal
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from paths import ROOT
+from paths import FIXTURES, ROOT
 from projection_checks import UNTUNED
 from sharding_cases import AXES, Sharded, expected_of, make_mesh
 
 import jax_rope
-from jax_rope import RMSNorm, apply_rope, apply_rope_and_cache, apply_rope_qkv, packed_positions
+from jax_rope import (
+    LayerNorm,
+    RMSNorm,
+    Rope,
+    Tables,
+    apply_rope,
+    apply_rope_and_cache,
+    apply_rope_qkv,
+    packed_positions,
+    scaling,
+)
+from jax_rope._specs import serialization
 from jax_rope.compat import apex, boostr, llmc
 
 LIB = ROOT / "lib"
@@ -248,3 +261,50 @@ def test_the_stored_artifacts_cover_every_target(platform):
     fused = (stored_fused(program, version) for program in FUSED_PROGRAMS for version in (1, 2))
     covered |= {name for exported in fused for name in targets(exported) if "project" in name}
     assert covered == {check.is_custom_call() for check in jax_rope.export_checks()}
+
+
+X, WEIGHT, TABLE = normal((2, 5, 3, 8)), normal((8,)), normal((2, 7, 2))
+# tests/fixtures/arguments_v1.bin takes these. Never rewrite that file: every release must open it.
+ARGUMENTS = (
+    RMSNorm(WEIGHT, 0.1, 1.0, over="all_heads", axis_name=("data", "model")),
+    LayerNorm(None, WEIGHT, after_rope=True, axis_name="model"),
+    Tables(TABLE, TABLE, per="pair", pairing="interleaved", span="back", axes=(1, 0)),
+    Rope.identity(),
+    Rope.multimodal(8, (2, 1, 1), blocks=2, scaling=scaling.YaRN(4.0, 64)),
+    Rope(4, frequencies=(0.1, -1 / 3), span="front", scaling=scaling.LongRope([1, 2], [3, 4], 8)),
+)
+
+
+def serialized(function, *args):
+    return jax.export.export(jax.jit(function), disabled_checks=jax_rope.export_checks())(*args).serialize(1)
+
+
+@pytest.mark.parametrize("rope", [ARGUMENTS[2], Rope(4, span="back", axes=(1, 0), scaling=scaling.Linear(3.0))])
+def test_norms_tables_and_ropes_as_arguments(rope):
+    def step(norms, rope):
+        return apply_rope((X, X), integers((2, 1, 5), high=7), rope, norm=norms), norms[0]
+
+    def both(function, *args):
+        results, pullback = jax.vjp(function, *args)
+        return results, pullback(results)
+
+    args = (RMSNorm(WEIGHT, weight_offset=1.0), LayerNorm(bias=WEIGHT, over="all_heads")), rope
+    loaded = jax.export.deserialize(serialized(step, *args))
+    assert_all_close(both(loaded.call, *args), both(jax.jit(step), *args))
+    with pytest.raises(ValueError, match="pytree structure"):
+        loaded.call((dataclasses.replace(args[0][0], eps=0.5), args[0][1]), rope)
+
+
+def test_a_stored_artifacts_arguments_still_open():
+    stored = bytearray((FIXTURES / "arguments_v1.bin").read_bytes())
+    assert jax.export.deserialize(stored).in_tree == jax.tree.structure((ARGUMENTS, {}))
+
+
+def test_arguments_from_a_later_release_are_refused(monkeypatch):
+    stored = serialized(lambda *_: 0.0, *ARGUMENTS)
+    for name, unknown in ("after_rope", "after_norm"), ("YaRN", "WOOL"):
+        with pytest.raises(ValueError, match="Upgrade"):
+            jax.export.deserialize(stored.replace(json.dumps(name).encode(), json.dumps(unknown).encode()))
+    monkeypatch.setattr(serialization, "_VERSION", 0)
+    with pytest.raises(ValueError, match="Upgrade"):
+        jax.export.deserialize(stored)

@@ -4,11 +4,12 @@ import pickle
 
 import jax
 import numpy as np
+import oracle
 import pytest
-from helpers import assert_same_bits
+from helpers import assert_close, assert_same_bits, normal
 from paths import FIXTURES
 
-from jax_rope import LayerNorm, Quantized, RMSNorm, Tables
+from jax_rope import LayerNorm, Quantized, RMSNorm, Tables, apply_rope
 
 FIRST, SECOND = np.arange(16, dtype=np.float32).reshape(2, 2, 4) / 8
 
@@ -34,3 +35,11 @@ def test_a_stored_pickle_has_the_same_settings_and_arrays(name):
 
 def test_pickles_hold_no_private_name():
     assert b"jax_rope._" not in pickle.dumps(PYTREES)
+
+
+def test_stored_pickles_still_open():
+    """Never rewrite that file: every release must open it."""
+    bare, weighted = pickle.loads((FIXTURES / "norms_v1.pickle").read_bytes())
+    assert bare == RMSNorm()
+    x, weight = normal((1, 2, 3, 4)), np.float32([1, 2, 3, 4])
+    assert_close(apply_rope(x, norm=weighted), oracle.rotate(oracle.rms_norm(x, weight, 0.5, 1.0)))

@@ -363,7 +363,7 @@ CASES = {
     ),
 }
 # Concat packing keeps its heads together, and a paged cache is shared by the whole batch.
-# A norm over all heads and a joined sequence communicate along those axes, which test_layer_sharding.py cuts.
+# A norm over all heads and a joined sequence communicate along those axes, so they have tests of their own.
 PLANS = {"qkv_concat": TOKENS, "all_heads": TOKENS, "joint": {"b": "data", **HEADS}}
 PLANS |= {name: HEADS for name in CASES if name.startswith("paged")}
 

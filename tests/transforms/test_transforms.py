@@ -13,7 +13,7 @@ from checks import SUM_TOLERANCE
 from helpers import assert_all_close, assert_close, integers, normal, run, with_vjp
 from jax.test_util import check_grads
 
-from jax_rope import RMSNorm, Rope, apply_rope, apply_rope_and_cache, apply_rope_qkv, apply_rope_tables
+from jax_rope import LayerNorm, RMSNorm, Rope, apply_rope, apply_rope_and_cache, apply_rope_qkv, apply_rope_tables
 
 AXES = (0, 1, 1, 0)
 
@@ -400,3 +400,80 @@ def test_one_pullback_mapped_over_cotangents(implementation):
     _, gradients = run(implementation, jax.vmap(both, (0, None, None)), cotangents, x, weight, kernels=2)
     expected = [oracle.rms_norm_vjp(x, oracle.rotate(c, transpose=True), weight) for c in cotangents]
     assert_all_close(gradients, stack(expected))
+
+
+X, WEIGHT = normal((1, 2, 3, 8)), normal((8,))
+
+
+def normed(implementation, x, weight):
+    return apply_rope(x, norm=RMSNorm(weight), implementation=implementation)
+
+
+def normed_by_oracle(x, weight):
+    return oracle.rotate(oracle.rms_norm(x, weight))
+
+
+def test_jacfwd_in_a_weight(implementation):
+    jacobian = run(implementation, jax.jacfwd(lambda w: normed(implementation, X, w)), WEIGHT, kernels=0)
+    assert_close(jacobian, np.stack([normed_by_oracle(X, unit) for unit in np.eye(8)], axis=-1))
+
+
+def test_hessian_in_a_weight(implementation):
+    hessian = run(implementation, jax.hessian(lambda w: (normed(implementation, X, w) ** 2).sum()), WEIGHT, kernels=0)
+    assert_close(hessian, np.diag(2 * (oracle.rms_norm(X) ** 2).sum((0, 1, 2))), tolerance=SUM_TOLERANCE)
+
+
+@pytest.mark.parametrize("in_axes", [(0, None), (None, 0)], ids=["primal alone", "tangent alone"])
+@pytest.mark.parametrize("operand", ["x", "weight", "bias", "inv_freq"])
+def test_vmap_of_a_jvp_that_maps_one_side(operand, in_axes):
+    operands = {"x": X, "weight": WEIGHT, "bias": normal((8,), seed=1), "inv_freq": normal((4,))}
+    shape = operands[operand].shape
+    args = [normal(shape if axis is None else (5, *shape), seed=2 + i) for i, axis in enumerate(in_axes)]
+
+    def results(implementation):
+        def op(value):
+            x, weight, bias, inv_freq = (operands | {operand: value}).values()
+            return apply_rope(x, norm=LayerNorm(weight, bias), inv_freq=inv_freq, implementation=implementation)
+
+        return run(implementation, jax.vmap(lambda value, tangent: jax.jvp(op, (value,), (tangent,)), in_axes), *args)
+
+    assert_all_close(results("native"), results("xla"))
+
+
+@pytest.mark.parametrize("use", ["as it is", "scaled first", "in a scan"])
+def test_per_example_gradients_of_a_shared_weight_keep_its_dtype(implementation, use):
+    xs, weight, cotangent = normal((4, *X.shape)), WEIGHT.astype(jnp.bfloat16), normal(X.shape, seed=1)
+
+    def loss(weight, x):
+        def once(weight):
+            return (normed(implementation, x, weight) * cotangent).sum()
+
+        if use == "in a scan":
+            return jax.lax.scan(lambda total, _: (total + once(weight), None), np.float32(0), length=2)[0] / 2
+        return once(weight * 2) / 2 if use == "scaled first" else once(weight)
+
+    gradients = run(implementation, jax.vmap(jax.grad(loss), (None, 0)), weight, xs)
+    turned = oracle.rotate(cotangent, transpose=True)
+    assert_close(gradients, [oracle.rms_norm_vjp(x, turned, weight)[1] for x in xs], "bfloat16")
+
+
+@pytest.mark.parametrize("operand", ["positions", "inv_freq"])
+def test_second_derivatives_of_the_angles_survive_a_scan(implementation, operand):
+    """Differentiating a `scan` inlines a `custom_jvp` in its body, and the next derivative sees what lies inside."""
+    operands = {"positions": normal((2,)), "inv_freq": normal((4,))}
+
+    def once(value):
+        return apply_rope(X, **operands | {operand: value}, implementation=implementation).sum()
+
+    def scanned(value):
+        return jax.lax.scan(lambda _, value: (None, once(value)), None, value[None])[1][0]
+
+    def second(function):
+        return run(
+            implementation,
+            jax.grad(lambda value: sum(map(jnp.sum, jax.value_and_grad(function)(value)))),
+            operands[operand],
+            kernels=0,
+        )
+
+    assert_close(second(scanned), second(once), tolerance=SUM_TOLERANCE)

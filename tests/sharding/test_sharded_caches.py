@@ -1,7 +1,4 @@
-"""Where a norm, a joined sequence or a cache layout meets a mesh axis that it cannot ignore.
-
-test_sharding.py runs the same cases under the plans that need no communication.
-"""
+"""A cache that a mesh splits is written in place, and is right even where that needs communication."""
 
 import dataclasses
 import math
@@ -13,12 +10,9 @@ from helpers import assert_all_close, compile_for, kernel_calls, normal
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from sharding_cases import (
-    AXES,
     CASES,
     EVERYTHING,
     ROWS,
-    SIZES,
-    Case,
     Sharded,
     collectives,
     expected_of,
@@ -28,73 +22,19 @@ from sharding_cases import (
     on_one_device,
 )
 
-from jax_rope import LayerNorm, RMSNorm, apply_rope, apply_rope_and_cache
-
-ALL_HEADS = {
-    "packed": CASES["all_heads"],
-    "heads first, no weights": Case(
-        lambda q, k: apply_rope((q, k), layout="bhsd", norm=(RMSNorm(over="all_heads", axis_name=()),) * 2), "bhsd bksd"
-    ),
-    "cache": dataclasses.replace(
-        CASES["cache"],
-        function=lambda qkv, k_cache, v_cache, weight, positions, index: apply_rope_and_cache(
-            qkv,
-            k_cache,
-            v_cache,
-            positions,
-            cache_index=index,
-            k_norm=LayerNorm(weight, over="all_heads", axis_name=()),
-            num_heads=SIZES["h"],
-            num_kv_heads=SIZES["k"],
-            packing="grouped",
-        ),
-    ),
-}
+from jax_rope import apply_rope_and_cache
 
 
-@pytest.mark.parametrize("mode", ["auto", "explicit", "mixed", "manual_and_auto"])
-@pytest.mark.parametrize("name", ALL_HEADS)
-def test_a_norm_over_sharded_heads_all_reduces_its_sums_and_gathers_nothing(name, mode):
-    sharded = Sharded(ALL_HEADS[name], mode, make_mesh(mode), EVERYTHING)
-    compiled = sharded.check_values()
-    moved = collectives(compiled)
-    assert {kind for kind, _ in moved} == {"all-reduce"}
-    # Two numbers for each of a shard's tokens, which is also the size of its largest weight.
-    assert max(size for _, size in moved) <= 2 * SIZES["b"] * SIZES["s"] // 4
-    results = sharded.case.results
-    for letters, got, wanted in zip(results, compiled.output_shardings[0], sharded.shardings(results), strict=True):
-        assert got.is_equivalent_to(wanted, len(letters))
-
-
-@pytest.mark.parametrize("over", ["head", "all_heads"])
-def test_heads_that_the_mesh_does_not_divide(over):
-    """The padding must reach neither a mean nor the gradient of a weight or a bias."""
-    mesh = make_mesh("auto")
-
-    def both(x, norm, cotangent, place=lambda x: x):
-        # Dividing after the cut turns the zeros that XLA pads the last shards with into infinities.
-        y, pullback = jax.vjp(lambda x, norm: apply_rope(x, norm=norm), 1 / place(x), norm)
-        return y, pullback(1 / place(cotangent))
-
-    def unevenly(*args):
-        return both(*args, place=lambda x: jax.lax.with_sharding_constraint(x, NamedSharding(mesh, P(*AXES))))
-
-    shape = (3, 5, 3, 8)
-    args = 1 / normal(shape), LayerNorm(normal((3, 8)), normal((8,)), over=over), 1 / normal(shape, seed=1)
-    assert_all_close(jax.jit(unevenly)(*jax.device_put(args, NamedSharding(mesh, P()))), on_one_device(both, *args))
-
-
-@pytest.mark.parametrize("mode", ["auto", "explicit", "mixed"])
-def test_joining_sharded_sequences_is_still_right(mode):
-    plan = EVERYTHING | {"r": "seq", "j": "seq"}
-    assert kernel_calls(Sharded(CASES["joint"], mode, make_mesh(mode), plan).check_values())
-
-
-@pytest.mark.parametrize("mode", ["mixed", "manual_and_auto", "manual_and_explicit"])
-@pytest.mark.parametrize("name", ["norms_by_head", "joint", "cache_quantized", "latent_cache"])
-def test_meshes_with_axes_of_several_kinds(name, mode):
-    sharded = Sharded.named(name, mode)
-    sharded.assert_costs_nothing(sharded.check_values())
+@pytest.mark.parametrize("mode", ["auto", "explicit", "manual"])
+def test_donated_caches_are_updated_in_place(mode):
+    sharded = Sharded.named("cache", mode)
+    inputs, _ = jax.device_put(sharded.case.arguments(), sharded.argument_shardings)
+    step = sharded.shard_map(lambda *inputs: list(sharded.case.function(*inputs)))
+    compiled = compile_for(step, *inputs, donate_argnums=(1, 2))
+    shard = inputs[1].addressable_shards[0].data
+    assert compiled.memory_analysis().alias_size_in_bytes == 2 * shard.nbytes
+    assert compiled.memory_analysis().temp_size_in_bytes < shard.nbytes
+    assert_all_close(compiled(*inputs), expected_of(sharded.case))
 
 
 @pytest.mark.parametrize("mode", ["auto", "explicit"])

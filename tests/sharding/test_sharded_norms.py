@@ -1,4 +1,4 @@
-"""A norm over all heads under `shard_map` and `pmap`, where `axis_name` says what splits the heads."""
+"""A norm over all heads when a mesh splits them. Under `shard_map` and `pmap`, `axis_name` says what does."""
 
 import dataclasses
 import functools
@@ -8,9 +8,12 @@ import numpy as np
 import oracle
 import pytest
 from helpers import assert_all_close, assert_close, assert_refused, compile_for, kernel_calls, normal, with_vjp
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from sharding_cases import (
+    AXES,
     CASES,
+    EVERYTHING,
     HEADS,
     POSITIONS,
     QKV,
@@ -22,6 +25,7 @@ from sharding_cases import (
     expected_of,
     indices,
     make_mesh,
+    on_one_device,
     packed_options,
 )
 
@@ -37,6 +41,60 @@ from jax_rope import (
     project_qkv,
 )
 from jax_rope._jax import lowering
+
+ALL_HEADS = {
+    "packed": CASES["all_heads"],
+    "heads first, no weights": Case(
+        lambda q, k: apply_rope((q, k), layout="bhsd", norm=(RMSNorm(over="all_heads", axis_name=()),) * 2), "bhsd bksd"
+    ),
+    "cache": dataclasses.replace(
+        CASES["cache"],
+        function=lambda qkv, k_cache, v_cache, weight, positions, index: apply_rope_and_cache(
+            qkv,
+            k_cache,
+            v_cache,
+            positions,
+            cache_index=index,
+            k_norm=LayerNorm(weight, over="all_heads", axis_name=()),
+            num_heads=SIZES["h"],
+            num_kv_heads=SIZES["k"],
+            packing="grouped",
+        ),
+    ),
+}
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit", "mixed", "manual_and_auto"])
+@pytest.mark.parametrize("name", ALL_HEADS)
+def test_a_norm_over_sharded_heads_all_reduces_its_sums_and_gathers_nothing(name, mode):
+    sharded = Sharded(ALL_HEADS[name], mode, make_mesh(mode), EVERYTHING)
+    compiled = sharded.check_values()
+    moved = collectives(compiled)
+    assert {kind for kind, _ in moved} == {"all-reduce"}
+    # Two numbers for each of a shard's tokens, which is also the size of its largest weight.
+    assert max(size for _, size in moved) <= 2 * SIZES["b"] * SIZES["s"] // 4
+    results = sharded.case.results
+    for letters, got, wanted in zip(results, compiled.output_shardings[0], sharded.shardings(results), strict=True):
+        assert got.is_equivalent_to(wanted, len(letters))
+
+
+@pytest.mark.parametrize("over", ["head", "all_heads"])
+def test_heads_that_the_mesh_does_not_divide(over):
+    """The padding must reach neither a mean nor the gradient of a weight or a bias."""
+    mesh = make_mesh("auto")
+
+    def both(x, norm, cotangent, place=lambda x: x):
+        # Dividing after the cut turns the zeros that XLA pads the last shards with into infinities.
+        y, pullback = jax.vjp(lambda x, norm: apply_rope(x, norm=norm), 1 / place(x), norm)
+        return y, pullback(1 / place(cotangent))
+
+    def unevenly(*args):
+        return both(*args, place=lambda x: jax.lax.with_sharding_constraint(x, NamedSharding(mesh, P(*AXES))))
+
+    shape = (3, 5, 3, 8)
+    args = 1 / normal(shape), LayerNorm(normal((3, 8)), normal((8,)), over=over), 1 / normal(shape, seed=1)
+    assert_all_close(jax.jit(unevenly)(*jax.device_put(args, NamedSharding(mesh, P()))), on_one_device(both, *args))
+
 
 rms = functools.partial(RMSNorm, over="all_heads")
 centered = functools.partial(LayerNorm, over="all_heads")

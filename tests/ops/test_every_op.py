@@ -1,7 +1,6 @@
-"""Faults that other RoPE kernels have shipped, each ruled out in every op, forward and backward.
+"""Every op turns alike, forward and backward: known values, awkward sizes, and replay in a CUDA graph.
 
-E at position p gives [cos p, sin p], and [1,2,3,4] at position 1 gives V. Mapping a gradient is covered in
-test_transforms.py, and the faults of sharding, schedules and configs beside those subjects.
+E at position p gives [cos p, sin p], and [1,2,3,4] at position 1 gives V.
 """
 
 import re
@@ -18,13 +17,11 @@ from helpers import (
     allowing,
     assert_all_close,
     assert_close,
-    assert_same_bits,
     compile_for,
     integers,
     kernel_calls,
     normal,
     run,
-    with_vjp,
 )
 
 from jax_rope import (
@@ -261,20 +258,6 @@ def test_empty_arrays_under_vmap(implementation, shape):
     assert {result.shape for result in results.values()} == {shape}
 
 
-def test_empty_positions(implementation):
-    def program(cu_seqlens, grids):
-        return [
-            (
-                packed_positions(cu_seqlens, total, implementation=implementation),
-                grid_positions(grids, total_tokens=total, implementation=implementation),
-            )
-            for total in (0, 3)
-        ]
-
-    expected = [(np.zeros(total, np.int32), np.zeros((2, total), np.int32)) for total in (0, 3)]
-    assert_same_bits(jax.jit(program)(np.int32([0]), np.zeros((0, 3), np.int32)), expected)
-
-
 @pytest.mark.parametrize("name", FORWARD)
 def test_bad_widths_are_refused_while_tracing(implementation, name):
     def trace(dim, span):
@@ -286,99 +269,11 @@ def test_bad_widths_are_refused_while_tracing(implementation, name):
             trace(dim, span)
 
 
-@pytest.mark.parametrize(
-    "options",
-    [dict(per="pair", d=16), dict(per="channel", d=9, dim=6, span="back", dtype="bfloat16", inplace=True)],
-    ids=["pair", "channel"],
-)
-def test_positions_past_the_table_give_nan_in_the_span(implementation, options):
-    check_tables(implementation, s=4, rows=4, positions=np.int32([3, 4, -1, 2**31 - 1]), **options)
-
-
-def test_one_axis_past_the_table_gives_nan_in_the_whole_span(implementation):
-    positions = np.int32([[[3, 4, 0]], [[3, 0, -1]]])
-    check_tables(implementation, per="pair", s=3, rows=4, axes=(0, 1) * 4, positions=positions)
-
-
-def test_wide_positions_do_not_wrap_into_the_table(implementation):
-    wide = np.int64([3, 2**32 + 1, -(2**32), 2**63 - 1])
-    check_tables(implementation, per="pair", s=4, rows=4, positions=wide, table_dtype="float64")
-    check_tables(implementation, per="pair", s=2, rows=4, positions=np.uint32([3, 2**32 - 1]))
-
-
-def test_unequal_table_halves(implementation):
-    def program(x, cos, sin):
-        op = partial(apply_rope_tables, cos=cos, sin=sin, per="channel", implementation=implementation)
-        return with_vjp(op)(jnp.ones_like(x), x)
-
-    cos, sin = np.float32([[1, 2, 3, 4]]), np.float32([[5, 6, 7, 8]])
-    y, (dx,) = run(implementation, program, tokens([1, 2, 3, 4]), cos, sin, kernels=2)
-    assert (y.ravel().tolist(), dx.ravel().tolist()) == ([-14, -20, 16, 32], [8, 10, -2, -2])
-
-
-@pytest.mark.parametrize(
-    **named(
-        {
-            "empty sequences": ([0, 1, 0, 1, 2], [0, 0, 2, 2, 5, 5], None),
-            "offsets": ([5, 6, 9], [0, 2, 3], [5, 9]),
-        }
-    )
-)
-def test_packed_sequences(implementation, case):
-    expected, cu_seqlens, offsets = case
-    op = partial(packed_positions, total_tokens=len(expected), offsets=offsets, implementation=implementation)
-    assert op(cu_seqlens).tolist() == expected
-    assert run(implementation, op, np.int32(cu_seqlens)).tolist() == expected
-
-
 def test_packed_padding_is_defined_in_output_and_gradient(implementation):
     x = normal((1, 6, 2, 4))
     op = partial(packed_positions, total_tokens=6, implementation=implementation)
     positions = run(implementation, op, np.int32([0, 2, 4]))
     assert_every_route_gives(oracle.rotate(x, [0, 1, 0, 1, 0, 0]), implementation, x, positions[None])
-
-
-def test_skewed_packing_needs_no_padded_grid(implementation):
-    cu_seqlens = np.cumsum([0, 32768] + [16] * 2048, dtype=np.int32)
-    compiled = compile_for(partial(packed_positions, total_tokens=65536, implementation=implementation), cu_seqlens)
-    np.testing.assert_array_equal(compiled(cu_seqlens), oracle.packed_positions(cu_seqlens, 65536))
-    assert compiled.memory_analysis().temp_size_in_bytes < 2049 * 32768 / 10
-
-
-@pytest.mark.parametrize("donate", [(), 0], ids=["held", "donated"])
-@pytest.mark.parametrize("name", ["apply_rope", "norm", "tables"])
-def test_one_array_as_both_q_and_k_in_place(implementation, name, donate):
-    values, positions, rope = normal((2, 3, 2, 16)), integers((2, 3)), Rope(8, span="front")
-    x, cos_sin = jnp.asarray(values.copy()), rope.cos_sin(positions)
-    weight = normal((16,)) if name == "norm" else None
-    options = {"inplace": True, "implementation": implementation}
-
-    def loss(x):
-        if name == "tables":
-            ys = apply_rope_tables((x, x), *cos_sin, per="pair", span="front", **options)
-        else:
-            ys = apply_rope(
-                (x, x), positions, rope, norm=(None, RMSNorm(weight) if name == "norm" else None), **options
-            )
-        return ys[0].sum() + ys[1].sum(), ys
-
-    gradient, ys = run(implementation, jax.grad(loss, has_aux=True), x, donate_argnums=donate)
-    rotate = partial(oracle.rotate, positions=positions, dim=8, span="front")
-    turned = rotate(np.ones_like(values), transpose=True)
-    if name == "norm":
-        k, dk = oracle.rms_norm(values, weight), oracle.rms_norm_vjp(values, turned, weight)[0]
-    else:
-        k, dk = values, turned
-    assert_all_close((ys, gradient), ((rotate(values), rotate(k)), turned + dk))
-    if donate == ():
-        assert_same_bits(x, values)
-
-
-def test_an_eager_call_in_place_leaves_its_input_alone(implementation):
-    values = normal((2, 3, 2, 16))
-    x = jnp.asarray(values.copy())
-    assert_all_close(apply_rope((x, x), inplace=True, implementation=implementation), [oracle.rotate(values)] * 2)
-    assert_same_bits(x, values)
 
 
 def test_frequencies_and_positions_get_no_silent_zero_gradient(implementation):
@@ -392,18 +287,6 @@ def test_frequencies_and_positions_get_no_silent_zero_gradient(implementation):
     gradients = run(implementation, program, np.float32([1]), np.float32([[3]]), kernels=0)
     assert_each_close({name: g[0] for name, g in gradients.items() if name != "tables"}, -3.393338)
     assert_each_close({name: g[1] for name, g in gradients.items()}, -3.393338 / 3)
-
-
-@pytest.mark.parametrize("as_given", [list, tuple, np.array])
-def test_static_options_as_any_sequence(implementation, as_given):
-    x, positions, axes = normal((1, 2, 1, 8)), integers((3, 1, 2), 0, 4), [0, 0, 1, 2]
-    ropes = (Rope.multimodal(8, as_given([2, 1, 1])), Rope(8, axes=as_given(axes)))
-    for rope in ropes:
-        y = apply_rope(x, positions, rope, implementation=implementation)
-        assert_close(y, oracle.rotate(x, positions, axes=axes))
-    table, options = normal((3, 4, 4)), {"per": "pair", "positions": positions}
-    y = apply_rope_tables(x, table, table, axes=as_given(axes), implementation=implementation, **options)
-    assert_close(y, oracle.rotate_tables(x, table, table, axes=axes, **options))
 
 
 @pytest.mark.parametrize("name", FORWARD)
