@@ -88,8 +88,6 @@ def test_backward_saves_no_activation_but_a_norms_input(name):
             (4, 4096, 32, 128),
             (1, 64),
         ),
-        (llmc.rope_forward, (4, 4096, 32, 128), (128,)),
-        (llmc.rope_backward, (4, 4096, 32, 128), (64, 2)),
     ],
 )
 def test_a_ports_table_is_read_as_it_is_stored(port, shape, columns, rows):
@@ -97,6 +95,15 @@ def test_a_ports_table_is_read_as_it_is_stored(port, shape, columns, rows):
     compiled = compile_for(lambda g, x, table: with_vjp(lambda x: port(x, table))(g, x), x, x, table)
     assert len(kernel_calls(compiled)) == 2
     assert " fusion(" not in compiled.as_text()
+
+
+@pytest.mark.parametrize("rows", [4096, 65_536])
+@pytest.mark.parametrize(("port", "columns"), [(llmc.rope_forward, (128,)), (llmc.rope_backward, (64, 2))])
+def test_llmcs_table_is_split_only_as_far_as_it_is_read(port, columns, rows):
+    x, table = spec(4, 4096, 32, 128), spec(rows, *columns, dtype="float32")
+    compiled = compile_for(lambda g, x, table: with_vjp(lambda x: port(x, table))(g, x), x, x, table)
+    assert len(kernel_calls(compiled)) == 2
+    assert temporary_bytes(compiled) <= 2 * nbytes(spec(4096, 128, dtype="float32"))
 
 
 def test_an_unused_array_is_not_rotated():
