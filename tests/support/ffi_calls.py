@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_all_close, normal
+from helpers import assert_all_close, integers, normal
 
 import jax_rope  # noqa: F401  It registers the targets.
 
@@ -96,6 +96,72 @@ def turned(x, cos, sin):
 def cos_sin(positions, frequencies):
     angles = np.float64(positions) * np.float64(frequencies)
     return np.cos(angles), np.sin(angles)
+
+
+AXES = np.int32([0, 1, 1, 0, 0, 1, 0, 1])
+
+
+# Each gives the buffers of a rotation, which either version of the target can describe, and the right results.
+
+
+def with_frequencies():
+    x, positions, offset = normal(X), integers((1, B, S, 1, 1, 1)), integers((1, B, 1, 1, 1, 1))
+    args = {"x": x, "positions": positions, "offset": offset, "frequencies": FREQUENCIES}
+    expected = turned(x, *cos_sin(positions + offset, FREQUENCIES))
+    return Call(args, {"y": x}), {"y": expected}
+
+
+def with_axes():
+    x, positions = normal(X), integers((2, B, S, 1, 1, 1))
+    args = {"x": x, "positions": positions, "frequencies": FREQUENCIES, "axes": AXES}
+    expected = turned(x, *cos_sin(np.where(AXES, positions[1], positions[0]), FREQUENCIES))
+    return Call(args, {"y": x}), {"y": expected}
+
+
+def with_tables():
+    x, positions = normal(X), integers((2, B, S, 1, 1, 1), 0, ROWS)
+    cos, sin = normal((2, 2, 1, 1, 1, ROWS, D // 2))
+
+    def read(table):
+        by_axis = [table[axis, 0, 0, 0][positions[axis, ..., 0]] for axis in range(2)]
+        return np.where(AXES, by_axis[1], by_axis[0])
+
+    args = {"x": x, "positions": positions, "cos": cos, "sin": sin, "axes": AXES}
+    return Call(args, {"y": x}), {"y": turned(x, read(cos), read(sin))}
+
+
+def norm_backward():
+    cotangent, x, weight = normal(X), normal(X, seed=1), normal((1, 1, 1, 1, 1, D))
+    cos, sin = cos_sin(SEQUENCE_INDEX, FREQUENCIES)
+    back = turned(cotangent, cos, -sin)
+    inverse_rms = (np.mean(np.float64(x) ** 2, -1, keepdims=True) + EPS) ** -0.5
+    unit, weighted = x * inverse_rms, back * (1 + np.float64(weight))
+    expected = {
+        "y": inverse_rms * (weighted - unit * np.mean(unit * weighted, -1, keepdims=True)),
+        "total": np.sum(back * unit, (1, 2, 3), keepdims=True),
+    }
+    args = {"x": cotangent, "frequencies": FREQUENCIES, "weight": weight, "input": x}
+    results = {"y": x, "sums": zeros(1, 1, 1, 1, 4, D), "total": weight}
+    return Call(args, results), expected
+
+
+def float8_write(cache_shape):
+    """One packed operand: two q heads, then a v head, which goes unturned into a float8 cache."""
+    x = np.float32(integers((1, B, S, H, 3, D), -8, 8))  # Float8 holds half of each of these exactly.
+    cache, first_rows = zeros(*cache_shape, dtype="float8_e4m3fn"), [1, 4]
+    written = np.zeros((1, B, ROWS, H, 1, D))
+    for sequence, first in enumerate(first_rows):
+        written[0, sequence, first : first + S] = x[0, sequence, : ROWS - first, :, 2:] / 2
+    args = {
+        "x": x,
+        "frequencies": FREQUENCIES,
+        "old": cache,
+        "index": np.int32(first_rows).reshape(1, B, 1, 1, 1, 1),
+        "divisor": zeros(1, 1, 1, H, 1, 1) + 2,
+    }
+    q = x[..., :2, :]
+    call = Call(args, {"y": q, "cache": cache}, aliases={"old": "cache"})
+    return call, {"y": turned(q, *cos_sin(SEQUENCE_INDEX, FREQUENCIES)), "cache": written.reshape(cache_shape)}
 
 
 def assert_gives(call, expected):

@@ -1,7 +1,6 @@
 """Calls `jax_rope_rotate_v2` directly. What it does not know, it refuses, and the process lives.
 
-The calls are written from `lib/ffi/rotate_spec.h`, with none of the package's Python. The checks that both versions
-of the target reach are in `test_ffi.py`.
+The calls are written from `lib/ffi/spec_reader.cc`, with none of the package's Python.
 """
 
 import dataclasses
@@ -9,6 +8,8 @@ import dataclasses
 import numpy as np
 import pytest
 from ffi_calls import (
+    ABSENT,
+    AXES,
     EPS,
     FREQUENCIES,
     ROWS,
@@ -25,11 +26,16 @@ from ffi_calls import (
     assert_names,
     attribute,
     cos_sin,
+    float8_write,
     ints,
+    norm_backward,
     outcome,
     present,
     result,
     turned,
+    with_axes,
+    with_frequencies,
+    with_tables,
     zeros,
 )
 from helpers import integers, normal
@@ -175,7 +181,34 @@ def cache_write():
     return RotateV2(args, {"cache": cache, "scales": scales}, attributes, aliases), expected
 
 
-VALID = {make.__name__: make() for make in (reshaped, gated, joined, grid, backward, cache_write)}
+def v2(example, attributes=None):
+    """One turned slice, and the angles' operands by their own names."""
+    call, expected = example
+    angles = {name: name if name in call.args else None for name in ANGLE_OPERANDS}
+    attributes = ROTATION | under("rotation", **angles) | head_slice(0, "x", "y", rotates=True) | (attributes or {})
+    return RotateV2(call.args, call.results, present(attributes), call.aliases), expected
+
+
+ANGLE_OPERANDS = ("positions", "offset", "frequencies", "cos", "sin", "axes")
+BACKWARD = (
+    {"rotation.transposed": True}
+    | under("slices.0.norm", eps=EPS, weight_offset=1.0, weight="weight", input="input", weight_sums="sums")
+    | under("totals.0", sums="sums", total="total")
+)
+CACHED_V = (
+    head_slice(1, "x", "cache")
+    | under("slices.1.cache", layout="bshd", consecutive=True, index="index", fixed_scale="divisor")
+    | {"slices.0.heads": 2, "slices.1.source.first_head": 2, "updated": np.int64([2])}
+)
+
+VALID = {
+    "frequencies": v2(with_frequencies()),
+    "axes": v2(with_axes()),
+    "tables": v2(with_tables(), {"rotation.lookup": True}),
+    "norm": v2(norm_backward(), BACKWARD),
+    "cache": v2(float8_write((B, ROWS, H, D)), CACHED_V),
+    **{make.__name__: make() for make in (reshaped, gated, joined, grid, backward, cache_write)},
+}
 CALLS = {kind: call for kind, (call, _) in VALID.items()}
 
 
@@ -196,6 +229,109 @@ UNALIASED = {"aliases": {"old": None, "old_scales": None}}
 
 # For each valid call: one fault, and the words that its error must hold. "..." stands for any text.
 FAULTS = {
+    "frequencies": [
+        (arg(**dict.fromkeys(CALLS["frequencies"].args)) | at("slices.0.source.buffer", 0), "x is operand 0 of only 0"),
+        (arg(x=zeros()), "x [] must be"),
+        (arg(x=zeros(B, S, H, D)), "x [2, 5, 3, 16] must be"),
+        (arg(x=zeros(2, B, S, H, 1, D)), "x [2, 2, 5, 3, 1, 16] must be"),
+        (arg(x=ints(*X)), "x ... unsupported element type"),
+        (arg(x=zeros(1, B, 0, H, 1, D)), "the result ... does not match x"),
+        (arg(positions=ints(B, S)), "positions [2, 5] must have the rank of x"),
+        (arg(positions=ints(1, B, S - 1, 1, 1, 1)), "positions ... does not broadcast"),
+        (arg(positions=ints(0, B, S, 1, 1, 1)), "positions ... is empty"),
+        (arg(positions=ints(2, B, S, 1, 1, 1)), "several position axes need the operand axes"),
+        (arg(positions=zeros(1, B, S, 1, 1, 1, dtype="int8")), "positions ... unsupported element type"),
+        (arg(offset=ints(1, B + 1, 1, 1, 1, 1)), "offset ... does not broadcast"),
+        (arg(frequencies=zeros(1, 1, 1, 1, 1, D // 2 - 1)), "frequencies ... end in 8"),
+        (arg(frequencies=FREQUENCIES.astype(np.float16)), "frequencies ... unsupported element type"),
+        (arg(frequencies=None, offset=None, positions=None), "cos is operand -1"),
+        (result(y=zeros()), "the result [] must have the rank of x"),
+        (result(y=zeros(1, B, S - 1, H, 1, D)), "the result ... does not match x"),
+        (result(y=zeros(1, B, S, H, 1, D - 2)), "the result ... end in 16"),
+        (result(y=zeros(1, B, S, H, 2, D)), "do not write all of the result"),
+        (result(y=zeros(*X, dtype="bfloat16")), "the result ... unsupported element type"),
+        (result(extra=zeros(3)), "do not write all of the result [3]"),
+        (at("slices.0.source.buffer", 3) | arg(x=None), "x is operand 3 of only 3"),
+        (at("slices.0.source.buffer", 2**32) | arg(x=None), "x is operand 4294967296"),
+        (at("slices.0.target.buffer", 1), "the result is result 1 of only 1"),
+        (at("slices.0.target.buffer", ABSENT), "the result is result -1"),
+        (at("slices.0.heads", 0), "does not have 0 heads"),
+        (at("slices.0.heads", 2), "does not have 2 heads"),
+        (at("slices.0.heads", 2**63 - 1), "beyond int32"),
+        (at("slices.0.source.first_head", -1), "x ... from head -1"),
+        (at("slices.0.target.first_head", 2**63 - 1), "the result ... from head 9223372036854775807"),
+        (at("rotation.positions", 3) | arg(positions=None), "positions is operand 3 of only 3"),
+        (at("rotation.offset", -2) | arg(offset=None), "offset is operand -2"),
+        (at("rotation.cos", 0), "frequencies exclude tables"),
+        (at("rotation.lookup", True), "frequencies exclude tables"),
+        (at("rotation.dim", 2 * D), "dim=32 does not fit x"),
+        (at("rotation.dim", -D), "dim=-16"),
+        (at("rotation.dim", 2**32 + D), "dim=4294967312 does not fit x"),
+        (at("rotation.pair_distance", 0), "pairs that are 0 apart"),
+        (at("rotation.pair_distance", 3), "pairs that are 3 apart"),
+        (at("rotation.pair_distance", 2**62), "pairs that are 4611686018427387904 apart"),
+        (at("rotation.sequence_row", 3), "the rows of the sequence and the heads"),
+        (at("rotation.head_row", -1), "the rows of the sequence and the heads"),
+        (at("rotation.head_row", 1), "the rows of the sequence and the heads"),
+        (attribute(widened=np.int64([0])), "'widened' needs an entry for each buffer"),
+    ],
+    "axes": [
+        (arg(axes=AXES[1:]), "axes [7] must end in 8"),
+        (arg(axes=ints()), "axes [] must end in 8"),
+        (arg(axes=ints(0, D // 2)), "axes [0, 8]"),
+        (arg(axes=np.int8(AXES)), "axes ... unsupported element type"),
+    ],
+    "tables": [
+        (arg(sin=None), "sin is operand -1"),
+        (arg(sin=zeros(2, 1, 1, 1, ROWS - 1, D // 2)), "cos ... does not match angles.sin"),
+        (arg(sin=zeros(1, 1, 1, 1, ROWS, D // 2)), "cos ... does not match angles.sin"),
+        (arg(cos=zeros(2, 1, 1, 1, 0, D // 2)), "cos ... is empty"),
+        (arg(cos=ints(2, 1, 1, 1, ROWS, D // 2)), "cos ... unsupported element type"),
+        (arg(positions=ints(3, B, S, 1, 1, 1)), "differ in their axes"),
+        (arg(positions=zeros(2, B, S, 1, 1, 1)), "positions ... unsupported element type"),
+        (
+            attribute(**under("rotation", lookup=False, offset="offset"))
+            | arg(positions=None, offset=ints(1, 1, 1, 1, 1, 1)),
+            "an offset ... only with lookup",
+        ),
+        (at("rotation.per_channel", True), "cos ... end in 16"),
+        (at("rotation.lookup", False), "positions only with lookup"),
+        (at("rotation.lookup", False) | arg(positions=None), "cos ... does not broadcast"),
+    ],
+    "norm": [
+        (arg(weight=zeros(1, 1, 1, 1, 1, D - 1)), "norm.weight ... end in 16"),
+        (arg(weight=zeros(1, 1, S, 1, 1, D)), "a weight ... along vmap dimensions only"),
+        (arg(weight=zeros(1, 1, 1, H, 1, D)), "gradient ... must vary wherever a weight"),
+        (arg(weight=None), "goes with its weight ... and a norm input"),
+        (arg(input=zeros(1, 1, S, H, 1, D)), "the norm's input ... does not match x"),
+        (arg(input=zeros(*X, dtype="float16")), "the norm's input ... unsupported element type"),
+        (result(sums=None), "goes with its weight ... and a norm input"),
+        (result(sums=zeros(1, 1, 1, 1, 0, D)), "needs tokens and slots"),
+        (result(sums=zeros(1, 1, S - 1, 1, 4, D)), "the weight's gradient ... does not match x"),
+        (result(sums=zeros(1, 1, 1, 1, 4, D, dtype="float16")), "gradient ... unsupported element type"),
+        (result(sums=zeros(1, B, 1, 1, 4, D)), "is not the sum of"),
+        (result(total=zeros(D)), "total gradient [16] must have the rank of the partial sums"),
+        (at("slices.0.norm.weight_sums", 3), "gradient is result 3 of only 3"),
+        (without("norm", "totals"), "do not write all of"),
+    ],
+    "cache": [
+        (
+            result(cache=zeros(B - 1, ROWS, H, D)) | {"aliases": {"old": None}},
+            "cache ... does not match",
+        ),
+        (result(cache=zeros(B, ROWS, H, D)) | {"aliases": {"old": None}}, "only a float8 or int8 cache"),
+        (arg(index=zeros(1, B, 1, 1, 1, 1)), "cache.index ... unsupported element type"),
+        (arg(index=ints(1, B, S + 1, 1, 1, 1)), "cache.index ... does not broadcast"),
+        (arg(divisor=zeros(1, 1, 1, H - 1, 1, 1)), "cache.scale ... does not broadcast"),
+        (at("slices.1.source.first_head", 3), "x ... does not have 1 heads from head 3"),
+        (at("slices.1.cache.index", 5) | arg(index=None), "cache.index is operand 5 of only 4"),
+        (
+            without("cache", "slices.1.cache", **{"slices.1.target.buffer": "y", "updated": np.int64([2, 3, 4])}),
+            "slices overlap in result 0",
+        ),
+        (at("rotation.sequence_row", 0), "the cache ... does not match x"),
+        (attribute(**under("slices.1.norm", eps=EPS, input="x")), "a cache write is a forward pass"),
+    ],
     "reshaped": [
         (at("shapes", counted(X, FREQUENCIES.shape)), "'shapes' needs an entry for each buffer"),
         (at("shapes", np.int64([-1])), "'shapes' needs an entry"),
@@ -282,6 +418,26 @@ FAULTS = {
 def test_a_fault_is_named_and_the_next_call_works(kind, fault, words):
     assert_names(CALLS[kind].but(**fault), words)
     assert_gives(*VALID[kind])
+
+
+@pytest.mark.parametrize("kind", ["axes", "tables"])
+def test_axes_out_of_range_mean_the_last_axis(kind):
+    wild = np.where(AXES, np.int32([0, 2, -1, 0, 0, 2**31 - 1, 0, -(2**31)]), AXES)
+    assert_gives(CALLS[kind].but(args={"axes": wild}), VALID[kind][1])
+
+
+def test_slices_may_differ_in_their_tokens():
+    """The ops never ask for this, but no check forbids it, so kernels must not take one slice's shape for all."""
+    x, longer = normal(X), normal((1, B + 1, 4 * S, H, 1, D))
+    args = {"x": x, "longer": longer, "frequencies": FREQUENCIES}
+    index = np.arange(4 * S).reshape(-1, 1, 1, 1)
+    expected = {
+        "y": turned(x, *cos_sin(index[:S], FREQUENCIES)),
+        "z": turned(longer, *cos_sin(index, FREQUENCIES)),
+    }
+    for first, second in (0, 1), (1, 0):
+        slices = head_slice(first, "x", "y", rotates=True) | head_slice(second, "longer", "z", rotates=True)
+        assert_gives(RotateV2(args, {"y": x, "z": longer}, ROTATION | slices), expected)
 
 
 SECTIONS = {path[: path.rfind(".") + 1]: kind for kind, call in CALLS.items() for path in call.attributes}
