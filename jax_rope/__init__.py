@@ -13,12 +13,7 @@ from jax_rope._api.project import project_qkv
 from jax_rope._api.qkv import apply_rope_joint, apply_rope_qkv
 from jax_rope._api.tables import apply_rope_tables
 from jax_rope._native import export_checks
-from jax_rope._specs import serialization as _serialization  # noqa: F401  # It registers the types below.
-from jax_rope._specs.norms import LayerNorm, RMSNorm
-from jax_rope._specs.quantized import Quantized
-from jax_rope._specs.query_scale import QueryScale
-from jax_rope._specs.rope import Rope
-from jax_rope._specs.tables import Tables
+from jax_rope._specs import LayerNorm, Quantized, QueryScale, RMSNorm, Rope, Tables
 
 from jax_rope import compat  # isort: skip  # It is built on the names above.
 

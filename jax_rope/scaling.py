@@ -14,6 +14,7 @@ import abc
 import dataclasses
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import ClassVar
 
 import jax
@@ -21,18 +22,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_rope._base import limits
-from jax_rope._base.checks import (
-    static_bit,
-    static_integer,
-    static_number,
-    static_positive,
-    static_tuple,
-)
-from jax_rope._base.fields import Record
+from jax_rope._base.checks import static_bit, static_integer, static_number, static_positive, static_tuple
+from jax_rope._base.fields import Check, Record, optional
 
 __all__ = ["NTK", "Dynamic", "Linear", "Llama3", "LongRope", "Proportional", "Schedule", "YaRN"]
 
 _Length = float | jax.Array
+_length = partial(static_integer, minimum=1)
+
+
+def _at_least(minimum: float) -> Check:
+    return partial(static_number, minimum=minimum, maximum=limits.LARGEST_POSITIVE)
 
 
 class Schedule(Record, abc.ABC):
@@ -72,7 +72,7 @@ class Linear(Schedule):
     factor: float
 
     def __post_init__(self) -> None:
-        self._normalise("factor", static_positive)
+        self._check_fields(factor=static_positive)
 
     def _rescale(self, frequencies: np.ndarray, theta: float, seq_len: _Length) -> np.ndarray:
         return frequencies / self.factor
@@ -91,7 +91,7 @@ class NTK(Schedule):
     _needs_theta = True
 
     def __post_init__(self) -> None:
-        self._normalise("alpha", static_positive)
+        self._check_fields(alpha=static_positive)
 
     def _rescale(self, frequencies: np.ndarray, theta: float, seq_len: _Length) -> np.ndarray:
         return frequencies * self.alpha ** _ntk_exponents(len(frequencies))
@@ -115,8 +115,7 @@ class Dynamic(Schedule):
     _needs_theta = True
 
     def __post_init__(self) -> None:
-        self._normalise("factor", static_positive)
-        self._normalise("original_length", static_integer, minimum=1)
+        self._check_fields(factor=static_positive, original_length=_length)
 
     def _rescale(self, frequencies: np.ndarray, theta: float, seq_len: _Length) -> np.ndarray | jax.Array:
         xp, dtype = (jnp, np.float32) if isinstance(seq_len, jax.Array) else (np, np.float64)
@@ -142,12 +141,8 @@ class Llama3(Schedule):
     original_length: int = 8192
 
     def __post_init__(self) -> None:
-        self._normalise("factor", static_positive)
-        self._normalise("low_freq_factor", static_positive)
-        self._normalise(
-            "high_freq_factor", static_number, minimum=self.low_freq_factor, maximum=limits.LARGEST_POSITIVE
-        )
-        self._normalise("original_length", static_integer, minimum=1)
+        self._check_fields(factor=static_positive, low_freq_factor=static_positive)
+        self._check_fields(high_freq_factor=_at_least(self.low_freq_factor), original_length=_length)
 
     def _rescale(self, frequencies: np.ndarray, theta: float, seq_len: _Length) -> np.ndarray:
         turns = np.abs(frequencies) * self.original_length / (2 * math.pi)
@@ -188,16 +183,10 @@ class YaRN(Schedule):
     _needs_theta = True
 
     def __post_init__(self) -> None:
-        self._normalise("factor", static_positive)
-        self._normalise("original_length", static_integer, minimum=1)
-        self._normalise("beta_slow", static_positive)
-        self._normalise("beta_fast", static_number, minimum=self.beta_slow, maximum=limits.LARGEST_POSITIVE)
-        self._normalise("truncate", static_bit)
-        if self.attention_factor is not None:
-            self._normalise("attention_factor", static_positive)
-        for name in ("mscale", "mscale_all_dim"):
-            if getattr(self, name) is not None:
-                self._normalise(name, static_number, minimum=0, maximum=limits.LARGEST_POSITIVE)
+        self._check_fields(factor=static_positive, original_length=_length, beta_slow=static_positive)
+        self._check_fields(beta_fast=_at_least(self.beta_slow), truncate=static_bit)
+        weight = optional(_at_least(0))
+        self._check_fields(attention_factor=optional(static_positive), mscale=weight, mscale_all_dim=weight)
 
     def _check(self, pairs: int, theta: float) -> None:
         if theta <= 1:
@@ -255,12 +244,9 @@ class LongRope(Schedule):
     _needs_seq_len = True
 
     def __post_init__(self) -> None:
-        self._normalise("short_factor", static_tuple, item=static_positive)
-        self._normalise("long_factor", static_tuple, item=static_positive)
-        self._normalise("original_length", static_integer, minimum=2)
-        self._normalise("factor", static_positive)
-        if self.attention_factor is not None:
-            self._normalise("attention_factor", static_positive)
+        divisors, length = partial(static_tuple, item=static_positive), partial(static_integer, minimum=2)
+        self._check_fields(short_factor=divisors, long_factor=divisors, original_length=length)
+        self._check_fields(factor=static_positive, attention_factor=optional(static_positive))
         if len(self.short_factor) != len(self.long_factor) or not self.short_factor:
             raise ValueError(
                 "LongRope: short_factor and long_factor must both have one entry for each pair, got "
@@ -301,8 +287,7 @@ class Proportional(Schedule):
     factor: float = 1.0
 
     def __post_init__(self) -> None:
-        self._normalise("fraction", static_number, minimum=0, maximum=1)
-        self._normalise("factor", static_positive)
+        self._check_fields(fraction=partial(static_number, minimum=0, maximum=1), factor=static_positive)
 
     def _rescale(self, frequencies: np.ndarray, theta: float, seq_len: _Length) -> np.ndarray:
         turning = np.arange(len(frequencies)) < int(self.fraction * len(frequencies))

@@ -17,9 +17,7 @@ from jax_rope._jax.operands import Operands, Part
 from jax_rope._jax.primitive import evaluate
 from jax_rope._ops.plan import HeadSlice, Plan, RotatePart
 from jax_rope._ops.rotation.forward import Rotate
-from jax_rope._specs.norms import AnyNorm
-from jax_rope._specs.rope import Rope
-from jax_rope._specs.tables import Tables
+from jax_rope._specs import AnyNorm, Rope, Tables
 
 Arrays = TypeVar("Arrays")
 

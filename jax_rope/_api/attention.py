@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jax_rope._api.apply import apply_rope
 from jax_rope._base.checks import Implementation, as_positions, concrete
-from jax_rope._specs.rope import Rope
+from jax_rope._specs import Rope
 
 
 def with_rope(

@@ -19,11 +19,7 @@ from jax_rope._canonical.qkv import QkvArguments, QkvPlanner
 from jax_rope._jax.operands import Operands, flatten
 from jax_rope._jax.primitive import bind
 from jax_rope._ops.cache.write import RotateAndCache
-from jax_rope._specs.norms import AnyNorm
-from jax_rope._specs.quantized import Quantized
-from jax_rope._specs.query_scale import QueryScale
-from jax_rope._specs.rope import Rope
-from jax_rope._specs.tables import Tables
+from jax_rope._specs import AnyNorm, Quantized, QueryScale, Rope, Tables
 
 KCache = TypeVar("KCache", bound=ArrayLike | Quantized)
 VCache = TypeVar("VCache", bound=ArrayLike | Quantized | None)

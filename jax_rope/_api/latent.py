@@ -20,11 +20,7 @@ from jax_rope._jax.operands import Operands, Part, flatten
 from jax_rope._jax.primitive import bind
 from jax_rope._ops.cache.write import RotateAndCache
 from jax_rope._ops.plan import HeadSlice, Norm, Plan, RotatePart
-from jax_rope._specs.norms import AnyNorm
-from jax_rope._specs.quantized import Quantized
-from jax_rope._specs.query_scale import QueryScale
-from jax_rope._specs.rope import Rope
-from jax_rope._specs.tables import Tables
+from jax_rope._specs import AnyNorm, Quantized, QueryScale, Rope, Tables
 
 LatentCache = TypeVar("LatentCache", bound=ArrayLike | Quantized | Sequence[ArrayLike | Quantized])
 

@@ -12,10 +12,7 @@ from jax_rope._canonical.packing import HeadOptions, PackingName
 from jax_rope._canonical.project import Inputs, Step, project
 from jax_rope._canonical.qkv import QkvArguments
 from jax_rope._canonical.weights import checked_linear
-from jax_rope._specs.norms import AnyNorm
-from jax_rope._specs.query_scale import QueryScale
-from jax_rope._specs.rope import Rope
-from jax_rope._specs.tables import Tables
+from jax_rope._specs import AnyNorm, QueryScale, Rope, Tables
 
 
 def project_qkv(

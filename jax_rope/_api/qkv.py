@@ -15,10 +15,7 @@ from jax_rope._canonical.packing import HeadOptions, PackingName
 from jax_rope._canonical.projection import QKV, as_projected, read_projection, require_one_reading
 from jax_rope._canonical.qkv import QkvArguments
 from jax_rope._canonical.rotate_qkv import rotate_projections
-from jax_rope._specs.norms import AnyNorm
-from jax_rope._specs.query_scale import QueryScale
-from jax_rope._specs.rope import Rope
-from jax_rope._specs.tables import Tables
+from jax_rope._specs import AnyNorm, QueryScale, Rope, Tables
 
 Qkv = ArrayLike | Sequence[ArrayLike]
 

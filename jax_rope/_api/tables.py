@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 
 from jax_rope._api.apply import Arrays, apply_rope
 from jax_rope._base.checks import Implementation
-from jax_rope._specs.tables import Tables
+from jax_rope._specs import Tables
 
 
 def apply_rope_tables(

@@ -36,6 +36,11 @@ def shown(value: object) -> str:
     return _ShortRepr().repr(value)[:120]
 
 
+def is_symbolic(*sizes: object) -> bool:
+    """Whether any of these is a symbolic dimension of `jax.export`."""
+    return any(jax.export.is_symbolic_dim(cast(int, size)) for size in sizes)
+
+
 def concrete(value: object) -> np.ndarray | None:
     """Return `value` on the host, or None where it is traced or lives in other processes."""
     if isinstance(value, jax.core.Tracer):
@@ -49,7 +54,7 @@ def concrete(value: object) -> np.ndarray | None:
 
 
 def as_array(value: object, name: str) -> jax.Array:
-    """Host values stay on the host, where checking them is free, as NumPy arrays that stand in for JAX's."""
+    """Host values become NumPy arrays, so that checking them needs no transfer from a device."""
     if isinstance(value, jax.Ref):  # A traced one too.
         raise TypeError(
             f"{name} is a jax.Ref. Pass its value, ref[...], and for a cache write the result back: ref[...] = cache."
@@ -136,8 +141,8 @@ def require_int32(lowest: int, highest: int, name: str) -> None:
         raise ValueError(f"{name} reaches {shown(worst)}, beyond int32. Keep it within [{INT32.min}, {INT32.max}].")
 
 
-def _plain(value: object, name: str) -> object:
-    """A value that is known at trace time, with NumPy and JAX scalars as Python ones."""
+def _untraced(value: object, name: str) -> object:
+    """Refuse a tracer, and turn a NumPy or JAX scalar into a Python one."""
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"{name} is compiled into the program, so it cannot be traced. Pass a Python value.")
     return value.item() if isinstance(value, np.ndarray | np.generic | jax.Array) and value.ndim == 0 else value
@@ -153,7 +158,7 @@ def _require_range(number: float, name: str, minimum: float, maximum: float) -> 
 def static_number(
     value: object, name: str, minimum: float = -sys.float_info.max, maximum: float = sys.float_info.max
 ) -> float:
-    value = _plain(value, name)
+    value = _untraced(value, name)
     if isinstance(value, bool) or not isinstance(value, SupportsFloat) or getattr(value, "ndim", 0) != 0:
         raise TypeError(f"{name} must be a number, got {shown(value)}.")
     number = value if isinstance(value, int) else float(value)  # An int may be too large for a float.
@@ -164,7 +169,7 @@ def static_number(
 
 
 def static_positive(value: object, name: str) -> float:
-    """Return a theta, a factor or the like."""
+    """Return a number, such as a theta, whose products and squares stay within float64."""
     if static_number(value, name) <= 0:
         raise ValueError(f"{name} must be greater than 0, got {shown(value)}.")
     return static_number(value, name, limits.SMALLEST_POSITIVE, limits.LARGEST_POSITIVE)
@@ -172,7 +177,7 @@ def static_positive(value: object, name: str) -> float:
 
 def static_integer(value: object, name: str, minimum: int = 0, maximum: int = limits.MAX_INTEGER) -> int:
     """Return a Python int. 128.0 counts as one, since some JSON writers save every number so."""
-    value = _plain(value, name)
+    value = _untraced(value, name)
     if isinstance(value, SupportsIndex) and not isinstance(value, bool | np.ndarray | jax.Array):
         number = operator.index(value)
     elif (real := static_number(value, name)).is_integer():
@@ -185,9 +190,9 @@ def static_integer(value: object, name: str, minimum: int = 0, maximum: int = li
 
 def static_count(value: object, name: str, minimum: int = 1) -> int:
     """Return a size of an array: a Python int, or a symbolic dimension of `jax.export`. As in JAX, never a float."""
-    if jax.export.is_symbolic_dim(cast(int, value)):
+    if is_symbolic(value):
         return cast(int, value)
-    value = _plain(value, name)
+    value = _untraced(value, name)
     if isinstance(value, bool) or not isinstance(value, SupportsIndex):
         raise TypeError(f"{name} must be an int, got {shown(value)}.")
     return static_integer(value, name, minimum)
@@ -201,13 +206,13 @@ def static_flag(value: object, name: str) -> bool:
 
 def static_bit(value: object, name: str) -> bool:
     """Return a flag that may be written 0 or 1, as configs do."""
-    value = _plain(value, name)
+    value = _untraced(value, name)
     return static_flag(bool(value) if isinstance(value, int | float) and value in (0, 1) else value, name)
 
 
 def static_tuple(values: object, name: str, *, item: Callable[..., T], **bounds: float) -> tuple[T, ...]:
     """Return a list, tuple, range or 1-D array as a tuple, each entry checked by `item`."""
-    values = _plain(values, name)
+    values = _untraced(values, name)
     if not isinstance(values, list | tuple | range | np.ndarray | jax.Array):
         raise TypeError(f"{name} must be a sequence, got {shown(values)}.")
     if len(values[: limits.MAX_ENTRIES + 1]) > limits.MAX_ENTRIES:  # len() of a whole range can overflow.
@@ -217,7 +222,7 @@ def static_tuple(values: object, name: str, *, item: Callable[..., T], **bounds:
 
 
 def static_axes(values: object, name: str) -> tuple[int, ...]:
-    """Return the position axis of each pair."""
+    """Return `Rope.axes`: the position axis of each pair."""
     return static_tuple(values, name, item=static_integer, maximum=limits.MAX_AXES - 1)
 
 

@@ -1,10 +1,24 @@
-"""What `Rope` and the schedules share: checked plain-Python fields, a repr and a pickle format."""
+"""What the public frozen dataclasses share: checked plain-Python fields, a repr and a pickle format."""
 
 import dataclasses
 from collections.abc import Callable, Collection
 from typing import Any, ClassVar
 
 PICKLE_VERSION = 1
+STATIC = {"static": True}  # The metadata of a field that is not a pytree leaf.
+
+Check = Callable[[Any, str], object]
+"""Takes a value and its name for errors, and returns the value as it is to be stored."""
+
+
+def check_fields(instance: object, prefix: str, **checks: Check) -> None:
+    """Replace each named field by what its check returns. Errors put `prefix` before the field's name."""
+    for name, check in checks.items():
+        object.__setattr__(instance, name, check(getattr(instance, name), prefix + name))
+
+
+def optional(check: Check) -> Check:
+    return lambda value, name: None if value is None else check(value, name)
 
 
 class Record:
@@ -12,9 +26,11 @@ class Record:
 
     __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
 
-    def _normalise(self, name: str, convert: Callable[..., object], **bounds: object) -> None:
-        value = convert(getattr(self, name), f"{type(self).__name__}: {name}", **bounds)
-        object.__setattr__(self, name, value)
+    def _check_fields(self, **checks: Check) -> None:
+        check_fields(self, f"{type(self).__name__}: ", **checks)
+
+    def _fields(self) -> dict[str, object]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     def _options(self, skip: Collection[str] = ()) -> list[str]:
         """The fields that differ from their defaults, as `name=value`."""
@@ -28,8 +44,7 @@ class Record:
         return f"{type(self).__name__}({', '.join(self._options())})"
 
     def __getstate__(self) -> dict[str, Any]:
-        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return {"version": PICKLE_VERSION, "fields": fields}
+        return {"version": PICKLE_VERSION, "fields": self._fields()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["version"] > PICKLE_VERSION:

@@ -14,5 +14,5 @@ def chunked_axes(sections: Sequence[int]) -> tuple[int, ...]:
 
 
 def interleaved_axes(sections: Sequence[int], pairs: int) -> tuple[int, ...]:
-    deals = (divmod(pair, len(sections)) for pair in range(pairs))
-    return tuple(axis if turn < sections[axis] else 0 for turn, axis in deals)
+    round_robin = (divmod(pair, len(sections)) for pair in range(pairs))
+    return tuple(axis if earlier < sections[axis] else 0 for earlier, axis in round_robin)

@@ -1,6 +1,6 @@
 """Cosine and sine of position times frequency, without rounding the product first.
 
-A float32 product is off by 4e-3 rad at position 131,071. Here both factors are cut into pieces whose
+A float32 product is off by 4e-3 rad at position 131,071. Here both factors are cut into short limbs whose
 products are exact, so nothing depends on `jax_enable_x64` or on whether the compiler fuses multiply-adds.
 """
 
@@ -36,7 +36,7 @@ def exact_cos_sin(
     return _cos_sin(shape, arrays[0], tuple(arrays[1:]))
 
 
-def _widen(array: Array, shape: tuple | None) -> Array:
+def _broadcast(array: Array, shape: tuple | None) -> Array:
     return array if shape is None else jnp.broadcast_to(array, shape)
 
 
@@ -45,32 +45,30 @@ def _cos_sin(shape: tuple | None, frequencies: Array, terms: tuple[Array, ...]) 
     if frequencies.dtype == np.float64:
         positions = sum(terms[1:], terms[0])
         cos, sin = _cos_sin_float64(frequencies, jnp.where(_in_range(frequencies, terms), positions, math.nan))
-        return _widen(cos, shape), _widen(sin, shape)
+        return _broadcast(cos, shape), _broadcast(sin, shape)
     limbs = _turns_per_position(frequencies)
-    phases = [_phase(_pieces(term), limbs) for term in terms]
+    phases = [_phase(_position_limbs(term), limbs) for term in terms]
     angle = sum(phases[1:], phases[0]).astype(np.float32) * (2 * math.pi / 2**32)
     angle = jnp.where(_in_range(frequencies, terms), angle, math.nan) + _zero_with_derivatives(frequencies, terms)
-    return _widen(jnp.cos(angle), shape), _widen(jnp.sin(angle), shape)
+    return _broadcast(jnp.cos(angle), shape), _broadcast(jnp.sin(angle), shape)
 
 
+@partial(_cos_sin.defjvp, symbolic_zeros=True)
 def _cos_sin_jvp(
     shape: tuple | None, primals: tuple, tangents: tuple
 ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
     (frequencies, terms), (frequency_tangent, term_tangents) = primals, tangents
     cos, sin = _cos_sin(shape, frequencies, terms)
     dtype, zero = frequencies.dtype, jax.custom_derivatives.SymbolicZero
-    rates = [_widen(tangent, shape) * frequencies for tangent in term_tangents if not isinstance(tangent, zero)]
+    rates = [_broadcast(tangent, shape) * frequencies for tangent in term_tangents if not isinstance(tangent, zero)]
     if not isinstance(frequency_tangent, zero):
-        rates.append(sum(term.astype(dtype) for term in terms) * _widen(frequency_tangent, shape))
+        rates.append(sum(term.astype(dtype) for term in terms) * _broadcast(frequency_tangent, shape))
     rate = sum(rates[1:], rates[0])
     return (cos, sin), (-sin * rate, cos * rate)
 
 
-_cos_sin.defjvp(_cos_sin_jvp, symbolic_zeros=True)
-
-
 def _zero_with_derivatives(frequencies: Array, terms: tuple[Array, ...]) -> Array:
-    """Zero, with the angle's derivatives. `scan` may drop the rule above, and integer phases have none of their own."""
+    """Zero, but with the angle's derivatives: `scan` may drop the custom JVP, and the integer phase has none."""
     positions = [term.astype(np.float32) for term in terms]
     moved = sum(position - lax.stop_gradient(position) for position in positions) * frequencies
     return moved + sum(
@@ -83,7 +81,7 @@ def _in_range(frequencies: Array, terms: tuple[Array, ...]) -> Array:
     return jnp.abs(sum(term.astype(frequencies.dtype) for term in terms) * frequencies) < _LARGEST_ANGLE
 
 
-def halves(value: Array) -> tuple[Array, Array]:
+def split_mantissa(value: Array) -> tuple[Array, Array]:
     """Split a float into two that each hold half of its significant bits."""
     bits, low_bits = (np.int64, 27) if value.dtype == np.float64 else (np.int32, _LIMB_BITS)
     high = lax.bitcast_convert_type(lax.bitcast_convert_type(value, bits) & -(1 << low_bits), value.dtype)
@@ -91,16 +89,16 @@ def halves(value: Array) -> tuple[Array, Array]:
 
 
 def _cos_sin_float64(frequencies: Array, positions: Array) -> tuple[Array, Array]:
-    (position_high, position_low), (high, low) = halves(positions), halves(frequencies)
+    (position_high, position_low), (high, low) = split_mantissa(positions), split_mantissa(frequencies)
     major, minor = position_high * high, position_high * low + position_low * frequencies
     cos, sin, minor_cos, minor_sin = jnp.cos(major), jnp.sin(major), jnp.cos(minor), jnp.sin(minor)
     return cos * minor_cos - sin * minor_sin, sin * minor_cos + cos * minor_sin
 
 
-def _pieces(positions: Array) -> Array:
+def _position_limbs(positions: Array) -> Array:
     """Stack float32 values of at most 12 significant bits that add up to `positions`."""
     if positions.dtype == np.float32:
-        return jnp.stack(halves(positions), -1)
+        return jnp.stack(split_mantissa(positions), -1)
     masks = np.array([_LIMB_MASK, _LIMB_MASK << 12, 0xFF << 24], np.uint32).astype(positions.dtype)
     return jnp.stack([positions & mask for mask in masks], -1).astype(np.float32)
 
@@ -120,8 +118,8 @@ def _turns_per_position(frequencies: Array) -> Array:
     return jnp.stack(scaled, -1) * signed_power[..., None]
 
 
-def _phase(pieces: Array, limbs: Array) -> Array:
+def _phase(position_limbs: Array, frequency_limbs: Array) -> Array:
     """Return the angle in units of 2**-32 turns, so that int32 overflow drops the whole turns."""
-    turns = pieces[..., :, None] * limbs[..., None, :]
+    turns = position_limbs[..., :, None] * frequency_limbs[..., None, :]
     fraction = turns - lax.round(turns, lax.RoundingMethod.TO_NEAREST_EVEN)
     return (fraction * 2.0**31).astype(np.int32).sum((-2, -1), dtype=np.int32) * 2

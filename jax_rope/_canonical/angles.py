@@ -14,8 +14,7 @@ from jax_rope._canonical.known import known_positions
 from jax_rope._canonical.layout import Heads, Tokens
 from jax_rope._canonical.tables import checked_tables, rotary_width, with_tables
 from jax_rope._ops.plan import Rotation, SpanEnd, pytree, static
-from jax_rope._specs.rope import Rope
-from jax_rope._specs.tables import Tables
+from jax_rope._specs import Rope, Tables
 
 
 class _WholeHead:

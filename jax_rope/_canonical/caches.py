@@ -17,7 +17,7 @@ from jax_rope._canonical.angles import RopeArguments
 from jax_rope._canonical.layout import Heads, Layout, Tokens
 from jax_rope._canonical.multiplier import Multiplier
 from jax_rope._ops.plan import CacheWrite, RotatePart, pytree, static
-from jax_rope._specs.quantized import Quantized
+from jax_rope._specs import Quantized
 
 CacheLayout = tuple[str, ...]
 """A letter for each dimension, or two for a bracketed one."""

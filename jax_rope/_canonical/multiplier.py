@@ -13,8 +13,7 @@ from jax_rope._canonical.angles import RopeArguments
 from jax_rope._canonical.layout import Tokens
 from jax_rope._jax import mesh
 from jax_rope._ops.plan import HeadSlice, pytree, static
-from jax_rope._specs.query_scale import QueryScale
-from jax_rope._specs.tables import Tables
+from jax_rope._specs import QueryScale, Tables
 
 
 @pytree

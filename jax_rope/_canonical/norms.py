@@ -9,7 +9,7 @@ from jax_rope._base.checks import as_floats
 from jax_rope._canonical.layout import Heads, Layout
 from jax_rope._jax import mesh
 from jax_rope._ops.plan import Norm
-from jax_rope._specs.norms import AnyNorm, LayerNorm, RMSNorm
+from jax_rope._specs import AnyNorm, LayerNorm, RMSNorm
 
 
 def checked_norm(norm: object, name: str) -> AnyNorm | None:

@@ -15,7 +15,7 @@ from jax_rope._canonical.packing import HeadOptions, Packing
 from jax_rope._canonical.projection import QKV, Projection, Source
 from jax_rope._jax.operands import Part
 from jax_rope._ops.plan import Form, HeadSlice, Plan, RotatePart, pytree
-from jax_rope._specs.norms import AnyNorm
+from jax_rope._specs import AnyNorm
 
 GATE = "g"
 

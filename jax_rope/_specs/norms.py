@@ -1,16 +1,18 @@
 """`RMSNorm` and `LayerNorm`: the norms that the kernels apply along with the rotation."""
 
 import dataclasses
+from functools import partial
 from typing import Literal
 
 import jax
 from jax.typing import ArrayLike
 
 from jax_rope._base.checks import one_of, shown, static_flag, static_number
+from jax_rope._base.fields import STATIC, check_fields
 
-Reach = Literal["head", "all_heads"]
+Over = Literal["head", "all_heads"]
 AxisName = str | tuple[str, ...] | None
-_STATIC = {"static": True}
+_checked_over = partial(one_of, choices=("head", "all_heads"))
 
 
 @jax.tree_util.register_dataclass
@@ -42,12 +44,12 @@ class RMSNorm:
     __module__ = "jax_rope"
 
     weight: ArrayLike | None = None
-    eps: float = dataclasses.field(default=1e-6, metadata=_STATIC)
-    weight_offset: float = dataclasses.field(default=0.0, metadata=_STATIC)
+    eps: float = dataclasses.field(default=1e-6, metadata=STATIC)
+    weight_offset: float = dataclasses.field(default=0.0, metadata=STATIC)
     _: dataclasses.KW_ONLY
-    over: Reach = dataclasses.field(default="head", metadata=_STATIC)
-    after_rope: bool = dataclasses.field(default=False, metadata=_STATIC)
-    axis_name: AxisName = dataclasses.field(default=None, metadata=_STATIC)
+    over: Over = dataclasses.field(default="head", metadata=STATIC)
+    after_rope: bool = dataclasses.field(default=False, metadata=STATIC)
+    axis_name: AxisName = dataclasses.field(default=None, metadata=STATIC)
 
     def __post_init__(self) -> None:
         _check_settings(self)
@@ -59,16 +61,11 @@ class LayerNorm:
     """An `RMSNorm` of the values less their mean, plus a bias. It goes wherever an `RMSNorm` does.
 
     The mean is taken off before anything is squared, so the result stays accurate where the mean is far larger
-    than the spread. This is a pytree whose leaves are the weight and the bias.
+    than the spread. This is a pytree whose leaves are the weight and the bias. Arguments not listed are `RMSNorm`'s.
 
     Args:
-        weight: As in `RMSNorm`.
         bias: Added last, in any of the shapes that a weight may have. `None` leaves it out.
         eps: Added to the variance.
-        weight_offset: As in `RMSNorm`.
-        over: As in `RMSNorm`.
-        after_rope: As in `RMSNorm`.
-        axis_name: As in `RMSNorm`.
 
     Example:
         ```python
@@ -80,12 +77,12 @@ class LayerNorm:
 
     weight: ArrayLike | None = None
     bias: ArrayLike | None = None
-    eps: float = dataclasses.field(default=1e-5, metadata=_STATIC)
-    weight_offset: float = dataclasses.field(default=0.0, metadata=_STATIC)
+    eps: float = dataclasses.field(default=1e-5, metadata=STATIC)
+    weight_offset: float = dataclasses.field(default=0.0, metadata=STATIC)
     _: dataclasses.KW_ONLY
-    over: Reach = dataclasses.field(default="head", metadata=_STATIC)
-    after_rope: bool = dataclasses.field(default=False, metadata=_STATIC)
-    axis_name: AxisName = dataclasses.field(default=None, metadata=_STATIC)
+    over: Over = dataclasses.field(default="head", metadata=STATIC)
+    after_rope: bool = dataclasses.field(default=False, metadata=STATIC)
+    axis_name: AxisName = dataclasses.field(default=None, metadata=STATIC)
 
     def __post_init__(self) -> None:
         _check_settings(self)
@@ -96,15 +93,8 @@ AnyNorm = RMSNorm | LayerNorm
 
 def _check_settings(norm: AnyNorm) -> None:
     kind = type(norm).__name__
-    settings = {
-        "eps": static_number(norm.eps, f"{kind}'s eps"),
-        "weight_offset": static_number(norm.weight_offset, f"{kind}'s weight_offset"),
-        "over": one_of(norm.over, f"{kind}'s over", ("head", "all_heads")),
-        "after_rope": static_flag(norm.after_rope, f"{kind}'s after_rope"),
-        "axis_name": _checked_axis_name(norm.axis_name, f"{kind}'s axis_name"),
-    }
-    for name, value in settings.items():
-        object.__setattr__(norm, name, value)
+    check_fields(norm, f"{kind}'s ", eps=static_number, weight_offset=static_number, over=_checked_over)
+    check_fields(norm, f"{kind}'s ", after_rope=static_flag, axis_name=_checked_axis_name)
     if norm.eps < 0:
         raise ValueError(f"{kind}'s eps must not be negative, got {norm.eps}.")
 

@@ -10,11 +10,10 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_rope._base.checks import as_positions, static_flag, static_number, static_positive
+from jax_rope._base.fields import STATIC, check_fields
 
-_STATIC = {"static": True}
 
-
-def _on_values(name: str) -> Callable[..., jax.Array]:
+def _array_method(name: str) -> Callable[..., jax.Array]:
     return lambda self, other: getattr(self.__jax_array__(), name)(other)
 
 
@@ -43,17 +42,16 @@ class QueryScale:
     # Pickles name the class by this path, so private modules can move.
     __module__ = "jax_rope"
 
-    beta: float = dataclasses.field(metadata=_STATIC)
-    period: float = dataclasses.field(metadata=_STATIC)
+    beta: float = dataclasses.field(metadata=STATIC)
+    period: float = dataclasses.field(metadata=STATIC)
     _: dataclasses.KW_ONLY
-    shift: float = dataclasses.field(default=0.0, metadata=_STATIC)
-    smooth: bool = dataclasses.field(default=False, metadata=_STATIC)
+    shift: float = dataclasses.field(default=0.0, metadata=STATIC)
+    smooth: bool = dataclasses.field(default=False, metadata=STATIC)
     positions: ArrayLike | None = None
 
     def __post_init__(self) -> None:
-        checks = {"beta": static_number, "period": static_positive, "shift": static_number, "smooth": static_flag}
-        for name, check in checks.items():
-            object.__setattr__(self, name, check(getattr(self, name), f"QueryScale's {name}"))
+        check_fields(self, "QueryScale's ", beta=static_number, period=static_positive)
+        check_fields(self, "QueryScale's ", shift=static_number, smooth=static_flag)
 
     def at(self, positions: ArrayLike) -> jax.Array:
         """The multiplier at each of these positions, in float32."""
@@ -77,6 +75,6 @@ class QueryScale:
             raise AttributeError(name)
         return getattr(self.__jax_array__(), name)
 
-    __getitem__, __mul__, __rmul__ = map(_on_values, ("__getitem__", "__mul__", "__rmul__"))
-    __add__, __sub__, __truediv__, __pow__ = map(_on_values, ("__add__", "__sub__", "__truediv__", "__pow__"))
-    __radd__, __rsub__, __rtruediv__ = map(_on_values, ("__radd__", "__rsub__", "__rtruediv__"))
+    __getitem__, __mul__, __rmul__ = map(_array_method, ("__getitem__", "__mul__", "__rmul__"))
+    __add__, __sub__, __truediv__, __pow__ = map(_array_method, ("__add__", "__sub__", "__truediv__", "__pow__"))
+    __radd__, __rsub__, __rtruediv__ = map(_array_method, ("__radd__", "__rsub__", "__rtruediv__"))

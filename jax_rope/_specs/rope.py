@@ -1,9 +1,9 @@
 """`Rope`: the static description of a rotation."""
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import jax
@@ -11,18 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_rope._base import limits
-from jax_rope._base.checks import (
-    as_positions,
-    concrete,
-    one_of,
-    shown,
-    static_axes,
-    static_integer,
-    static_number,
-    static_positive,
-    static_tuple,
-)
+from jax_rope._base import checks, limits
+from jax_rope._base.checks import one_of, shown, static_integer, static_number, static_positive, static_tuple
 from jax_rope._base.fields import Record
 from jax_rope._base.pairs import DEFAULT_THETA, axial_frequencies, chunked_axes, interleaved_axes
 from jax_rope._base.trig import exact_cos_sin
@@ -30,6 +20,9 @@ from jax_rope.scaling import Schedule
 
 if TYPE_CHECKING:
     from jax_rope._config.keys import ConfigSource
+
+check_pairing = partial(one_of, choices=("half", "interleaved"))
+check_span = partial(one_of, choices=(None, "front", "back"))
 
 
 @jax.tree_util.register_static
@@ -75,11 +68,8 @@ class Rope(Record):
     frequencies: Sequence[float] | None = None
 
     def __post_init__(self) -> None:
-        self._normalise("dim", static_integer, maximum=limits.MAX_WIDTH)
-        self._normalise("theta", static_positive)
-        self._normalise("pairing", one_of, choices=("half", "interleaved"))
-        self._normalise("span", one_of, choices=(None, "front", "back"))
-        self._normalise("blocks", static_integer, minimum=1)
+        self._check_fields(dim=partial(static_integer, maximum=limits.MAX_WIDTH), theta=static_positive)
+        self._check_fields(pairing=check_pairing, span=check_span, blocks=partial(static_integer, minimum=1))
         if self.dim % 2:
             raise ValueError(f"Rope: dim must be even, since channels turn in pairs, got {self.dim}")
         if self.dim == 0 and self.span is None:
@@ -88,12 +78,9 @@ class Rope(Record):
             raise ValueError(f"Rope: dim={self.dim} does not split into blocks={self.blocks} of even width")
         if self.pairing == "interleaved":  # Neighbours pair up the same way in any blocks.
             object.__setattr__(self, "blocks", 1)
-        for name, convert in (
-            ("axes", static_axes),
-            ("frequencies", functools.partial(static_tuple, item=static_number)),
-        ):
+        for name, check in (("axes", checks.static_axes), ("frequencies", partial(static_tuple, item=static_number))):
             if getattr(self, name) is not None:
-                self._normalise(name, convert)
+                self._check_fields(**{name: check})
                 if (count := len(getattr(self, name))) != self.dim // 2:
                     raise ValueError(
                         f"Rope: {name} needs one entry for each pair, {self.dim // 2} for dim={self.dim}, got {count}"
@@ -101,7 +88,8 @@ class Rope(Record):
         self._check_frequencies()
 
     def _check_frequencies(self) -> None:
-        if not (self.theta == DEFAULT_THETA or self._follows_theta() or self._follows_theta(self._runs())):
+        pairs_by_axis = [len(list(run)) for _, run in itertools.groupby(self.axes or ())]
+        if not (self.theta == DEFAULT_THETA or self._follows_theta() or self._follows_theta(pairs_by_axis)):
             raise ValueError(f"Rope: frequencies replace theta={self.theta}; pass only one of them")
         if self.scaling is not None:
             if not isinstance(self.scaling, Schedule):
@@ -131,9 +119,9 @@ class Rope(Record):
     def _axis_count(self) -> int:
         return max(self.axes or (0,)) + 1
 
-    @functools.cached_property
+    @cached_property
     def _is_for_grids(self) -> bool:
-        """Whether the axes have frequencies of their own. M-RoPE's share one falling run, which also serves text."""
+        """Whether the frequencies restart on each axis. M-RoPE's only decrease, so it also suits plain text."""
         speeds = [abs(frequency) for frequency in self.frequencies or () if frequency]
         return self._axis_count > 1 and any(later >= earlier for earlier, later in itertools.pairwise(speeds))
 
@@ -143,9 +131,9 @@ class Rope(Record):
 
     def _require_within(self, seq_len: ArrayLike | None, positions: Callable[[], np.ndarray | None]) -> None:
         """Refuse a `seq_len` that the positions exceed. They may be on a device, so they are read only if need be."""
-        if not self._needs_seq_len or jax.export.is_symbolic_dim(seq_len):  # type: ignore[arg-type]
+        if not self._needs_seq_len or checks.is_symbolic(seq_len):
             return
-        limit = concrete(seq_len)
+        limit = checks.concrete(seq_len)
         known = None if limit is None else positions()
         if known is not None and (known >= limit).any():
             raise ValueError(
@@ -153,9 +141,6 @@ class Rope(Record):
                 f"{type(self.scaling).__name__} would give the frequencies of a shorter context. Pass the largest "
                 f"position plus one, or more."
             )
-
-    def _runs(self) -> list[int]:
-        return [len(list(run)) for _, run in itertools.groupby(self.axes or ())]
 
     @classmethod
     def identity(cls) -> "Rope":
@@ -284,7 +269,7 @@ class Rope(Record):
             )
         if np.ndim(seq_len):
             raise ValueError(f"seq_len must be a scalar, got shape {np.shape(seq_len)}")
-        if isinstance(seq_len, jax.core.Tracer) or jax.export.is_symbolic_dim(seq_len):  # type: ignore[arg-type]
+        if isinstance(seq_len, jax.core.Tracer) or checks.is_symbolic(seq_len):
             return self._frequencies(jnp.asarray(seq_len).astype(jnp.float32))
         return self._frequencies(static_number(seq_len, "seq_len", minimum=0)).astype(np.float32)
 
@@ -300,8 +285,8 @@ class Rope(Record):
         Returns:
             cos and sin, each `[..., R/2]`.
         """
-        given, inv_freq = as_positions(positions, "positions"), self.inv_freq(seq_len)
-        self._require_within(seq_len, lambda: concrete(given))
+        given, inv_freq = checks.as_positions(positions, "positions"), self.inv_freq(seq_len)
+        self._require_within(seq_len, lambda: checks.concrete(given))
         positions = jnp.asarray(given)
         if not self.axes:
             by_pair = positions[..., None]
@@ -319,13 +304,13 @@ class Rope(Record):
         plain = np.array(axial_frequencies([self.dim // 2], self.theta) if given is None else given)
         return self.scaling._rescale(plain, self.theta, seq_len) if self.scaling else plain
 
-    @functools.cached_property
+    @cached_property
     def _fixed_inv_freq(self) -> np.ndarray:
         return np.asarray(self._frequencies(seq_len=0), np.float32)
 
-    @functools.cached_property
+    @cached_property
     def _hash(self) -> int:
-        return hash(tuple(getattr(self, field.name) for field in dataclasses.fields(self)))
+        return hash(tuple(self._fields().values()))
 
     def __hash__(self) -> int:
         # Every eager call hashes its rope, and the tuples can be long.

@@ -22,7 +22,7 @@ def _register(cls: type[AnyNorm | Tables | QueryScale | Rope], leaves: Sequence[
     names = [field.name for field in dataclasses.fields(cls) if field.name not in leaves]
 
     def serialize(static: Rope | Sequence[object]) -> bytes:
-        fields = _fields(static) if isinstance(static, Rope) else dict(zip(names, static, strict=True))
+        fields = static._fields() if isinstance(static, Rope) else dict(zip(names, static, strict=True))
         stored = {"version": _VERSION, "leaves": leaves, "fields": fields}
         return json.dumps(stored, default=_stored_schedule).encode()
 
@@ -41,12 +41,8 @@ def _register(cls: type[AnyNorm | Tables | QueryScale | Rope], leaves: Sequence[
     )
 
 
-def _fields(record: Rope | scaling.Schedule) -> dict[str, object]:
-    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
-
-
 def _stored_schedule(schedule: scaling.Schedule) -> dict[str, object]:
-    return {"schedule": type(schedule).__name__, **_fields(schedule)}
+    return {"schedule": type(schedule).__name__, **schedule._fields()}
 
 
 def _restored_schedule(stored: dict[str, object]) -> Mapping[str, object] | scaling.Schedule:

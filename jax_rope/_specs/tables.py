@@ -2,14 +2,15 @@
 
 import dataclasses
 from collections.abc import Sequence
+from functools import partial
 from typing import Literal
 
 import jax
 from jax.typing import ArrayLike
 
 from jax_rope._base import checks
-
-_STATIC = {"static": True}
+from jax_rope._base.fields import STATIC, check_fields, optional
+from jax_rope._specs.rope import check_pairing, check_span
 
 
 @jax.tree_util.register_dataclass
@@ -18,7 +19,7 @@ class Tables:
     """Cosine and sine tables, which any op but `with_rope` takes as its `rope`.
 
     This is a pytree whose leaves are `cos` and `sin`, so gradients reach them. Beside it, `scale=None` means 1, and
-    `inv_freq`, `seq_len` and `inverse` are refused.
+    `inv_freq`, `seq_len` and `inverse` are refused. `pairing`, `span` and `blocks` are as in `Rope`.
 
     Args:
         cos: `[rows, W]`, read at the op's `positions` plus `offset`. Or a row for each token, `[B or 1, S, W]`, or for
@@ -27,9 +28,6 @@ class Tables:
         sin: Shaped as `cos`.
         per: `"pair"`: W is R/2. `"channel"`: W is R, and `y[c] = x[c] cos[c] ± x[partner(c)] sin[c]`, with the minus
             on a pair's first channel. The two channels of a pair may have different entries.
-        pairing: As in `Rope`.
-        span: As in `Rope`.
-        blocks: As in `Rope`.
         axes: For each of the W columns, the position axis whose table it comes from.
 
     Example:
@@ -45,22 +43,15 @@ class Tables:
     cos: ArrayLike
     sin: ArrayLike
     _: dataclasses.KW_ONLY
-    per: Literal["pair", "channel"] = dataclasses.field(metadata=_STATIC)
-    pairing: Literal["half", "interleaved"] = dataclasses.field(default="half", metadata=_STATIC)
-    span: Literal["front", "back"] | None = dataclasses.field(default=None, metadata=_STATIC)
-    blocks: int = dataclasses.field(default=1, metadata=_STATIC)
-    axes: Sequence[int] | None = dataclasses.field(default=None, metadata=_STATIC)
+    per: Literal["pair", "channel"] = dataclasses.field(metadata=STATIC)
+    pairing: Literal["half", "interleaved"] = dataclasses.field(default="half", metadata=STATIC)
+    span: Literal["front", "back"] | None = dataclasses.field(default=None, metadata=STATIC)
+    blocks: int = dataclasses.field(default=1, metadata=STATIC)
+    axes: Sequence[int] | None = dataclasses.field(default=None, metadata=STATIC)
 
     def __post_init__(self) -> None:
-        settings = {
-            "per": checks.one_of(self.per, "per", ("pair", "channel")),
-            "pairing": checks.one_of(self.pairing, "pairing", ("half", "interleaved")),
-            "span": checks.one_of(self.span, "span", (None, "front", "back")),
-            "blocks": checks.static_count(self.blocks, "blocks"),
-            "axes": None if self.axes is None else _static_axes(self.axes),
-        }
-        for name, value in settings.items():
-            object.__setattr__(self, name, value)
+        check_fields(self, "", per=partial(checks.one_of, choices=("pair", "channel")), pairing=check_pairing)
+        check_fields(self, "", span=check_span, blocks=checks.static_count, axes=optional(_static_axes))
 
 
 @jax.tree_util.register_dataclass
@@ -75,7 +66,7 @@ class AngleTable(Tables):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GridTables(Tables):
-    """Tables for tokens that are a grid's cells, row by row, which the kernels read where they lie.
+    """Apex's 2-D tables, for tokens that are a grid's cells in row-major order. The kernels read them unexpanded.
 
     The span's first half reads `cos` and `sin` at a cell's row, and its second half reads the others at its column.
     All four have one dtype and a column for each channel of a half, and the caller has checked their rows.
@@ -83,12 +74,12 @@ class GridTables(Tables):
 
     column_cos: ArrayLike
     column_sin: ArrayLike
-    grid_width: int = dataclasses.field(metadata=_STATIC)
+    grid_width: int = dataclasses.field(metadata=STATIC)
 
 
-def _static_axes(axes: Sequence[int]) -> tuple[int, ...]:
+def _static_axes(axes: Sequence[int], name: str) -> tuple[int, ...]:
     """Unlike a `Rope`'s, these are bounded only by the tables' shape, and are checked again on every call."""
-    known = checks.concrete(checks.as_integers(axes, "axes"))
+    known = checks.concrete(checks.as_integers(axes, name))
     if known is None or known.ndim != 1 or (known < 0).any():
         raise ValueError(f"axes must be a concrete sequence of axis numbers from 0 up, got {checks.shown(axes)}.")
     return tuple(known.tolist())

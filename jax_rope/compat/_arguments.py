@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_rope._base.checks import as_floats
+from jax_rope._base.checks import as_floats, is_symbolic
 from jax_rope._jax import mesh
 
 
@@ -31,7 +31,7 @@ def head_width(name: str, x: jax.Array, multiple_of: int = 2) -> int:
 def require_rows(name: str, table: jax.Array, count: int) -> None:
     """Refuses a table that stops before position `count - 1`. With symbolic sizes, such rows read as NaN."""
     rows = table.shape[0]
-    if not any(map(jax.export.is_symbolic_dim, (rows, count))) and rows < count:
+    if not is_symbolic(rows, count) and rows < count:
         raise ValueError(f"{name} has {rows} rows, but {count} positions are read; build a longer table")
 
 

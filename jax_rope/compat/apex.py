@@ -1,7 +1,7 @@
 """NVIDIA Apex's fused RoPE: `apex.transformer.functional.fused_rope`.
 
 Tables have one column per channel, and the two halves of a row may differ. A table narrower than the head
-turns the first channels and copies the rest.
+turns the first channels and copies the rest. Each function returns an array with the shape and dtype of `t`.
 """
 
 import jax
@@ -24,11 +24,7 @@ __all__ = [
 
 
 def fused_apply_rotary_pos_emb(
-    t: ArrayLike,
-    freqs: ArrayLike,
-    transpose_output_memory: bool = False,
-    *,
-    implementation: Implementation = None,
+    t: ArrayLike, freqs: ArrayLike, transpose_output_memory: bool = False, *, implementation: Implementation = None
 ) -> jax.Array:
     """Turns the first `d2` channels of `t` by a table of angles.
 
@@ -37,9 +33,6 @@ def fused_apply_rotary_pos_emb(
         freqs: float32 angles `[s or more, 1, 1, d2]`, with `d2 <= d`.
         transpose_output_memory: Has no effect. It chose a storage order, which XLA chooses here.
         implementation: `"native"`, `"xla"`, or `None` for native where it exists.
-
-    Returns:
-        An array with the shape and dtype of `t`.
 
     Example:
         ```python
@@ -69,9 +62,6 @@ def fused_apply_rotary_pos_emb_cached(
         transpose_output_memory: Has no effect. It chose a storage order, which XLA chooses here.
         implementation: `"native"`, `"xla"`, or `None` for native where it exists.
 
-    Returns:
-        An array with the shape and dtype of `t`.
-
     Example:
         ```python
         freqs = jnp.zeros((16, 1, 1, 64))
@@ -99,9 +89,6 @@ def fused_apply_rotary_pos_emb_thd(
         freqs: float32 angles `[max_s, 1, 1, d2]`, with `d2 <= d`.
         implementation: `"native"`, `"xla"`, or `None` for native where it exists.
 
-    Returns:
-        An array with the shape and dtype of `t`.
-
     Example:
         ```python
         t, freqs = jnp.ones((12, 4, 64)), jnp.zeros((8, 1, 1, 64))
@@ -111,9 +98,9 @@ def fused_apply_rotary_pos_emb_thd(
     t = float_array("t", t, "T", "h", "d")
     angles = _angles(freqs, t)
     bounds = as_array(cu_seqlens, "cu_seqlens")
-    # Sequences count from 1 and the padding is at 0. One less, it is at -1, where the angles are zero.
+    # Count from 1, so that only padding gets 0. `offset=-1` then sends padding to row -1, whose angles are zero.
     sequences = jax.core.max_dim(bounds.size - 1, 0)
-    ones = (jnp if jax.export.is_symbolic_dim(sequences) else np).ones(sequences, np.int32)  # NumPy's cost no kernel.
+    ones = (jnp if jax.export.is_symbolic_dim(sequences) else np).ones(sequences, np.int32)  # NumPy needs no launch.
     rows = packed_positions(bounds, t.shape[0], offsets=ones, implementation=implementation)
     if (known := concrete(bounds)) is not None:
         require_rows("freqs", angles, int(np.diff(known).max(initial=0)))
@@ -144,9 +131,6 @@ def fused_apply_rotary_pos_emb_2d(
         cos_w: `[1, img_w or more, 1, d / 2]`.
         sin_w: Like `cos_w`.
         implementation: `"native"`, `"xla"`, or `None` for native where it exists.
-
-    Returns:
-        An array with the shape and dtype of `t`.
 
     Example:
         ```python

@@ -106,5 +106,5 @@ def _channel_axes(mrope_section: Sequence[int] | ArrayLike, width: int, conventi
             f"but {sections.tolist()} sums to {sections.sum()}"
         )
     pair_axes = np.repeat(np.arange(_AXES), sections.tolist())
-    widen = _CONVENTIONS[one_of(convention, "convention", _CONVENTIONS)]
-    return tuple(widen(pair_axes, 2).tolist())
+    to_channels = _CONVENTIONS[one_of(convention, "convention", _CONVENTIONS)]
+    return tuple(to_channels(pair_axes, 2).tolist())

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jax_rope._base.trig import halves
+from jax_rope._base.trig import split_mantissa
 from jax_rope._jax.hints import unsplit_last
 from jax_rope._ops.plan import FIRST_ROW, INNER, RANK, CacheWrite, Rotation
 from jax_rope._ops.rotation import reference
@@ -33,7 +33,7 @@ def _divide(values: Array, divisor: Array) -> Array:
     """XLA's quotient may be off in the last places, which moves ties. One step with an exact remainder mends it."""
     estimate = values / divisor
     remainder = values
-    for left, right in itertools.product(halves(estimate), halves(divisor)):
+    for left, right in itertools.product(split_mantissa(estimate), split_mantissa(divisor)):
         remainder -= left * right
     return jnp.where(jnp.isfinite(remainder) & (remainder != 0), estimate + remainder / divisor, estimate)
 
