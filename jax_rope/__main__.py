@@ -9,9 +9,9 @@ import jax
 import numpy as np
 
 import jax_rope
-from jax_rope import _native as native
 from jax_rope._api.describe import describe
 from jax_rope._base.checks import Implementation
+from jax_rope._native import PLATFORMS, availability
 
 _TOLERANCE = 1e-5
 
@@ -39,10 +39,10 @@ def _check(device: jax.Device, implementation: Implementation) -> bool:
 def _report() -> bool:
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("jax", "jaxlib", "numpy"))
     print(f"jax_rope {jax_rope.__version__}, {versions}, Python {platform.python_version()}")
-    for name in native.PLATFORMS:
-        print(f"{name.upper()} kernels: {native.status(name)}")
+    for name in PLATFORMS:
+        print(f"{name.upper()} kernels: {availability.status(name)}")
     passed = []
-    gpus = native.local_gpus()
+    gpus = availability.local_gpus()
     one_of_each_kind = {each.device_kind: each for each in (*jax.local_devices(backend="cpu"), *jax.local_devices())}
     for device in one_of_each_kind.values():
         has_kernels = device.platform == "cpu" or device in gpus

@@ -15,7 +15,7 @@ from jax_rope._canonical.norms import checked_norm, plan_norm
 from jax_rope._jax import mesh
 from jax_rope._jax.operands import Operands, Part
 from jax_rope._jax.primitive import evaluate
-from jax_rope._ops.plan import HeadSlice, Plan, RotatePart
+from jax_rope._ops.plan import HeadSlice, PartPlan, RotatePart
 from jax_rope._ops.rotation.forward import Rotate
 from jax_rope._specs import AnyNorm, Rope, Tables
 
@@ -101,17 +101,17 @@ def _apply(
         return arrays
 
     def part(x: Array, own: Heads, norm: AnyNorm | None) -> RotatePart:
-        plan = Plan(
+        plan = PartPlan(
             slices=(HeadSlice(span=arguments.span, norm=0 if norm else None),),
             norms=(plan_norm(norm, own, layout, "norm", [x]),) if norm else (),
-            input_forms=(form,),
-            output_form=form,
+            input_maps=(form,),
+            output_map=form,
         )
         return Part((layout.place(x, dims),), plan)
 
     def restore(result: Array, x: Array) -> Array:
         """The head width, which the operation gathers, takes its Explicit sharding back."""
-        return mesh.split_last(layout.restore(result, dims), mesh.spec_of(x)[-1])
+        return mesh.shard_last_dim(layout.restore(result, dims), mesh.spec_of(x)[-1])
 
     results = evaluate(Rotate(implementation, inplace), Operands(rotation, tuple(map(part, arrays, heads, norms))))
     return [restore(result, x) for [result], x in zip(results, arrays, strict=True)]

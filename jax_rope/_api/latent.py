@@ -19,7 +19,7 @@ from jax_rope._canonical.norms import checked_norm, plan_norm
 from jax_rope._jax.operands import Operands, Part, flatten
 from jax_rope._jax.primitive import bind
 from jax_rope._ops.cache.write import RotateAndCache
-from jax_rope._ops.plan import HeadSlice, Norm, Plan, RotatePart
+from jax_rope._ops.plan import HeadSlice, PartPlan, RotatePart, SliceNorm
 from jax_rope._specs import AnyNorm, Quantized, QueryScale, Rope, Tables
 
 LatentCache = TypeVar("LatentCache", bound=ArrayLike | Quantized | Sequence[ArrayLike | Quantized])
@@ -139,7 +139,7 @@ def _rotate_and_cache(
         layout.form(layout.letters),
         multiplier.applied_to(HeadSlice(span=arguments.span), tokens, arguments),
     )
-    q_part = Part((layout.place(q, layout.letters),), Plan(slices=(q_slice,), input_forms=(form,), output_form=form))
+    q_part = Part((layout.place(q, layout.letters),), PartPlan(slices=(q_slice,), input_maps=(form,), output_map=form))
 
     widths = [width] if len(given) == 1 else [width - dim, dim]
     destinations = {
@@ -153,7 +153,9 @@ def _rotate_and_cache(
 
 
 def _latent_part(latent: Array, unturned: int, norm: AnyNorm | None, layout: Layout, outputs: int) -> RotatePart:
-    norms: tuple[Norm, ...] = (plan_norm(norm, Heads.apart(1, unturned), layout, "norm", [latent]),) if norm else ()
+    norms: tuple[SliceNorm, ...] = (
+        (plan_norm(norm, Heads.apart(1, unturned), layout, "norm", [latent]),) if norm else ()
+    )
     number, dims = 0 if norm else None, layout.dims(heads=())
     slices: tuple[HeadSlice, ...]
     if outputs == 1:
@@ -164,5 +166,5 @@ def _latent_part(latent: Array, unturned: int, norm: AnyNorm | None, layout: Lay
             HeadSlice(channels=(0, unturned), norm=number),
             HeadSlice(output=1, channels=(unturned, latent.shape[-1]), span="back"),
         )
-    plan = Plan(slices=slices, norms=norms, input_forms=(layout.form(dims),), output_form=layout.form(dims))
+    plan = PartPlan(slices=slices, norms=norms, input_maps=(layout.form(dims),), output_map=layout.form(dims))
     return Part((layout.place(latent, dims),), plan)

@@ -47,7 +47,7 @@ class RopeArguments:
             return rotary_width(self.rope)
         return self.rope.dim if self.rope else width
 
-    def counts_tokens(self, length: int) -> bool:
+    def uses_default_positions(self, length: int) -> bool:
         """Whether the angles rest on the default positions, 0 to `length - 1`."""
         if self.positions is not None:
             return False

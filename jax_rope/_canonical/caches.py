@@ -183,7 +183,7 @@ def require_sound_rows(
     """
     if address.consecutive:
         _require_room(address, cache, tokens.length)
-    if offset is None and (angles.counts_tokens(tokens.length) or multiplier.counts_tokens(angles)):
+    if offset is None and (angles.uses_default_positions(tokens.length) or multiplier.uses_default_positions(angles)):
         rows = None if address.paged else checks.concrete(address.index)
         if rows is None or rows.any():
             raise ValueError(
@@ -239,7 +239,7 @@ def write_into(
             member=member,
         )
     plan = part.parameters
-    slices = tuple(dataclasses.replace(piece, cache=writes.get(piece.output)) for piece in plan.slices)
+    slices = tuple(dataclasses.replace(slice_, cache=writes.get(slice_.output)) for slice_ in plan.slices)
     return part._replace(parameters=dataclasses.replace(plan, slices=slices), buffers=tuple(buffers))
 
 

@@ -17,7 +17,7 @@ from jax_rope._jax.primitive import bind
 from jax_rope._ops.plan import Matmul, RotatePart, compute_dtype
 from jax_rope._ops.projection.accepted import obstacles_in
 from jax_rope._ops.projection.fused import Project
-from jax_rope._ops.projection.products import Linear, shards
+from jax_rope._ops.projection.xla_matmul import Linear
 
 Groups = tuple[tuple[int, ...], ...]
 """For each product, the numbers of its weights: one, or all three joined."""
@@ -52,16 +52,19 @@ class Fusion:
         if mesh.spec_of(x)[-1]:
             yield "the hidden width of x is sharded, so no device has the whole sums"
         pieces = self.projection.counts if len(weights) > 1 else [Packing.of(self.planner.options).groups]
-        if any(count % shards(weight, mesh.spec_of(weight)[1:]) for count, weight in zip(pieces, weights, strict=True)):
+        if any(
+            count % mesh.shard_count(mesh.mesh_of(weight), mesh.spec_of(weight)[1:])
+            for count, weight in zip(pieces, weights, strict=True)
+        ):
             yield "the mesh cuts the weights inside a head or, if they are packed, inside a group of q, k and v"
         if not mesh.varying_axes(self.planner.rotation) <= mesh.varying_axes(x):
             yield "the angles vary over an axis of shard_map that x does not"
         operands = Operands(self.planner.rotation, tuple(map(self._part, self.letters)))
         outputs = list(map(self.planner.outputs, self.letters))
         names = [
-            own[piece.output]
+            own[slice_.output]
             for own, part in zip(outputs, operands.parts, strict=True)
-            for piece in part.parameters.slices
+            for slice_ in part.parameters.slices
         ]
         yield from obstacles_in(operands, names)
 

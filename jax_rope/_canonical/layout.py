@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jax_rope._base.checks import one_of
 from jax_rope._jax import mesh
-from jax_rope._ops.plan import FIRST_ROW, RANK, Form
+from jax_rope._ops.plan import LAYOUT_START, RANK, DimMap
 
 LAYOUTS = ("bshd", "bhsd", "sbhd", "shd", "thd", "hsd", "bsd", "sbd", "sd")
 
@@ -55,7 +55,7 @@ class Layout:
         return Layout(self.letters.replace("h", ""))
 
     def axis(self, letter: str) -> int:
-        return FIRST_ROW + self.rows.index(letter)
+        return LAYOUT_START + self.rows.index(letter)
 
     def size(self, shape: Sequence[int], letter: str) -> int:
         return shape[self.letters.index(letter)] if letter in self.letters else 1
@@ -65,7 +65,7 @@ class Layout:
         replaced = {"h": heads, "d": (width,)}
         return tuple(dim for letter in self.letters for dim in replaced.get(letter, letter))
 
-    def form(self, dims: Dims) -> Form:
+    def form(self, dims: Dims) -> DimMap:
         order = self._memory_order(dims)
         ends = [order.index(dim[-1]) + 1 for dim in dims[:-1]]
         return tuple(
@@ -79,10 +79,10 @@ class Layout:
             shape: list[int] = []
             spec: list[mesh.MeshAxes] = []
             for dim, size, axes in zip(dims, array.shape, mesh.spec_of(array), strict=True):
-                pieces = [sizes[letter] for letter in dim] if len(dim) > 1 else [size]
-                outermost = next((i for i, piece in enumerate(pieces) if piece != 1), 0)
-                shape += pieces
-                spec += [axes if i == outermost else None for i in range(len(pieces))]
+                factors = [sizes[letter] for letter in dim] if len(dim) > 1 else [size]
+                outermost = next((i for i, factor in enumerate(factors) if factor != 1), 0)
+                shape += factors
+                spec += [axes if i == outermost else None for i in range(len(factors))]
             array = mesh.reshape(array, shape, spec)
         array = lax.expand_dims(array, [place for place, letter in enumerate(order) if letter not in letters])
         return lax.transpose(array, list(map(order.index, self._canonical)))

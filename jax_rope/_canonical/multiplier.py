@@ -21,18 +21,18 @@ class Multiplier:
     array: Array | QueryScale | None = None
     constant: float = static(default=1.0)
 
-    def counts_tokens(self, angles: RopeArguments) -> bool:
+    def uses_default_positions(self, angles: RopeArguments) -> bool:
         """Whether it rests on the default positions, 0 to S - 1."""
         return isinstance(self.array, QueryScale) and self.array.positions is None and angles.positions is None
 
-    def applied_to(self, piece: HeadSlice, tokens: Tokens, angles: RopeArguments) -> HeadSlice:
+    def applied_to(self, slice_: HeadSlice, tokens: Tokens, angles: RopeArguments) -> HeadSlice:
         array = self.array
         if isinstance(array, QueryScale):
             array = array.at(_positions(array, tokens, angles))
         elif array is not None:
             array = tokens.per_token(array, "q_multiplier") if array.ndim else tokens.layout.place(array, "")
         array = None if array is None else _constant(array)
-        return dataclasses.replace(piece, multiplier=array, constant_multiplier=self.constant)
+        return dataclasses.replace(slice_, multiplier=array, constant_multiplier=self.constant)
 
 
 def _positions(scale: QueryScale, tokens: Tokens, angles: RopeArguments) -> Array:

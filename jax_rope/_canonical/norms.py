@@ -1,4 +1,4 @@
-"""Turns a public norm into a canonical `Norm`."""
+"""Turns a public norm into a canonical `SliceNorm`."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from jax import Array
 from jax_rope._base.checks import as_floats
 from jax_rope._canonical.layout import Heads, Layout
 from jax_rope._jax import mesh
-from jax_rope._ops.plan import Norm
+from jax_rope._ops.plan import SliceNorm
 from jax_rope._specs import AnyNorm, LayerNorm, RMSNorm
 
 
@@ -29,7 +29,7 @@ def _parameters(norm: AnyNorm, name: str) -> dict[str, Array]:
     return {field: as_floats(value, f"The {field} of {name}") for field, value in given.items() if value is not None}
 
 
-def plan_norm(norm: AnyNorm, heads: Heads, layout: Layout, name: str, inputs: Sequence[Array]) -> Norm:
+def plan_norm(norm: AnyNorm, heads: Heads, layout: Layout, name: str, inputs: Sequence[Array]) -> SliceNorm:
     """`inputs` are the arrays that hold the heads."""
 
     def place(field: str, array: Array) -> Array:
@@ -52,7 +52,7 @@ def plan_norm(norm: AnyNorm, heads: Heads, layout: Layout, name: str, inputs: Se
         )
 
     placed = {field: place(field, array) for field, array in _parameters(norm, name).items()}
-    return Norm(
+    return SliceNorm(
         weight=placed.get("weight"),
         bias=placed.get("bias"),
         eps=norm.eps,

@@ -9,7 +9,6 @@ import jax
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from jax_rope import _native as native
 from jax_rope._canonical.fusion import JOINED, Fusion, Groups
 from jax_rope._canonical.layout import Layout
 from jax_rope._canonical.packing import HeadOptions
@@ -19,9 +18,16 @@ from jax_rope._canonical.rotate_qkv import rotate_projections
 from jax_rope._canonical.weights import aligned, flattened, heads_in_place, read_heads
 from jax_rope._jax import mesh
 from jax_rope._jax.primitive import sparse_jvp
+from jax_rope._native import availability
 from jax_rope._ops.projection import accepted, costs
 from jax_rope._ops.projection.fused import Project
-from jax_rope._ops.projection.products import Linear, can_join, joined_product, plain_products, separate_products
+from jax_rope._ops.projection.xla_matmul import (
+    Linear,
+    can_concatenate,
+    concatenated_product,
+    plain_products,
+    separate_products,
+)
 
 
 class Inputs(NamedTuple):
@@ -47,7 +53,7 @@ class Step:
         if self.saved:
             return self.saved == JOINED
         one_width = len(set(read_heads(linear, self.options, self.layout).widths)) == 1
-        return one_width and can_join(linear) and costs.joining_pays(linear, training=training)
+        return one_width and can_concatenate(linear) and costs.concatenating_pays(linear, training=training)
 
     def rotate(self, products: Sequence[Array], arguments: QkvArguments) -> tuple[Array, ...]:
         rank = len(self.layout.letters) - 2
@@ -55,7 +61,9 @@ class Step:
         return rotate_projections([placed], arguments, ("x @ weights",), self.options, self.layout, self.implementation)
 
     def unfused(self, inputs: Inputs) -> _Outputs:
-        products = (joined_product if self.joins(inputs.linear, training=False) else separate_products)(inputs.linear)
+        products = (concatenated_product if self.joins(inputs.linear, training=False) else separate_products)(
+            inputs.linear
+        )
         return self.rotate(products, inputs.arguments), [products[first] for first, *_ in self.saved]
 
     def fused(self, inputs: Inputs) -> _Outputs:
@@ -70,7 +78,7 @@ class Step:
     def may_fuse(self, inputs: Inputs) -> bool:
         """As far as tracing can tell. `Project` decides again once the devices are known."""
         if self.fuse is None:
-            on_hopper = not native.why_no_projection(["cuda"], jax.local_devices())
+            on_hopper = not availability.why_no_projection(["cuda"], jax.local_devices())
             if not on_hopper or mesh.has_auto_shards(inputs) or not costs.fusing_pays(inputs.linear):
                 return False
         obstacle = next(Fusion(*inputs, self.options, self.layout).obstacles(), None)
@@ -114,7 +122,7 @@ def _run_jvp(step: Step, primals: tuple[Inputs], tangents: tuple[Inputs]) -> tup
     needed = tuple(filter(is_needed, groups))
     results, saved = _run(dataclasses.replace(step, saved=needed), *primals)
     # The checkpoint saves x and the weights, in place of a joined copy of the weights.
-    multiply = jax.checkpoint(joined_product if joined else plain_products, prevent_cse=False)
+    multiply = jax.checkpoint(concatenated_product if joined else plain_products, prevent_cse=False)
     products, product_changes = sparse_jvp(multiply, linear, changes.linear)
     point = dict(zip(groups, products, strict=True)) | dict(zip(needed, saved, strict=True))
     _, result_changes = sparse_jvp(

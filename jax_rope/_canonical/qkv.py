@@ -14,7 +14,7 @@ from jax_rope._canonical.norms import checked_norm, plan_norm
 from jax_rope._canonical.packing import HeadOptions, Packing
 from jax_rope._canonical.projection import QKV, Projection, Source
 from jax_rope._jax.operands import Part
-from jax_rope._ops.plan import Form, HeadSlice, Plan, RotatePart, pytree
+from jax_rope._ops.plan import DimMap, HeadSlice, PartPlan, RotatePart, pytree
 from jax_rope._specs import AnyNorm
 
 GATE = "g"
@@ -38,7 +38,7 @@ class QkvArguments:
 
 class _Input(NamedTuple):
     array: Array
-    form: Form
+    form: DimMap
     length: int
 
 
@@ -90,24 +90,24 @@ class QkvPlanner:
             if projection.tokens.length == 0 and (number or self.tokens.length != 0):
                 continue
             for source in (source for source in projection.sources if source.holds[0] in letters):
-                for letter, piece in self._slices(source.holds):
+                for letter, slice_ in self._slices(source.holds):
                     given = self.arguments.norms.get(letter, [None])
                     key = letter, number if len(given) > 1 else 0
                     if norm := given[key[1]]:
                         norms[key] = dataclasses.replace(norm, after_rope=False) if letter == "v" else norm
-                        piece = dataclasses.replace(piece, norm=list(norms).index(key))
+                        slice_ = dataclasses.replace(slice_, norm=list(norms).index(key))
                     slices.append(
-                        dataclasses.replace(piece, input=len(inputs), output=self.outputs(letters).index(letter))
+                        dataclasses.replace(slice_, input=len(inputs), output=self.outputs(letters).index(letter))
                     )
                 inputs.append(self._place(source, projection))
-        plan = Plan(
+        plan = PartPlan(
             slices=tuple(slices),
             norms=tuple(
                 plan_norm(norm, self.heads[letter], self.layout, f"{letter}_norm", self._arrays_with(letter))
                 for (letter, _), norm in norms.items()
             ),
-            input_forms=tuple(each.form for each in inputs),
-            output_form=self.layout.form(self.layout.dims(["hi"])),
+            input_maps=tuple(each.form for each in inputs),
+            output_map=self.layout.form(self.layout.dims(["hi"])),
             lengths=tuple(each.length for each in inputs) if len(slices) > len(self.outputs(letters)) else None,
         )
         return Part(tuple(each.array for each in inputs), plan)
@@ -124,15 +124,15 @@ class QkvPlanner:
     def _slices(self, holds: str) -> Iterator[tuple[str, HeadSlice]]:
         starts = itertools.accumulate((self.heads[letter].in_group * self._step(letter) for letter in holds), initial=0)
         for letter, start in zip(holds, starts, strict=False):
-            piece = HeadSlice(
+            slice_ = HeadSlice(
                 heads=self.heads[letter].in_group,
                 first_head=start,
                 head_step=self._step(letter),
                 span=None if letter == "v" else self.arguments.angles.span,
             )
             if letter == "q":
-                piece = self.arguments.multiplier.applied_to(piece, self.tokens, self.arguments.angles)
-            yield letter, piece
+                slice_ = self.arguments.multiplier.applied_to(slice_, self.tokens, self.arguments.angles)
+            yield letter, slice_
         if self.options.gate and "q" in holds:
             yield GATE, HeadSlice(heads=self.heads["q"].in_group, first_head=1, head_step=2)
 

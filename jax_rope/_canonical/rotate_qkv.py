@@ -30,7 +30,7 @@ def rotate_projections(
     planner = QkvPlanner(projections, arguments, options)
     parts = {letters: planner.part(letters) for letters in (QKV if planner.separate else [QKV])}
     found = {}
-    if "v" in parts and parts["v"].parameters.only_copies:
+    if "v" in parts and parts["v"].parameters.is_identity:
         found["v"] = parts.pop("v").first
     results = evaluate(Rotate(implementation), Operands(planner.rotation, tuple(parts.values())))
     found.update(zip("".join(map(planner.outputs, parts)), flatten(results), strict=True))
@@ -61,4 +61,4 @@ def _split_like(result: Array, projections: Sequence[Projection]) -> Array:
     if len(projections) == 1 or not axes or mesh.axes_in([axes]) & mesh.axes_in(spec):
         return result
     spec[projections[0].tokens.layout.letters.index("s")] = axes
-    return mesh.reshard(result, mesh.dividing(result.shape, spec, mesh.mesh_of(result)), mesh.mesh_of(result))
+    return mesh.reshard(result, mesh.divisible_spec(result.shape, spec, mesh.mesh_of(result)), mesh.mesh_of(result))

@@ -85,7 +85,7 @@ def with_tables(rotation: Rotation, tables: Tables, tokens: Tokens, heads: Seque
     # Only tables for each head are large enough for a transpose to matter.
     form = tokens.layout.form(dims) if by_head.count != 1 else None
     rotation = dataclasses.replace(
-        rotation, cos=cos, sin=sin, per_channel=tables.per == "channel", lookup=lookup, table_form=form
+        rotation, cos=cos, sin=sin, per_channel=tables.per == "channel", lookup=lookup, table_map=form
     )
     if isinstance(tables, GridTables):
         return dataclasses.replace(

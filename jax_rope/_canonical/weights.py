@@ -13,7 +13,7 @@ from jax_rope._canonical.layout import Layout
 from jax_rope._canonical.packing import HeadOptions
 from jax_rope._canonical.projection import QKV, Projection, read_projection
 from jax_rope._jax import mesh
-from jax_rope._ops.projection.products import Linear
+from jax_rope._ops.projection.xla_matmul import Linear
 
 
 def checked_linear(x: object, weights: object, bias: object, layout: Layout) -> Linear:

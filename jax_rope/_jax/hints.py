@@ -1,4 +1,4 @@
-"""Identities that steer XLA. They are primitives because what they lower to depends on the devices."""
+"""Identity functions that steer XLA. They are primitives because what they lower to depends on the devices."""
 
 from collections.abc import Sequence
 from typing import cast
@@ -11,25 +11,25 @@ from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir
 
 from jax_rope._jax import mesh
-from jax_rope._jax.target import Target
+from jax_rope._jax.op import CompileTarget
 
-_unsplit_last = Primitive("jax_rope_unsplit_last")
-_unsplit_last.def_abstract_eval(lambda aval: aval)
-
-
-def unsplit_last(array: Array) -> Array:
-    """Keep the last dimension whole, and leave the others to the compiler. It needs no mesh."""
-    return _unsplit_last.bind(array) if jax.config.jax_use_shardy_partitioner else array
+_replicate_last_dim = Primitive("jax_rope_replicate_last_dim")
+_replicate_last_dim.def_abstract_eval(lambda aval: aval)
 
 
-def _lower_unsplit(ctx: mlir.LoweringRuleContext, value: ir.Value) -> Sequence[ir.Value]:
+def replicate_last_dim(array: Array) -> Array:
+    """Keep the last dimension unsharded, and leave the others to the compiler. It needs no mesh."""
+    return _replicate_last_dim.bind(array) if jax.config.jax_use_shardy_partitioner else array
+
+
+def _lower_replicate(ctx: mlir.LoweringRuleContext, value: ir.Value) -> Sequence[ir.Value]:
     # Shardy lets an empty mesh stand for any, which `with_sharding_constraint` does not.
     open_dims = "{?}, " * (cast(ShapedArray, ctx.avals_in[0]).ndim - 1)
     sharding = ir.Attribute.parse(f"#sdy.sharding<mesh<[]>, [{open_dims}{{}}]>")
     return list(ir.Operation.create("sdy.sharding_constraint", [value.type], [value], {"sharding": sharding}).results)
 
 
-mlir.register_lowering(_unsplit_last, _lower_unsplit)
+mlir.register_lowering(_replicate_last_dim, _lower_replicate)
 
 _copies = Primitive("jax_rope_separate_copies")
 _copies.multiple_results = True
@@ -38,13 +38,13 @@ _copies.def_abstract_eval(lambda aval, count: [aval] * count)
 
 
 def separate_copies(x: Array, count: int) -> list[Array]:
-    """x, once for each matmul. On a GPU, XLA merges matmuls that share it, which copies their weights in every call."""
+    """One x for each matmul. On a GPU, XLA merges matmuls of one x, which concatenates their weights on each call."""
     return _copies.bind(x, count=count) if count > 1 else [x]
 
 
 def _lower_copies(ctx: mlir.LoweringRuleContext, value: ir.Value, *, count: int) -> Sequence[ir.Value]:
-    target = Target.of(ctx, mesh.mesh_of(ctx.avals_in))
-    # Where x may have to be gathered, each copy would be.
+    target = CompileTarget.of(ctx, mesh.mesh_of(ctx.avals_in))
+    # Where the partitioner may have to gather x, it would gather each copy.
     if target.partitioned or not {"cuda", "rocm"} & set(target.platforms):
         return [value] * count
     return mlir.lower_fun(lambda x: lax.optimization_barrier([x] * count))(ctx, value)

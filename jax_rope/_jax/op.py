@@ -1,15 +1,49 @@
-"""What an operation declares in order to become a primitive that batches, shards and lowers."""
+"""What an operation declares in order to become a primitive, and what it is told when it is compiled."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import ClassVar, Generic, NamedTuple
+import math
+from collections.abc import Callable, Sequence
+from typing import ClassVar, Generic, NamedTuple, Self
 
+import jax
 from jax.extend.core import Primitive
+from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
 
-from jax_rope._jax import mesh
-from jax_rope._jax.operands import Call, OperandsT, Results, ResultTypes
-from jax_rope._jax.target import Target
+from jax_rope._jax.alignment import align
+from jax_rope._jax.ffi import FfiCall
+from jax_rope._jax.operands import OperandsT, Results, ResultTypes
+
+
+@dataclasses.dataclass(frozen=True)
+class CompileTarget:
+    """The devices that a program is for, which are known only when it is lowered."""
+
+    platforms: Sequence[str]
+    accelerators: Sequence[jax.Device]
+    """Those that may run the program. Empty where they are unknown, as in an export."""
+    devices: int
+    """How many the compiler may still shard the operation over."""
+    explicit_mesh: AbstractMesh | None
+    """Set if there are several, and the operands' types show how they are sharded."""
+    use_kernel: bool = False
+
+    @classmethod
+    def of(cls, ctx: mlir.LoweringRuleContext, mesh: AbstractMesh) -> Self:
+        module, axes = ctx.module_context, ctx.module_context.axis_context
+        if isinstance(axes, mlir.SPMDAxisContext):
+            devices = math.prod(size for axis, size in axes.mesh.shape.items() if axis not in axes.manual_axes)
+        else:
+            devices = axes.num_devices
+        backend = None if module.lowering_parameters.for_export else module.backend
+        accelerators = [] if backend is None else [device for device in backend.devices() if device.platform != "cpu"]
+        explicit = devices > 1 and mesh.explicit_axes and not mesh.auto_axes
+        return cls(module.platforms, accelerators, devices, mesh if explicit else None)
+
+    @property
+    def partitioned(self) -> bool:
+        """Whether XLA's partitioner shards the operation, in a way that its types do not show."""
+        return self.devices > 1 and self.explicit_mesh is None
 
 
 class Lowering(NamedTuple, Generic[OperandsT]):
@@ -20,7 +54,7 @@ class Lowering(NamedTuple, Generic[OperandsT]):
 
 @dataclasses.dataclass(frozen=True)
 class Op(Generic[OperandsT]):
-    """An operation, less its operands. Subclasses are registered with `primitive.define`."""
+    """An operation's static settings. Subclasses are registered with `primitive.define`."""
 
     primitive: ClassVar[Primitive]
     has_kernel: ClassVar[bool] = True
@@ -33,18 +67,18 @@ class Op(Generic[OperandsT]):
         """Compute the results with `jax.numpy`."""
         raise NotImplementedError
 
-    def call(self, operands: OperandsT) -> Call:
+    def ffi_call(self, operands: OperandsT) -> FfiCall:
         """Describe the kernel call that computes the results, in order. They may need reshaping."""
         raise NotImplementedError
 
-    def aligned(self, operands: OperandsT) -> OperandsT:
-        """Make the operands agree on how a mesh splits them."""
-        return mesh.align(operands)
+    def align(self, operands: OperandsT) -> OperandsT:
+        """Make the operands agree on how they are sharded."""
+        return align(operands)
 
     def promote_shared(self, operands: OperandsT) -> OperandsT:
         """Cast shared operands to the dtype that their gradients are summed in, over parts and over shards."""
         return operands
 
-    def lowering(self, types: OperandsT, target: Target) -> Lowering[OperandsT] | None:
+    def lowering(self, types: OperandsT, target: CompileTarget) -> Lowering[OperandsT] | None:
         """Return what to compile. None means the kernel on each shard, or the reference where there is no kernel."""
         return None

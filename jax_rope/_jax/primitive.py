@@ -1,5 +1,6 @@
 """Turns an `Op` class into a JAX primitive with abstract eval, batching, DCE, derivatives and lowering."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
@@ -14,31 +15,21 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_rope._jax import lowering, mesh
 from jax_rope._jax.op import Op
-from jax_rope._jax.operands import (
-    AnyOperands,
-    OperandsT,
-    Part,
-    Results,
-    ResultTypes,
-    by_groups,
-    flatten,
-    regroup,
-    with_parts,
-)
-from jax_rope._jax.versions import MappedAxis, Structure, flatten_tree, register_dce_rule
+from jax_rope._jax.operands import AnyOperands, OperandsT, Part, Results, ResultTypes, flatten, regroup, run_grouped_by
+from jax_rope._jax.versions import MappedAxis, TreeDef, flatten_tree, register_dce_rule
 
-OpType = TypeVar("OpType", bound=type[Op])
+OpClass = TypeVar("OpClass", bound=type[Op])
 OpT = TypeVar("OpT", bound=Op)
 In = TypeVar("In")
 Out = TypeVar("Out")
-Changes = Sequence[Sequence[Array | None]]
+Tangents = Sequence[Sequence[Array | None]]
 """For each part, the tangents or cotangents of its results. None is zero."""
 
 
-def define(name: str) -> Callable[[OpType], OpType]:
+def define(name: str) -> Callable[[OpClass], OpClass]:
     """Decorate an `Op` class. Its derivatives are those of its reference until rules replace them."""
 
-    def register(cls: OpType) -> OpType:
+    def register(cls: OpClass) -> OpClass:
         cls.primitive = primitive = Primitive(name)
         primitive.multiple_results = True
         primitive.def_impl(partial(xla.apply_primitive, primitive))
@@ -54,7 +45,7 @@ def define(name: str) -> Callable[[OpType], OpType]:
 
 
 def bind(op: Op[OperandsT], operands: OperandsT) -> Results:
-    leaves, tree = flatten_tree(op.aligned(operands))
+    leaves, tree = flatten_tree(op.align(operands))
     like = op.result_types(tree.unflatten(map(jax.typeof, leaves)))
     return regroup(op.primitive.bind(*leaves, op=op, tree=tree), like)
 
@@ -62,17 +53,17 @@ def bind(op: Op[OperandsT], operands: OperandsT) -> Results:
 def evaluate(op: Op[OperandsT], operands: OperandsT) -> Results:
     """Bind `op`, unless the caller asked for plain `jax.numpy`."""
     if op.implementation == "xla":
-        return _typed_reference(op, op.aligned(operands))
+        return _aligned_reference(op, op.align(operands))
     return bind(op, operands)
 
 
-def _typed_reference(op: Op[OperandsT], operands: OperandsT) -> Results:
-    """Run `op.reference` on aligned operands, so that it need not know about Explicit axes."""
+def _aligned_reference(op: Op[OperandsT], operands: OperandsT) -> Results:
+    """Run `op.reference` on aligned operands, under `auto_axes` so that it need not know about Explicit axes."""
     operands = op.promote_shared(operands)
-    # Cast here, so that a gradient is summed over shards while it is small.
-    alike = frozenset.intersection(*map(mesh.varying_axes, operands.parts))
-    operands = operands._replace(shared=mesh.vary(operands.shared, alike))
-    if not any(any(mesh.spec_of(leaf)) for leaf in jax.tree.leaves(operands)):
+    # The transpose of this cast is a `psum`. Here it sums a shared operand's gradient while that is still small.
+    common_axes = frozenset.intersection(*map(mesh.varying_axes, operands.parts))
+    operands = operands._replace(shared=mesh.cast_to_varying(operands.shared, common_axes))
+    if not mesh.is_sharded(operands):
         return op.reference(operands)
     device_mesh, types = mesh.mesh_of(operands), op.result_types(jax.tree.map(jax.typeof, operands))
     shardings = jax.tree.map(lambda aval: NamedSharding(device_mesh, PartitionSpec(*mesh.spec_of(aval))), types)
@@ -82,21 +73,22 @@ def _typed_reference(op: Op[OperandsT], operands: OperandsT) -> Results:
         return jax.checkpoint(function, prevent_cse=False)(operands)
 
 
+@dataclasses.dataclass
 class _Mapped:
     """An array and its `vmap` axis, as one pytree leaf."""
 
-    def __init__(self, array: Array, dim: int | None) -> None:
-        self.array, self.dim = array, dim
+    array: Array
+    dim: int | None
 
 
 def _batch(
-    axis: MappedAxis, args: Sequence[Array], dims: Sequence[int | None], *, op: Op, tree: Structure
+    axis: MappedAxis, args: Sequence[Array], dims: Sequence[int | None], *, op: Op, tree: TreeDef
 ) -> tuple[list[Array], list[int | None]]:
     """Add a leading dimension. Unmapped parameters get size 1 there, and parts with nothing mapped stay unmapped."""
-    moved = tree.unflatten(map(_Mapped, args, dims))
-    mapped = [any(leaf.dim is not None for leaf in jax.tree.leaves((moved.shared, part))) for part in moved.parts]
-    if len(set(mapped)) > 1:  # Two calls will each add to the gradient of what they share.
-        moved = tree.unflatten(map(_Mapped, jax.tree.leaves(op.promote_shared(tree.unflatten(args))), dims))
+    tagged = tree.unflatten(map(_Mapped, args, dims))
+    mapped = [any(leaf.dim is not None for leaf in jax.tree.leaves((tagged.shared, part))) for part in tagged.parts]
+    if len(set(mapped)) > 1:  # There will be two calls, and both add to the gradient of what they share.
+        tagged = tree.unflatten(map(_Mapped, jax.tree.leaves(op.promote_shared(tree.unflatten(args))), dims))
 
     def parameter(leaf: _Mapped) -> Array:
         return leaf.array[None] if leaf.dim is None else jnp.moveaxis(leaf.array, leaf.dim, 0)
@@ -112,7 +104,7 @@ def _batch(
             operands = jax.tree.map(lambda leaf: leaf.array, operands)
         return [[_Mapped(result, 0 if mapped else None) for result in group] for group in bind(op, operands)]
 
-    results = flatten(by_groups(mapped, moved, run))
+    results = flatten(run_grouped_by(mapped, tagged, run))
     return [result.array for result in results], [result.dim for result in results]
 
 
@@ -122,7 +114,7 @@ def _drop_unused_parts(used: Sequence[bool], eqn: JaxprEqn) -> tuple[list[bool],
     live = [i for i, group in enumerate(regroup(used, like)) if any(group)]
     if not live:
         return [False] * len(eqn.invars), None
-    kept, tree = flatten_tree(with_parts(tree.unflatten(range(len(eqn.invars))), live))
+    kept, tree = flatten_tree(tree.unflatten(range(len(eqn.invars))).select(live))
     outvars = regroup(eqn.outvars, like)
     return [i in kept for i in range(len(eqn.invars))], eqn.replace(
         invars=[eqn.invars[i] for i in kept],
@@ -131,32 +123,32 @@ def _drop_unused_parts(used: Sequence[bool], eqn: JaxprEqn) -> tuple[list[bool],
     )
 
 
-def define_jvp(cls: type[OpT], rule: Callable[[OpT, OperandsT, OperandsT], Changes]) -> None:
+def define_jvp(cls: type[OpT], rule: Callable[[OpT, OperandsT, OperandsT], Tangents]) -> None:
     """The rule takes the operands and their tangents, and returns those of the results."""
 
     def flat_rule(
-        primals: Sequence[Array], tangents: Sequence[Array | ad.Zero], *, op: OpT, tree: Structure
+        primals: Sequence[Array], tangents: Sequence[Array | ad.Zero], *, op: OpT, tree: TreeDef
     ) -> tuple[list[Array], list[Array | ad.Zero]]:
         results = cls.primitive.bind(*primals, op=op, tree=tree)
-        changes = flatten(rule(op, tree.unflatten(primals), tree.unflatten(map(_none_if_zero, tangents))))
+        outs = flatten(rule(op, tree.unflatten(primals), tree.unflatten(map(_none_if_zero, tangents))))
         zeros = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
-        return results, [zero if change is None else change for change, zero in zip(changes, zeros, strict=True)]
+        return results, [zero if out is None else out for out, zero in zip(outs, zeros, strict=True)]
 
     ad.primitive_jvps[cls.primitive] = flat_rule
 
 
-def define_transpose(cls: type[OpT], rule: Callable[[OpT, OperandsT, Changes], OperandsT]) -> None:
-    """The rule takes the operands, with types for the linear ones, and the results' cotangents. It returns theirs."""
+def define_transpose(cls: type[OpT], rule: Callable[[OpT, OperandsT, Tangents], OperandsT]) -> None:
+    """The rule takes the operands, with types for the linear ones, and the results' cotangents, and returns theirs."""
 
     def flat_rule(
-        cotangents: Sequence[Array | ad.Zero], *args: Array | ad.UndefinedPrimal, op: OpT, tree: Structure
+        cotangents: Sequence[Array | ad.Zero], *args: Array | ad.UndefinedPrimal, op: OpT, tree: TreeDef
     ) -> list[Array | None]:
         # An undefined operand is a pytree with no leaves, so the rule sees its type in its place.
         leaves = [arg.aval if isinstance(arg, ad.UndefinedPrimal) else arg for arg in args]
         types = op.result_types(tree.unflatten(map(mesh.type_of, leaves)))
         grouped = regroup([_none_if_zero(value) for value in cotangents], types)
-        pulled = tree.flatten_up_to(rule(op, tree.unflatten(leaves), grouped))
-        return [value if ad.is_undefined_primal(arg) else None for value, arg in zip(pulled, args, strict=True)]
+        gradients = tree.flatten_up_to(rule(op, tree.unflatten(leaves), grouped))
+        return [value if ad.is_undefined_primal(arg) else None for value, arg in zip(gradients, args, strict=True)]
 
     ad.primitive_transposes[cls.primitive] = flat_rule
 
@@ -174,39 +166,39 @@ def zeros_if_type(value: Array | ShapedArray) -> Array:
     return ad.instantiate_zeros(ad.Zero(value)) if isinstance(value, ShapedArray) else value
 
 
-def fill_zeros(changes: Changes, types: ResultTypes) -> Results:
+def fill_zeros(tangents: Tangents, types: ResultTypes) -> Results:
     return [
         [zeros_if_type(aval if value is None else value) for value, aval in zip(*groups, strict=True)]
-        for groups in zip(changes, types, strict=True)
+        for groups in zip(tangents, types, strict=True)
     ]
 
 
-def _of_some(function: Callable[[In], Out], operands: In, chosen: Sequence[int]) -> Callable[..., Out]:
-    """Return `function` as one of the chosen leaves alone."""
+def _of_leaves(function: Callable[[In], Out], operands: In, chosen: Sequence[int]) -> Callable[..., Out]:
+    """Return `function` as a function of the chosen leaves, with the others held at their values."""
     leaves, tree = flatten_tree(operands)
 
-    def of_some(*values: Array) -> Out:
+    def of_chosen(*values: Array) -> Out:
         given = dict(zip(chosen, values, strict=True))
         return function(tree.unflatten(given.get(i, leaf) for i, leaf in enumerate(leaves)))
 
-    return of_some
+    return of_chosen
 
 
 def sparse_jvp(function: Callable[[In], Out], primals: In, tangents: In) -> tuple[Out, Out]:
     """`jax.jvp`, where a tangent of None holds its leaf constant."""
     leaves, tree = flatten_tree(primals)
-    moving = {i: tangent for i, tangent in enumerate(tree.flatten_up_to(tangents)) if tangent is not None}
-    return jax.jvp(_of_some(function, primals, list(moving)), [leaves[i] for i in moving], list(moving.values()))
+    nonzero = {i: tangent for i, tangent in enumerate(tree.flatten_up_to(tangents)) if tangent is not None}
+    return jax.jvp(_of_leaves(function, primals, list(nonzero)), [leaves[i] for i in nonzero], list(nonzero.values()))
 
 
 def reference_jvp(op: Op[OperandsT], primals: OperandsT, tangents: OperandsT) -> Results:
-    return sparse_jvp(partial(_typed_reference, op), primals, tangents)[1]
+    return sparse_jvp(partial(_aligned_reference, op), primals, tangents)[1]
 
 
-def reference_transpose(op: Op[OperandsT], operands: OperandsT, cotangents: Changes) -> OperandsT:
+def reference_transpose(op: Op[OperandsT], operands: OperandsT, cotangents: Tangents) -> OperandsT:
     leaves, tree = flatten_tree(operands)
     linear = [i for i, leaf in enumerate(leaves) if is_linear(leaf)]
-    function = _of_some(partial(_typed_reference, op), operands, linear)
+    function = _of_leaves(partial(_aligned_reference, op), operands, linear)
     results, pullback = jax.vjp(function, *(zeros_if_type(leaves[i]) for i in linear))
-    pulled = dict(zip(linear, pullback(fill_zeros(cotangents, jax.tree.map(jax.typeof, results))), strict=True))
-    return tree.unflatten(pulled.get(i) for i in range(len(leaves)))
+    gradients = dict(zip(linear, pullback(fill_zeros(cotangents, jax.tree.map(jax.typeof, results))), strict=True))
+    return tree.unflatten(gradients.get(i) for i in range(len(leaves)))

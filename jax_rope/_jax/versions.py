@@ -25,7 +25,7 @@ class MappedAxis(Protocol):
     explicit_mesh_axis: object
 
 
-class Structure(Protocol):
+class TreeDef(Protocol):
     """A `PyTreeDef`, whose annotations some releases hide from type checkers."""
 
     def unflatten(self, leaves: Iterable[object]) -> Any: ...
@@ -33,5 +33,5 @@ class Structure(Protocol):
     def flatten_up_to(self, tree: object) -> list[Any]: ...
 
 
-def flatten_tree(tree: object) -> tuple[list[Any], Structure]:
+def flatten_tree(tree: object) -> tuple[list[Any], TreeDef]:
     return jax.tree.flatten(tree)

@@ -1,41 +1,44 @@
-"""What every rotation is reduced to: a `Rotation` that all arrays share, and a `Plan` for each part.
+"""What every call is reduced to: a `Rotation` that all parts share, and a `PartPlan` for each part.
 
-They are pytrees whose leaves are the operands, so a new operand or option is a new field here. `wire.py` passes
-each to the kernels under its own name.
+They are pytrees whose leaves are the operands, so a new operand or option is a new field here. `call_builder.py` passes
+each to the kernels under its field's name, which stored programs hold: only an `unsent` field may be renamed.
 
-After any `vmap` dimensions, every operand but a cache has six: `[A, *rows, I, last]`.
+The words used throughout the package:
 
-- A is the position axis. It has size 1 in all but positions, tables, and a matmul's weight, which keeps E there.
-- The three rows are batch, sequence and heads in the caller's order, so no layout needs a transpose.
-- I counts the heads inside one group of a packed projection, where the heads row counts groups. Otherwise it is 1.
-  A table that is read at positions keeps its rows there.
+- A *part* is a set of inputs and what is done to them, such as q alone, or one packed array. See `_jax/operands.py`.
+- A *packed* array holds q, k and v together, as *groups* that each have some heads of all three.
+- A *slice* is a run of one input's heads in each group, such as k's heads in a packed array.
+- A *joined* sequence is several inputs, such as text and image, concatenated along the sequence.
+- The *span* is the channels of a head that rotate.
+- The *canonical shape* is that of every operand but a cache: `[*vmap, A, *layout, I, last]`. A counts the position
+  axes, and is 1 in all but positions, tables and a matmul's weight, which has E there. The three layout dimensions are
+  batch, sequence and groups in the caller's order, so that no layout needs a transpose. I counts the heads in a group:
+  1 unless the array is packed, and the rows of a table that is read at positions.
 """
 
 import dataclasses
-from typing import Any, Literal, TypeVar, dataclass_transform
+from collections.abc import Iterator
+from typing import Any, Literal, dataclass_transform
 
 import jax
 import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jax_rope._jax.operands import Operands, Part
+from jax_rope._base.fields import STATIC
+from jax_rope._jax.operands import Operands, Part, T
 
-T = TypeVar("T")
+# Of the canonical shape: its rank without `vmap`, and where A, the layout dimensions and I are.
+RANK, POSITION_AXIS, LAYOUT_START, IN_GROUP = 6, -6, -5, -2
 
-RANK = 6
-POSITION_AXIS = -6
-FIRST_ROW = -5
-INNER = -2
-
-Form = tuple[tuple[int, ...], ...]
-"""How a caller's array is shaped: for each of its dimensions, the canonical ones that it spans."""
+DimMap = tuple[tuple[int, ...], ...]
+"""For each dimension of a caller's array, the canonical dimensions that it holds."""
 SpanEnd = Literal["front", "back"]
 
 
 def static(*, default: object = dataclasses.MISSING) -> Any:
     """Marks a field that is known at compile time, and so is no leaf."""
-    return dataclasses.field(default=default, metadata={"static": True})
+    return dataclasses.field(default=default, metadata=STATIC)
 
 
 def unsent(*, default: object = dataclasses.MISSING, leaf: bool = False) -> Any:
@@ -53,7 +56,7 @@ class Rotation:
     """Which channels pair up, and their angles: from positions and frequencies, or from tables."""
 
     positions: Array | None = None
-    """None means the index along the sequence."""
+    """None means the default positions, 0 to S - 1."""
     offset: Array | None = None
     frequencies: Array | None = None
     cos: Array | None = None
@@ -66,6 +69,7 @@ class Rotation:
     """From a channel to its partner: dim / 2, less with blocks, and 1 when interleaved."""
     sequence_axis: int = unsent()
     head_axis: int = unsent()
+    """Which of the layout dimensions these two are, counted from the end."""
     axes: tuple[int, ...] | None = unsent(default=None)
     scale: float = static(default=1.0)
     transposed: bool = static(default=False)
@@ -76,16 +80,21 @@ class Rotation:
     """Whether `cos` is an `AngleTable`. There is then no `sin`."""
     grid_width: int | None = static(default=None)
     """With `column_cos` and `column_sin`, as in `GridTables`."""
-    table_form: Form | None = unsent(default=None)
+    table_map: DimMap | None = unsent(default=None)
 
     @property
-    def counts_tokens(self) -> bool:
-        """Whether the index along the sequence stands in for positions."""
+    def batch_axis(self) -> int:
+        return next(axis for axis in range(LAYOUT_START, IN_GROUP) if axis not in (self.sequence_axis, self.head_axis))
+
+    @property
+    def uses_default_positions(self) -> bool:
         return self.positions is None and (self.lookup or self.frequencies is not None)
 
 
 @pytree
-class Norm:
+class SliceNorm:
+    """An `RMSNorm` or, if `centered`, a `LayerNorm`."""
+
     weight: Array | None = None
     bias: Array | None = None
 
@@ -97,7 +106,7 @@ class Norm:
     width: int | None = static(default=None)
     """If it covers only the channels before the span, how many they are."""
     mapped_axes: tuple[str, ...] = unsent(default=())
-    """The axes of `shard_map` that split the heads, over which its means are averaged."""
+    """The axes of `shard_map` that shard the heads, over which its means are averaged."""
 
 
 @pytree
@@ -113,9 +122,9 @@ class CacheWrite:
     values: int = unsent()
     """Which of the part's buffers the cache is."""
     scales: int | None = unsent()
-    """Which of them takes a scale for each head, if one does."""
+    """Which of them holds its scales, if it is `Quantized`."""
     member: int = static(default=0)
-    """The index along `2`."""
+    """Where one cache holds both k and v, 0 for k and 1 for v."""
 
 
 @pytree
@@ -128,73 +137,75 @@ class Matmul:
 
 @pytree
 class HeadSlice:
-    """A run of one input's inner heads, and what is done to them. A packed projection has one each for q, k and v."""
+    """Which heads a slice takes, and what is done to them."""
 
     multiplier: Array | None = None
     moments: Array | None = unsent(default=None, leaf=True)
-    """Those of a norm over all heads, worked out beforehand where a mesh may split them."""
+    """The statistics of a norm over all heads, computed beforehand where a mesh may shard the heads."""
     cache: CacheWrite | None = unsent(default=None, leaf=True)
 
     input: int = unsent(default=0)
     output: int = unsent(default=0)
-    """Slices that have the same one are joined along the sequence. It means nothing beside a cache."""
+    """Slices that have the same output form a joined sequence. It is ignored where there is a cache."""
     heads: int = static(default=1)
     first_head: int = unsent(default=0)
     head_step: int = unsent(default=1)
     channels: tuple[int, int] | None = unsent(default=None)
-    """The first and the end, if it takes only some of each head's."""
+    """Start and stop, if it takes only some channels of each head."""
     span: SpanEnd | None = unsent(default=None)
-    """Where the channels that turn are, if any do."""
+    """None if it does not rotate."""
     norm: int | None = unsent(default=None)
-    """Which of the plan's. Slices that share one add to the same gradients."""
+    """An index into `PartPlan.norms`. Slices that share a norm add to the same gradients."""
     constant_multiplier: float = static(default=1.0)
 
 
 @pytree
-class Plan:
+class PartPlan:
     """How a part's inputs become its results."""
 
     slices: tuple[HeadSlice, ...]
-    norms: tuple[Norm, ...] = ()
+    norms: tuple[SliceNorm, ...] = ()
     matmuls: tuple[Matmul, ...] = ()
-    """If given, one for each input. `input_forms` are then those of the weights."""
+    """If given, one for each input. `input_maps` are then those of the weights."""
 
-    input_forms: tuple[Form, ...] = static()
-    output_form: Form = static()
+    input_maps: tuple[DimMap, ...] = static()
+    output_map: DimMap = static()
     lengths: tuple[int, ...] | None = static(default=None)
-    """Where inputs are joined along the sequence, the length of each."""
+    """In a joined sequence, the length of each input."""
     saves_products: bool = static(default=False)
     """Whether the matmuls' products are a result too, for the backward pass."""
 
     @property
-    def only_copies(self) -> bool:
+    def is_identity(self) -> bool:
         """Whether its one result is its one input."""
         first = self.slices[0]
-        return (
-            len(self.slices) == 1
-            and not self.norms
-            and first.span is None
-            and first.multiplier is None
-            and first.constant_multiplier == 1
-        )
+        multiplies = first.multiplier is not None or first.constant_multiplier != 1
+        return len(self.slices) == 1 and not self.norms and first.span is None and not multiplies
 
-    def norm_of(self, piece: HeadSlice) -> Norm | None:
-        return None if piece.norm is None else self.norms[piece.norm]
+    def norm_of(self, slice_: HeadSlice) -> SliceNorm | None:
+        return None if slice_.norm is None else self.norms[slice_.norm]
 
     def slices_from(self, number: int) -> list[HeadSlice]:
-        return [piece for piece in self.slices if piece.input == number]
+        return [slice_ for slice_ in self.slices if slice_.input == number]
 
     @property
     def outputs(self) -> list[list[HeadSlice]]:
-        """For each result that is no cache, the slices that fill it."""
-        fresh = [piece for piece in self.slices if piece.cache is None]
-        numbers = sorted({piece.output for piece in fresh})
-        return [[piece for piece in fresh if piece.output == number] for number in numbers]
+        """For each result that is not a cache, the slices that fill it."""
+        uncached = [slice_ for slice_ in self.slices if slice_.cache is None]
+        numbers = sorted({slice_.output for slice_ in uncached})
+        return [[slice_ for slice_ in uncached if slice_.output == number] for number in numbers]
 
 
 Inputs = tuple[Array, ...]
-RotatePart = Part[Inputs, Plan]
-RotateOperands = Operands[Rotation, Inputs, Plan]
+RotatePart = Part[Inputs, PartPlan]
+RotateOperands = Operands[Rotation, Inputs, PartPlan]
+
+
+def cache_buffers(part: RotatePart) -> Iterator[tuple[CacheWrite, Array]]:
+    """Each of the part's buffers, with the first write to it."""
+    writes = [slice_.cache for slice_ in part.parameters.slices if slice_.cache]
+    for number, buffer in enumerate(part.buffers):
+        yield next(write for write in writes if number in (write.values, write.scales)), buffer
 
 
 def compute_dtype(dtype: DTypeLike) -> np.dtype:

@@ -10,6 +10,7 @@ from helpers import spec
 
 from jax_rope import __main__ as command
 from jax_rope import _cpu, _native, apply_rope
+from jax_rope._native import availability
 
 NO_CODE = "no kernel image is available for execution on the device"
 
@@ -26,16 +27,16 @@ def machine(monkeypatch):
     """Stands in for these GPUs and their driver, and a CUDA module that has code for the A10 alone."""
 
     def forget():
-        _native.why_unusable.cache_clear()
-        _native.usable_or_warn.cache_clear()
+        availability.why_unusable.cache_clear()
+        availability.usable_or_warn.cache_clear()
         jax.clear_caches()
 
     def install(*gpus, driver=13_000, runtime=13_000):
         module = types.ModuleType("_cuda")
         module.runtime_version, module.driver_version = runtime, lambda: driver
         module.load_error = lambda number: "" if number == A10.local_hardware_id else NO_CODE
-        monkeypatch.setattr(_native, "_cuda", module)
-        monkeypatch.setattr(_native, "local_gpus", lambda: gpus)
+        monkeypatch.setattr(_native, "cuda_module", module)
+        monkeypatch.setattr(availability, "local_gpus", lambda: gpus)
         forget()
 
     yield install
@@ -78,16 +79,16 @@ def test_others_get_a_warning_and_the_fallback(machine, gpus, versions, words):
 
 @pytest.mark.gpu
 def test_the_probe_tells_this_gpu_from_one_that_is_not_there():
-    assert _native._cuda.load_error(jax.devices()[0].local_hardware_id) == ""
-    assert "invalid device" in _native._cuda.load_error(10**6)
+    assert _native.cuda_module.load_error(jax.devices()[0].local_hardware_id) == ""
+    assert "invalid device" in _native.cuda_module.load_error(10**6)
 
 
 @pytest.mark.gpu
 def test_a_program_loads_every_kernel_before_it_launches_any():
     """Loading one later could hang beside a collective. Hopper's load on no other GPU."""
     jax.block_until_ready(apply_rope(jax.numpy.ones((1, 2, 3, 8)), implementation="native"))
-    device, listed = jax.devices()[0], _native._cuda.kernel_count
-    loaded = _native._cuda.count_preloaded(device.local_hardware_id)
+    device, listed = jax.devices()[0], _native.cuda_module.kernel_count
+    loaded = _native.cuda_module.count_preloaded(device.local_hardware_id)
     assert loaded == listed if device.compute_capability == "9.0" else loaded > listed / 2
 
 

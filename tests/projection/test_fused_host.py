@@ -27,7 +27,8 @@ from projection_checks import FUSED, check_projection, one_device
 from sharding_cases import collectives, make_mesh
 
 from jax_rope import LayerNorm, RMSNorm, Rope, Tables, _native, export_checks
-from jax_rope._ops.plan import Norm as CanonicalNorm
+from jax_rope._native import availability
+from jax_rope._ops.plan import SliceNorm
 from jax_rope._ops.projection import accepted
 from jax_rope._ops.projection.fused import Project
 
@@ -35,8 +36,8 @@ from jax_rope._ops.projection.fused import Project
 @pytest.fixture(autouse=True)
 def as_if_built_for_hopper(monkeypatch):
     """Nothing here launches the kernel, so any build will do."""
-    monkeypatch.setattr(_native, "why_unusable", lambda platform: None)
-    monkeypatch.setattr(_native, "_cuda", types.SimpleNamespace(handlers={("project", 2): None}))
+    monkeypatch.setattr(availability, "why_unusable", lambda platform: None)
+    monkeypatch.setattr(_native, "cuda_module", types.SimpleNamespace(handlers={("project", 2): None}))
 
 
 def fused_calls(function, *args):
@@ -213,7 +214,7 @@ def test_a_stored_call_is_planned_as_a_fresh_one(program):
 def test_a_field_that_the_kernel_would_ignore_is_refused_on_both_sides(monkeypatch):
     centered = functools.partial(layer, k_norm=LayerNorm())
     assert_refused(lambda: plans(centered, *inputs()), "fuse_matmul", "k_norm")
-    monkeypatch.setitem(accepted._FIELDS, CanonicalNorm, accepted._FIELDS[CanonicalNorm] | {"centered"})
+    monkeypatch.setitem(accepted._FIELDS, SliceNorm, accepted._FIELDS[SliceNorm] | {"centered"})
     with pytest.raises(Exception, match=r"does not take norm\.centered"):
         plans(centered, *inputs())
     jax.clear_caches()
@@ -244,7 +245,9 @@ def test_the_first_version_checks_again(case):
 def hopper_host(monkeypatch):
     """Fails a test in which the fused operation was not lowered."""
     lowered, lowering = [], Project.lowering
-    monkeypatch.setattr(_native, "why_no_projection", lambda platforms, _: None if "cuda" in platforms else "no GPU")
+    monkeypatch.setattr(
+        availability, "why_no_projection", lambda platforms, _: None if "cuda" in platforms else "no GPU"
+    )
     monkeypatch.setattr(Project, "lowering", lambda *args: lowered.append(1) or lowering(*args))
     jax.clear_caches()
     with jax.default_device(jax.devices("cpu")[0]):

@@ -46,13 +46,13 @@ def _plan(call):
 
 def launches(lower):
     """The launches that a program would make, from a function that lowers it."""
-    calls, emit = [], ffi._emit
+    calls, emit = [], ffi.emit
 
-    def record(call, **options):
+    def record(call):
         calls.append(dataclasses.replace(call, args=[arg.dtype for arg in call.args]))
-        return emit(call, **options)
+        return emit(call)
 
-    with mock.patch.object(ffi, "_emit", record), jax.default_device(jax.devices("cpu")[0]):
+    with mock.patch.object(ffi, "emit", record), jax.default_device(jax.devices("cpu")[0]):
         lower()
     return [launch for call in calls for launch in _plan(call)]
 

@@ -10,13 +10,13 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jax_rope._base.trig import split_mantissa
-from jax_rope._jax.hints import unsplit_last
-from jax_rope._ops.plan import FIRST_ROW, INNER, RANK, CacheWrite, Rotation
+from jax_rope._jax.hints import replicate_last_dim
+from jax_rope._ops.plan import IN_GROUP, POSITION_AXIS, RANK, CacheWrite, Rotation
 from jax_rope._ops.rotation import reference
 
 
-def stored_form(heads: Array, write: CacheWrite, buffers: Sequence[Array]) -> list[Array]:
-    """Return what the cache is to hold and, if it keeps them, the heads' scales."""
+def quantize(heads: Array, write: CacheWrite, buffers: Sequence[Array]) -> list[Array]:
+    """Return the heads in the cache's dtype and, if it keeps them, their scales."""
     dtype = buffers[write.values].dtype
     if dtype.itemsize > 1:
         return [heads.astype(dtype)]
@@ -48,19 +48,18 @@ def _head_scales(heads: Array, limit: float, dtype: DTypeLike) -> Array:
 
 
 def store(cache: Array, members: Sequence[Array], write: CacheWrite, rotation: Rotation, *, partitioned: bool) -> Array:
-    """Scatter canonical heads into a cache or its scales. Where the layout has a `2`, there are two `members`."""
+    """Scatter canonical heads into a cache or its scales. `members` has two arrays if it holds both k and v."""
     if 0 in cache.shape:
         return cache
     like = members[0]
-    mapped = like.ndim - RANK
-    dims = write.layout[: cache.ndim - mapped]  # Scales may leave out `d`.
-    sizes = dict(zip(dims, cache.shape[mapped:], strict=True))
+    vmap_rank = like.ndim - RANK
+    dims = write.layout[: cache.ndim - vmap_rank]  # Scales may leave out `d`.
+    sizes = dict(zip(dims, cache.shape[vmap_rank:], strict=True))
 
     def by_token(array: Array) -> Array:
-        """To `[..., batch, sequence, groups, inner heads, last]`."""
-        rows = [axis for axis in range(FIRST_ROW, INNER) if axis not in (rotation.sequence_axis, rotation.head_axis)]
-        order = (-RANK, *rows, rotation.sequence_axis, rotation.head_axis, INNER, -1)
-        return array.transpose(*range(mapped), *(array.ndim + axis for axis in order)).squeeze(mapped)
+        """To `[..., batch, sequence, groups, heads in a group, last]`."""
+        order = (POSITION_AXIS, rotation.batch_axis, rotation.sequence_axis, rotation.head_axis, IN_GROUP, -1)
+        return array.transpose(*range(vmap_rank), *(array.ndim + axis for axis in order)).squeeze(vmap_rank)
 
     heads = [by_token(member) for member in members]
     if partitioned and heads[0].shape[-4] == 1:
@@ -72,25 +71,25 @@ def store(cache: Array, members: Sequence[Array], write: CacheWrite, rotation: R
     two_is_first = "".join(window).startswith("2")
     updates = jnp.stack(heads, -4 if two_is_first else -2).reshape(*tokens, *(sizes[dim] for dim in window))
 
-    places = _places(write, sizes, reference.sequence_index(rotation, like))
+    by_dim = _scatter_indices(write, sizes, reference.sequence_index(rotation, like))
     indices = jnp.concatenate(
-        [jnp.broadcast_to(by_token(index)[..., 0, 0, :], (*tokens, 1)) for index in places.values()], -1
+        [jnp.broadcast_to(by_token(index)[..., 0, 0, :], (*tokens, 1)) for index in by_dim.values()], -1
     )
-    # XLA's partitioner aborts where updates are split more finely than the cache along a window dimension. So on
-    # several devices the only one is the width, whose updates stay whole, and each head has an index of its own.
+    # XLA's partitioner aborts where updates are sharded more finely than the cache along a window dimension. So on
+    # several devices the only one is `d`, along which updates are unsharded, and each head has an index of its own.
     indexed = [dim for dim in window if partitioned and dim != "d"]
     indices = lax.broadcast_in_dim(
         indices,
-        (*tokens, *(sizes[dim] for dim in indexed), len(places)),
+        (*tokens, *(sizes[dim] for dim in indexed), len(by_dim)),
         (*range(len(tokens)), len(tokens) + len(indexed)),
     )
-    updates = unsplit_last(updates) if partitioned and "d" in window else updates
+    updates = replicate_last_dim(updates) if partitioned and "d" in window else updates
     index_dims = ["b", "s", *indexed]
     batching = [dim for dim in dims if dim in ("b", *indexed)]
     numbers = lax.ScatterDimensionNumbers(
         update_window_dims=tuple(range(len(index_dims), 2 + len(window))),
-        inserted_window_dims=tuple(sorted(map(dims.index, places))),
-        scatter_dims_to_operand_dims=tuple(map(dims.index, places)),
+        inserted_window_dims=tuple(sorted(map(dims.index, by_dim))),
+        scatter_dims_to_operand_dims=tuple(map(dims.index, by_dim)),
         operand_batching_dims=tuple(map(dims.index, batching)),
         scatter_indices_batching_dims=tuple(map(index_dims.index, batching)),
     )
@@ -98,12 +97,12 @@ def store(cache: Array, members: Sequence[Array], write: CacheWrite, rotation: R
     def scatter(cache: Array, indices: Array, updates: Array) -> Array:
         return lax.scatter(cache, indices, updates, numbers, mode="drop")
 
-    for _ in range(mapped):
+    for _ in range(vmap_rank):
         scatter = jax.vmap(scatter)
     return scatter(cache, indices, updates)
 
 
-def _places(write: CacheWrite, sizes: dict[str, int], steps: Array) -> dict[str, Array]:
+def _scatter_indices(write: CacheWrite, sizes: dict[str, int], steps: Array) -> dict[str, Array]:
     """Return the index along `l`, `p` and `s`, in the cache's order. What is not to be written is out of range."""
 
     def within(index: Array, size: int) -> Array:
@@ -111,9 +110,9 @@ def _places(write: CacheWrite, sizes: dict[str, int], steps: Array) -> dict[str,
 
     rows = sizes.get("p", 1) * sizes["s"]
     row = within(write.index, rows)
-    places = {"s": within(row + steps, rows) if write.consecutive else row}
+    by_dim = {"s": within(row + steps, rows) if write.consecutive else row}
     if "p" in sizes:
-        places["p"], places["s"] = jnp.divmod(places["s"], sizes["s"])
+        by_dim["p"], by_dim["s"] = jnp.divmod(by_dim["s"], sizes["s"])
     if write.layer is not None:
-        places["l"] = within(write.layer, sizes["l"])
-    return {dim: places[dim] for dim in sizes if dim in places}
+        by_dim["l"] = within(write.layer, sizes["l"])
+    return {dim: by_dim[dim] for dim in sizes if dim in by_dim}

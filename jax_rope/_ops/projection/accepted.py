@@ -6,28 +6,20 @@ from collections.abc import Iterator, Mapping
 import jax.numpy as jnp
 import numpy as np
 
-from jax_rope import _native as native
-from jax_rope._jax.target import Target
-from jax_rope._ops.plan import HeadSlice, Matmul, Norm, RotateOperands, Rotation
+from jax_rope._jax.op import CompileTarget
+from jax_rope._native import availability
+from jax_rope._ops.call_builder import Described
+from jax_rope._ops.plan import HeadSlice, Matmul, RotateOperands, Rotation, SliceNorm
 
 _HEAD_DIMS = (64, 128, 256)
 _MAX_AXES = 4
 
 # Any other field must be at its default, so a new one sends its calls to XLA's matmul until it is listed here.
 _FIELDS: Mapping[type, set[str]] = {
-    Rotation: {
-        "positions",
-        "offset",
-        "frequencies",
-        "dim",
-        "pair_distance",
-        "sequence_axis",
-        "head_axis",
-        "axes",
-        "scale",
-    },
+    Rotation: {"positions", "offset", "frequencies", "axes", "scale"}
+    | {"dim", "pair_distance", "sequence_axis", "head_axis"},
     Matmul: {"weight", "bias"},
-    Norm: {"weight", "eps", "weight_offset"},
+    SliceNorm: {"weight", "eps", "weight_offset"},
     HeadSlice: {"input", "output", "heads", "first_head", "head_step", "span", "norm", "constant_multiplier"},
 }
 _REASONS = {"cos": "it takes a Rope, not Tables", "multiplier": "it takes a q_multiplier only as a Python float"}
@@ -38,15 +30,17 @@ def require(obstacle: str | None) -> None:
         raise ValueError(f"fuse_matmul=True cannot use the fused kernel: {obstacle}. Pass fuse_matmul=None or False.")
 
 
-def obstacle_on(target: Target) -> str | None:
+def obstacle_on(target: CompileTarget) -> str | None:
     auto = "XLA cannot split it over Auto mesh axes, only under shard_map or Explicit axes"
-    return native.why_no_projection(target.platforms, target.accelerators) or (auto if target.partitioned else None)
+    return availability.why_no_projection(target.platforms, target.accelerators) or (
+        auto if target.partitioned else None
+    )
 
 
 def obstacles_in(operands: RotateOperands, names: list[str]) -> Iterator[str]:
     """`names` are those of the slices, in order."""
     rotation, x = operands.shared, operands.parts[0].first
-    slices = [(part.parameters, piece) for part in operands.parts for piece in part.parameters.slices]
+    slices = [(part.parameters, slice_) for part in operands.parts for slice_ in part.parameters.slices]
     matmuls = [matmul for part in operands.parts for matmul in part.parameters.matmuls]
     if x.dtype not in (jnp.bfloat16, jnp.float16):
         yield f"it takes bfloat16 and float16, and x is {x.dtype}"
@@ -55,16 +49,16 @@ def obstacles_in(operands: RotateOperands, names: list[str]) -> Iterator[str]:
         yield f"it takes heads of one width, 64, 128 or 256, and these are {widths}"
     if x.shape[-1] % 8:
         yield f"it takes hidden widths that are multiples of 8, and x has {x.shape[-1]}"
-    for name, (plan, piece) in zip(names, slices, strict=True):
-        if (norm := plan.norm_of(piece)) and any(_refused_fields(norm)):
+    for name, (plan, slice_) in zip(names, slices, strict=True):
+        if (norm := plan.norm_of(slice_)) and any(_refused_fields(norm)):
             yield f"it takes an RMSNorm over each head, before the rotation, and {name}_norm is another kind"
-    others: list[Rotation | Matmul | HeadSlice] = [rotation, *matmuls, *(piece for _, piece in slices)]
+    others: list[Described] = [rotation, *matmuls, *(slice_ for _, slice_ in slices)]
     for described in others:
         yield from (_REASONS.get(name, f"it takes no {name}") for name in _refused_fields(described))
     yield from _obstacles_in_angles(rotation)
 
 
-def _refused_fields(described: Rotation | Matmul | Norm | HeadSlice) -> Iterator[str]:
+def _refused_fields(described: Described) -> Iterator[str]:
     for field in dataclasses.fields(described):
         value = getattr(described, field.name)
         is_set = value is not None and (field.default is None or value != field.default)

@@ -4,9 +4,9 @@ An outermost `custom_vjp` would forbid forward mode. So `Rotate` has a JVP rule 
 and the transpose of that primitive is the `custom_vjp`'s pullback.
 
 - **What is linear.** With no norm, `Rotate` is linear in its inputs, and is its own tangent. With one, the tangent is
-  `NormTangent`, which is linear in the changes of the inputs, weights and biases.
+  `NormTangent`, which is linear in the tangents of the inputs, weights and biases.
 - **What is saved.** The rotation and the plans, and a part's inputs only if it has a norm.
-- **What is summed.** `Backward` sums a weight's or bias's gradient over tokens, and over the heads that share it.
+- **What is summed.** `RotateBackward` sums a weight's or bias's gradient over tokens, and over the heads that share it.
   `_sum_to` then sums over whatever else shares it. Only then is it rounded.
 - **Angles and tables** are differentiated through the reference.
 """
@@ -20,38 +20,28 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_rope._jax import mesh
+from jax_rope._jax import mesh, primitive
+from jax_rope._jax.alignment import align
 from jax_rope._jax.op import Op
-from jax_rope._jax.operands import Operands, Part, Results, ResultTypes, T, by_groups
-from jax_rope._jax.primitive import (
-    Changes,
-    bind,
-    define,
-    define_jvp,
-    define_transpose,
-    fill_zeros,
-    is_linear,
-    reference_jvp,
-    reference_transpose,
-    zeros_if_type,
-)
-from jax_rope._ops.plan import Inputs, Norm, Plan, RotateOperands, RotatePart, Rotation, compute_dtype
-from jax_rope._ops.rotation.backward import Backward, Saved, gradient_shape
+from jax_rope._jax.operands import Operands, Part, Results, ResultTypes, T, run_grouped_by
+from jax_rope._jax.primitive import Tangents, bind, define, fill_zeros, reference_jvp
+from jax_rope._ops.plan import Inputs, PartPlan, RotateOperands, RotatePart, Rotation, SliceNorm, compute_dtype
+from jax_rope._ops.rotation.backward import BackwardArrays, RotateBackward, gradient_shape
 from jax_rope._ops.rotation.base import is_joined
 from jax_rope._ops.rotation.forward import Rotate, output_types
 
 
 class Variables(NamedTuple):
-    """What the backward kernel gives a part's gradients for."""
+    """The operands of a part that the backward kernel differentiates."""
 
     inputs: Inputs
-    norms: tuple[Norm, ...]
+    norms: tuple[SliceNorm, ...]
 
     @classmethod
     def of(cls, part: RotatePart) -> "Variables":
         return cls(part.arrays, part.parameters.norms)
 
-    def under(self, plan: Plan) -> RotatePart:
+    def to_part(self, plan: PartPlan) -> RotatePart:
         """Undo `of`: return the part that has these variables, and the rest of this plan."""
         return Part(self.inputs, dataclasses.replace(plan, norms=self.norms))
 
@@ -65,37 +55,32 @@ def _zero(tree: T) -> T:
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _rotate(op: Rotate, rotation: Rotation, plans: list[Plan], variables: list[Variables]) -> Results:
-    return bind(op, Operands(rotation, tuple(map(Variables.under, variables, plans))))
+def _rotate(op: Rotate, rotation: Rotation, plans: list[PartPlan], variables: list[Variables]) -> Results:
+    return bind(op, Operands(rotation, tuple(map(Variables.to_part, variables, plans))))
 
 
 def _forward(
-    op: Rotate, rotation: Rotation, plans: list[Plan], variables: list[Variables]
+    op: Rotate, rotation: Rotation, plans: list[PartPlan], variables: list[Variables]
 ) -> tuple[Results, RotateOperands]:
-    parts = tuple(map(Variables.under, variables, plans))
+    parts = tuple(map(Variables.to_part, variables, plans))
     saved = tuple(part if part.parameters.norms else part._replace(arrays=()) for part in parts)
     return bind(op, Operands(rotation, parts)), Operands(rotation, saved)
 
 
 def _backward(op: Rotate, saved: RotateOperands, cotangents: Results) -> tuple[None, None, list[Variables]]:
     parts = tuple(
-        Part(Saved(tuple(group), part.arrays), part.parameters)
-        for group, part in zip(cotangents, saved.parts, strict=True)
+        Part(BackwardArrays(tuple(cotangents[i]), inputs), plan) for i, (inputs, plan, _) in enumerate(saved.parts)
     )
-    more_sums = any(
-        parameter.shape != gradient_shape(norm, part.first)
-        for part in parts
-        for norm in part.parameters.norms
-        for parameter in jax.tree.leaves(norm)
-    )
-    results = bind(Backward(op.implementation, op.inplace, more_sums), Operands(saved.shared, parts))
+    norms = [(norm, gradient_shape(norm, part.first)) for part in parts for norm in part.parameters.norms]
+    summed_later = any(parameter.shape != shape for norm, shape in norms for parameter in jax.tree.leaves(norm))
+    results = bind(RotateBackward(op.implementation, op.inplace, summed_later), Operands(saved.shared, parts))
 
-    def gathered(plan: Plan, gradients: list[Array]) -> Variables:
-        count = len(plan.input_forms)
+    def as_variables(plan: PartPlan, gradients: list[Array]) -> Variables:
+        count = len(plan.input_maps)
         norms = jax.tree.unflatten(jax.tree.structure(plan.norms), gradients[count:])
         return Variables(tuple(gradients[:count]), jax.tree.map(_sum_to, norms, plan.norms))
 
-    return None, None, [gathered(part.parameters, group) for part, group in zip(parts, results, strict=True)]
+    return None, None, [as_variables(part.parameters, group) for part, group in zip(parts, results, strict=True)]
 
 
 _rotate.defvjp(_forward, _backward)
@@ -103,30 +88,30 @@ _rotate.defvjp(_forward, _backward)
 
 def _sum_to(gradient: Array, parameter: Array) -> Array:
     """Sum over the `vmap` dimensions that share the parameter, and round to its dtype."""
-    shared_over = [dim for dim, size in enumerate(parameter.shape) if size == 1 != gradient.shape[dim]]
-    return (gradient.sum(shared_over, keepdims=True) if shared_over else gradient).astype(parameter.dtype)
+    dims = [dim for dim, size in enumerate(parameter.shape) if size == 1 != gradient.shape[dim]]
+    return (gradient.sum(dims, keepdims=True) if dims else gradient).astype(parameter.dtype)
 
 
-def _pull_back(op: Rotate, point: RotateOperands, cotangents: Changes) -> list[Variables]:
+def _pull_back(op: Rotate, point: RotateOperands, cotangents: Tangents) -> list[Variables]:
     """Return each part's cotangents. The forward pass in here is dead code."""
-    pulled = [_zero(Variables.of(part)) for part in point.parts]
+    gradients = [_zero(Variables.of(part)) for part in point.parts]
     live = [i for i, group in enumerate(cotangents) if any(value is not None for value in group)]
     if live:
-        parts = [jax.tree.map(zeros_if_type, point.parts[i]) for i in live]
+        parts = [jax.tree.map(primitive.zeros_if_type, point.parts[i]) for i in live]
         function = partial(_rotate, op, point.shared, [part.parameters for part in parts])
-        results, pull = jax.vjp(function, list(map(Variables.of, parts)))
-        (found,) = pull(fill_zeros([cotangents[i] for i in live], jax.tree.map(jax.typeof, results)))
+        results, pullback = jax.vjp(function, list(map(Variables.of, parts)))
+        (found,) = pullback(fill_zeros([cotangents[i] for i in live], jax.tree.map(jax.typeof, results)))
         for i, variables in zip(live, found, strict=True):
-            pulled[i] = variables
-    return pulled
+            gradients[i] = variables
+    return gradients
 
 
-def _rotate_transpose(op: Rotate, operands: RotateOperands, cotangents: Changes) -> RotateOperands:
+def _rotate_transpose(op: Rotate, operands: RotateOperands, cotangents: Tangents) -> RotateOperands:
     """With no norm, `Rotate` is linear in its inputs. It is also linear in its tables, which the reference handles."""
-    if any(map(is_linear, jax.tree.leaves(operands.shared))):
-        return reference_transpose(op, operands, cotangents)
+    if any(map(primitive.is_linear, jax.tree.leaves(operands.shared))):
+        return primitive.reference_transpose(op, operands, cotangents)
     plans = (_zero(part.parameters) for part in operands.parts)
-    return Operands(_zero(operands.shared), tuple(map(Variables.under, _pull_back(op, operands, cotangents), plans)))
+    return Operands(_zero(operands.shared), tuple(map(Variables.to_part, _pull_back(op, operands, cotangents), plans)))
 
 
 # Forward mode.
@@ -135,12 +120,12 @@ def _rotate_transpose(op: Rotate, operands: RotateOperands, cotangents: Changes)
 class TangentArrays(NamedTuple):
     point: Inputs
     """Empty for a part with no norm, which needs none."""
-    changes: Inputs
+    tangents: Inputs
 
 
 class TangentParameters(NamedTuple):
-    plan: Plan
-    changes: tuple[Norm, ...]
+    plan: PartPlan
+    tangents: tuple[SliceNorm, ...]
     """Those of the weights and biases of `plan.norms`."""
 
 
@@ -151,109 +136,107 @@ TangentOperands = Operands[Rotation, TangentArrays, TangentParameters]
 @define("jax_rope_norm_tangent")
 @dataclasses.dataclass(frozen=True)
 class NormTangent(Op[TangentOperands]):
-    """The tangent of `Rotate` at a point. Changes that are zero are None."""
+    """The tangent of `Rotate` at a point. Tangents that are zero are None."""
 
     has_kernel = False
     rotate: Rotate
 
-    def aligned(self, operands: TangentOperands) -> TangentOperands:
+    def align(self, operands: TangentOperands) -> TangentOperands:
         rotation = operands.shared
-        return mesh.align(operands, rotation.head_axis, rotation.sequence_axis if is_joined(_point(operands)) else None)
+        return align(operands, rotation.head_axis, rotation.sequence_axis if is_joined(_point(operands)) else None)
 
     def result_types(self, operands: TangentOperands) -> ResultTypes:
         return [output_types(operands.shared, part.parameters, part.arrays) for part in _point(operands).parts]
 
     def reference(self, operands: TangentOperands) -> Results:
-        def changes(part: TangentPart) -> RotatePart:
-            norms = _for_changes(_spread, part.parameters.changes, part.parameters.plan.norms)
-            return Variables(part.arrays.changes, norms).under(_zero(part.parameters.plan))
+        def tangents_of(part: TangentPart) -> RotatePart:
+            norms = _map_nonzero(_broadcast, part.parameters.tangents, part.parameters.plan.norms)
+            return Variables(part.arrays.tangents, norms).to_part(_zero(part.parameters.plan))
 
-        tangents = Operands(_zero(operands.shared), tuple(map(changes, operands.parts)))
-        return reference_jvp(self.rotate, _spread_point(operands), tangents)
+        tangents = Operands(_zero(operands.shared), tuple(map(tangents_of, operands.parts)))
+        return reference_jvp(self.rotate, _broadcast_point(operands), tangents)
 
 
 def _point(operands: TangentOperands) -> RotateOperands:
-    """Return where the tangent is taken. A part with no norm is linear, so its changes serve as its point."""
-    parts = (Part(part.arrays.point or part.arrays.changes, part.parameters.plan) for part in operands.parts)
+    """Return the primals. A part with no norm is linear, so its tangents can stand in for its own."""
+    parts = (Part(part.arrays.point or part.arrays.tangents, part.parameters.plan) for part in operands.parts)
     return Operands(operands.shared, tuple(parts))
 
 
-def _spread(parameter: Array, other: Array) -> Array:
-    """Under `vmap`, a weight may be mapped and its change not, or the reverse. They must meet in one shape."""
+def _broadcast(parameter: Array, other: Array) -> Array:
+    """Under `vmap`, a weight may be mapped and its tangent not, or the reverse. They must meet in one shape."""
     if parameter.shape == other.shape:
         return parameter
-    return jnp.broadcast_to(
-        parameter.astype(compute_dtype(parameter.dtype)), jnp.broadcast_shapes(parameter.shape, other.shape)
-    )
+    shape = jnp.broadcast_shapes(parameter.shape, other.shape)
+    return jnp.broadcast_to(parameter.astype(compute_dtype(parameter.dtype)), shape)
 
 
-def _for_changes(function: Callable[[Array, Array], Array | None], changes: T, others: T) -> T:
-    """Map over the changes that are not zero, each with the same leaf of `others`."""
+def _map_nonzero(function: Callable[[Array, Array], Array | None], tangents: T, others: T) -> T:
+    """Map over the tangents that are not zero, each with the same leaf of `others`."""
 
-    def apply(change: Array | None, other: Array) -> Array | None:
-        return None if change is None else function(change, other)
+    def apply(tangent: Array | None, other: Array) -> Array | None:
+        return None if tangent is None else function(tangent, other)
 
-    return jax.tree.map(apply, changes, others, is_leaf=lambda leaf: leaf is None)
+    return jax.tree.map(apply, tangents, others, is_leaf=lambda leaf: leaf is None)
 
 
-def _spread_point(operands: TangentOperands) -> RotateOperands:
-    """Return `_point`, with each weight and bias mapped wherever its change is."""
+def _broadcast_point(operands: TangentOperands) -> RotateOperands:
+    """Return `_point`, with each weight and bias mapped wherever its tangent is."""
 
-    def spread(parameter: Array, change: Array | None) -> Array:
-        return parameter if change is None else _spread(parameter, change)
+    def broadcast(parameter: Array, tangent: Array | None) -> Array:
+        return parameter if tangent is None else _broadcast(parameter, tangent)
 
     point = _point(operands)
     parts = (
-        Variables(inputs, jax.tree.map(spread, plan.norms, part.parameters.changes)).under(plan)
+        Variables(inputs, jax.tree.map(broadcast, plan.norms, part.parameters.tangents)).to_part(plan)
         for (inputs, plan, _), part in zip(point.parts, operands.parts, strict=True)
     )
     return point._replace(parts=tuple(parts))
 
 
-def _norm_tangent_transpose(op: NormTangent, operands: TangentOperands, cotangents: Changes) -> TangentOperands:
-    """The changes get the gradients of `Rotate` at the point. The point itself is a constant."""
+def _norm_tangent_transpose(op: NormTangent, operands: TangentOperands, cotangents: Tangents) -> TangentOperands:
+    """The linear operands get the gradients of `Rotate` at the point, which is a constant."""
 
-    def fitted(change: Array, gradient: Array | None) -> Array | None:
-        return None if gradient is None else _sum_to(gradient, change)
+    def summed(tangent: Array, gradient: Array | None) -> Array | None:
+        return None if gradient is None else _sum_to(gradient, tangent)
 
-    def placed(part: TangentPart, found: Variables) -> TangentPart:
-        inputs, norms = _for_changes(fitted, Variables(part.arrays.changes, part.parameters.changes), found)
-        return Part(
-            TangentArrays(_zero(part.arrays.point), inputs), TangentParameters(_zero(part.parameters.plan), norms)
-        )
+    def of_part(part: TangentPart, found: Variables) -> TangentPart:
+        inputs, norms = _map_nonzero(summed, Variables(part.arrays.tangents, part.parameters.tangents), found)
+        point, plan = _zero((part.arrays.point, part.parameters.plan))
+        return Part(TangentArrays(point, inputs), TangentParameters(plan, norms))
 
-    pulled = _pull_back(op.rotate, _spread_point(operands), cotangents)
-    return Operands(_zero(operands.shared), tuple(map(placed, operands.parts, pulled)))
+    gradients = _pull_back(op.rotate, _broadcast_point(operands), cotangents)
+    return Operands(_zero(operands.shared), tuple(map(of_part, operands.parts, gradients)))
 
 
-def _rotate_jvp(op: Rotate, primals: RotateOperands, tangents: RotateOperands) -> Changes:
-    """Add the change through the variables, whose transpose is the kernel, and the change through the angles."""
+def _rotate_jvp(op: Rotate, primals: RotateOperands, tangents: RotateOperands) -> Tangents:
+    """Add the tangent through the variables, whose transpose is the kernel, and the tangent through the angles."""
 
-    def paired(part: RotatePart, change: RotatePart) -> TangentPart:
-        parameters = TangentParameters(part.parameters, change.parameters.norms)
+    def paired(part: RotatePart, tangent: RotatePart) -> TangentPart:
+        parameters = TangentParameters(part.parameters, tangent.parameters.norms)
         if part.parameters.norms:
-            return Part(TangentArrays(part.arrays, change.arrays), parameters)
-        if not jax.tree.leaves(change.arrays):
-            return Part(TangentArrays((), change.arrays), parameters)
-        [changes] = fill_zeros([change.arrays], [list(map(mesh.type_of, part.arrays))])
-        return Part(TangentArrays((), tuple(changes)), parameters)
+            return Part(TangentArrays(part.arrays, tangent.arrays), parameters)
+        filled = tangent.arrays
+        if jax.tree.leaves(filled):  # They will be the inputs of `Rotate`, so none may be None.
+            filled = tuple(fill_zeros([filled], [list(map(mesh.type_of, part.arrays))])[0])
+        return Part(TangentArrays((), filled), parameters)
 
-    def through_variables(moving: bool, operands: TangentOperands) -> Changes:
-        if not moving:
+    def through_variables(nonzero: bool, operands: TangentOperands) -> Tangents:
+        if not nonzero:
             return [[None] * len(part.parameters.plan.outputs) for part in operands.parts]
         if any(part.parameters.plan.norms for part in operands.parts):
             return bind(NormTangent(op.implementation, op), operands)
         return bind(op, _point(operands))
 
-    moving = [bool(jax.tree.leaves(Variables.of(change))) for change in tangents.parts]
+    nonzero = [bool(jax.tree.leaves(Variables.of(tangent))) for tangent in tangents.parts]
     pairs = Operands(primals.shared, tuple(map(paired, primals.parts, tangents.parts)))
-    results = by_groups(moving, pairs, through_variables)
+    results = run_grouped_by(nonzero, pairs, through_variables)
     if not jax.tree.leaves(tangents.shared):
         return results
     through_angles = reference_jvp(op, primals, Operands(tangents.shared, _zero(primals.parts)))
     return jax.tree.map(lambda a, b: a if b is None else jnp.add(a, b), through_angles, results)
 
 
-define_jvp(Rotate, _rotate_jvp)
-define_transpose(Rotate, _rotate_transpose)
-define_transpose(NormTangent, _norm_tangent_transpose)
+primitive.define_jvp(Rotate, _rotate_jvp)
+primitive.define_transpose(Rotate, _rotate_transpose)
+primitive.define_transpose(NormTangent, _norm_tangent_transpose)

@@ -9,21 +9,22 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jax_rope._base.checks import is_symbolic
 from jax_rope._jax import mesh
 from jax_rope._jax.op import Op
 from jax_rope._jax.operands import Operands, Part, Results, ResultTypes
-from jax_rope._jax.primitive import Changes, bind, define, define_jvp, define_transpose, zeros_if_type
-from jax_rope._ops.plan import INNER, POSITION_AXIS, compute_dtype
+from jax_rope._jax.primitive import Tangents, bind, define, define_jvp, define_transpose, zeros_if_type
+from jax_rope._ops.plan import IN_GROUP, POSITION_AXIS, compute_dtype
 
 GatherOperands = Operands[None, Array, Array]
-"""One part, whose array holds the rows to read, for all columns or for each, and whose parameter is the table."""
+"""One part. Its array holds the row indices, for all columns or for each, and its parameter is the table."""
 
 # Up to this many position axes, a chain of selects picks each column's. It fuses into its reader, unlike a gather.
 _FEW_AXES = 4
 
 
 def by_column(array: Array, axes: Sequence[int] | None) -> Array:
-    """Give each column of positions or a table the entry of its own position axis."""
+    """For each column (a pair or a channel) of positions or a table, select the position axis that `axes` names."""
     count = array.shape[POSITION_AXIS]
     if axes is None or count == 1:
         return array
@@ -36,7 +37,7 @@ def by_column(array: Array, axes: Sequence[int] | None) -> Array:
     if array.shape[-1] == len(axes):  # No entry is read twice, so the gradient adds nothing up.
         return _take(array, jnp.asarray(of_column), POSITION_AXIS)
     # The axes become a table's rows, which the columns read as if they were a sequence.
-    values = _gather(jnp.swapaxes(array, POSITION_AXIS, INNER), of_column.swapaxes(POSITION_AXIS, -1), POSITION_AXIS)
+    values = _gather(jnp.swapaxes(array, POSITION_AXIS, IN_GROUP), of_column.swapaxes(POSITION_AXIS, -1), POSITION_AXIS)
     return jnp.swapaxes(values, POSITION_AXIS, -1)
 
 
@@ -46,7 +47,7 @@ def read_rows(
     """Return each token's row, or NaN for a token that is outside the table on any position axis."""
     inside: Array | bool = True
     if offset is not None:
-        positions, inside = _moved(positions, offset)
+        positions, inside = _add_offset(positions, offset)
     inside = (positions >= 0) & (positions < table.shape[-2]) & inside
     rows = jnp.where(inside, positions, 0).astype(np.int32)
     if table.shape[POSITION_AXIS] > _FEW_AXES:  # A whole row of each axis's table would be mostly thrown away.
@@ -60,8 +61,8 @@ def read_rows(
     return jnp.where(wanted, values, float("nan"))
 
 
-def _moved(positions: Array, offset: Array) -> tuple[Array, Array | bool]:
-    """Return the sum, and where it is right: one of 32 bits may have wrapped round."""
+def _add_offset(positions: Array, offset: Array) -> tuple[Array, Array | bool]:
+    """Return the sum, and a mask of where it did not overflow."""
     if 8 in (positions.dtype.itemsize, offset.dtype.itemsize):
         return positions.astype(np.int64) + offset.astype(np.int64), True
     total = positions.astype(np.int32) + offset.astype(np.int32)
@@ -73,7 +74,7 @@ def _take(array: Array, indices: Array, axis: int) -> Array:
 
 
 def _gather(table: Array, rows: ArrayLike, sequence_axis: int) -> Array:
-    full = jnp.broadcast_to(rows, jnp.broadcast_shapes(np.shape(rows), (*table.shape[:INNER], 1, 1)))
+    full = jnp.broadcast_to(rows, jnp.broadcast_shapes(np.shape(rows), (*table.shape[:IN_GROUP], 1, 1)))
     return bind(_Gather(None, sequence_axis), _operands(full, table))[0][0]
 
 
@@ -91,31 +92,31 @@ class _Gather(Op[GatherOperands]):
 
     def result_types(self, operands: GatherOperands) -> ResultTypes:
         [(rows, table, _)] = operands.parts
-        return [[mesh.retyped(rows, (*rows.shape[:-1], table.shape[-1]), table.dtype)]]
+        return [[mesh.with_shape(rows, (*rows.shape[:-1], table.shape[-1]), table.dtype)]]
 
     def reference(self, operands: GatherOperands) -> Results:
         [(rows, table, _)] = operands.parts
-        return [[_take(table, rows, INNER)]]
+        return [[_take(table, rows, IN_GROUP)]]
 
 
-def _gather_jvp(op: _Gather, primals: GatherOperands, tangents: GatherOperands) -> Changes:
-    change = tangents.parts[0].parameters
-    return [[None]] if change is None else bind(op, _operands(primals.parts[0].arrays, change))
+def _gather_jvp(op: _Gather, primals: GatherOperands, tangents: GatherOperands) -> Tangents:
+    tangent = tangents.parts[0].parameters
+    return [[None]] if tangent is None else bind(op, _operands(primals.parts[0].arrays, tangent))
 
 
-def _gather_transpose(op: _Gather, operands: GatherOperands, cotangents: Changes) -> GatherOperands:
+def _gather_transpose(op: _Gather, operands: GatherOperands, cotangents: Tangents) -> GatherOperands:
     [(rows, table, _)], [[cotangent]] = operands.parts, cotangents
 
     def scattered(rows: Array, cotangent: Array) -> Array:
-        return jax.linear_transpose(lambda table: _take(table, rows, INNER), table)(cotangent)[0]
+        return jax.linear_transpose(lambda table: _take(table, rows, IN_GROUP), table)(cotangent)[0]
 
     def ordered(rows: Array, cotangent: Array) -> Array:
-        sums = sum_by_row(cotangent, rows, table.shape[INNER], op.sequence_axis)
+        sums = sum_by_row(cotangent, rows, table.shape[IN_GROUP], op.sequence_axis)
         return sums.sum([dim for dim, size in enumerate(table.shape) if size == 1], keepdims=True)
 
     if cotangent is None or rows.size == 0:
         return _operands(rows, zeros_if_type(table))
-    if jax.export.is_symbolic_dim(rows.shape[op.sequence_axis]):
+    if is_symbolic(rows.shape[op.sequence_axis]):
         return _operands(rows, scattered(rows, cotangent))
     return _operands(rows, lax.platform_dependent(rows, cotangent, cuda=ordered, default=scattered))
 
@@ -132,14 +133,14 @@ def sum_by_row(values: Array, rows: Array, count: int, sequence_axis: int) -> Ar
         return right[0], jnp.where(left[0] == right[0], left[1], 0) + right[1]
 
     _, sums = lax.associative_scan(extend_run, (rows, _take(values, order, axis)), axis=axis)
-    rows, sums = (jnp.swapaxes(array, axis, INNER) for array in (rows, sums))
-    wanted = lax.broadcasted_iota(np.int32, (*rows.shape[:INNER], count, 1), rows.ndim + INNER)
+    rows, sums = (jnp.swapaxes(array, axis, IN_GROUP) for array in (rows, sums))
+    wanted = lax.broadcasted_iota(np.int32, (*rows.shape[:IN_GROUP], count, 1), rows.ndim + IN_GROUP)
     # A binary search for the last token whose row is no later.
-    last, length = jnp.zeros_like(wanted), rows.shape[INNER]
+    last, length = jnp.zeros_like(wanted), rows.shape[IN_GROUP]
     for bit in reversed(range((length - 1).bit_length())):
         further = jnp.minimum(last + (1 << bit), length - 1)
-        last = jnp.where(_take(rows, further, INNER) <= wanted, further, last)
-    return jnp.where(_take(rows, last, INNER) == wanted, _take(sums, last, INNER), 0)
+        last = jnp.where(_take(rows, further, IN_GROUP) <= wanted, further, last)
+    return jnp.where(_take(rows, last, IN_GROUP) == wanted, _take(sums, last, IN_GROUP), 0)
 
 
 define_jvp(_Gather, _gather_jvp)

@@ -13,7 +13,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jax_rope._base.trig import exact_cos_sin
-from jax_rope._ops.plan import INNER, HeadSlice, Norm, Plan, Rotation, compute_dtype
+from jax_rope._ops.plan import IN_GROUP, HeadSlice, PartPlan, Rotation, SliceNorm, compute_dtype
 from jax_rope._ops.rotation.lookup import by_column, read_rows
 
 CosSin = tuple[Array, Array]
@@ -25,7 +25,7 @@ def sequence_index(rotation: Rotation, like: Array) -> Array:
     return lax.broadcasted_iota(np.int32, shape, like.ndim + rotation.sequence_axis)
 
 
-def looked_up(rotation: Rotation, like: Array) -> Rotation:
+def with_rows_read(rotation: Rotation, like: Array) -> Rotation:
     """Return the rotation with tables that have one row for each token."""
     if not rotation.lookup:
         return rotation
@@ -49,17 +49,17 @@ def looked_up(rotation: Rotation, like: Array) -> Rotation:
     return dataclasses.replace(read_already, cos=cos, sin=sin, column_cos=None, column_sin=None, grid_width=None)
 
 
-def transform(rotation: Rotation, plan: Plan, x: Array) -> list[Array]:
+def transform(rotation: Rotation, plan: PartPlan, x: Array) -> list[Array]:
     """Return a result for each slice, all of which are from `x`."""
-    angles = _cos_sin(rotation, x) if rotation.dim and any(piece.span for piece in plan.slices) else None
+    angles = _cos_sin(rotation, x) if rotation.dim and any(slice_.span for slice_ in plan.slices) else None
     results = []
-    for piece, heads in zip(plan.slices, split_heads(x, plan.slices), strict=True):
-        norm, multiplier = plan.norm_of(piece), _multiplier(piece, x.dtype)
+    for slice_, heads in zip(plan.slices, split_heads(x, plan.slices), strict=True):
+        norm, multiplier = plan.norm_of(slice_), _multiplier(slice_, x.dtype)
         if norm or multiplier is not None:  # Otherwise the channels outside the span keep their bits.
             heads = heads.astype(compute_dtype(x.dtype))
         if norm and not norm.after_rope:
             heads = _normalise(rotation, norm, heads)
-        heads = _rotate(rotation, piece, heads, angles)
+        heads = _rotate(rotation, slice_, heads, angles)
         if norm and norm.after_rope:
             heads = _normalise(rotation, norm, heads)
         results.append((heads if multiplier is None else heads * multiplier).astype(x.dtype))
@@ -68,25 +68,27 @@ def transform(rotation: Rotation, plan: Plan, x: Array) -> list[Array]:
 
 def split_heads(x: Array, slices: Sequence[HeadSlice]) -> list[Array]:
     if slices[0].channels:
-        return [x[..., slice(*piece.channels or ())] for piece in slices]
-    # Unlike those of slices, a split's gradients are joined rather than added, so they too keep their bits.
+        return [x[..., slice(*slice_.channels or ())] for slice_ in slices]
+    # The gradient of `lax.split` is a concatenation, which keeps its bits, where that of indexing is a sum.
     runs = sorted(
-        (piece for piece in slices if piece.first_head % piece.head_step == 0), key=lambda run: run.first_head
+        (slice_ for slice_ in slices if slice_.first_head % slice_.head_step == 0), key=lambda run: run.first_head
     )
     found: dict[int, Array] = {}
-    for run, heads in zip(runs, lax.split(x, [run.heads * run.head_step for run in runs], x.ndim + INNER), strict=True):
-        alternating = heads.reshape(*heads.shape[:INNER], run.heads, run.head_step, heads.shape[-1])
-        members = jnp.unstack(alternating, axis=INNER) if run.head_step > 1 else [heads]
+    for run, heads in zip(
+        runs, lax.split(x, [run.heads * run.head_step for run in runs], x.ndim + IN_GROUP), strict=True
+    ):
+        alternating = heads.reshape(*heads.shape[:IN_GROUP], run.heads, run.head_step, heads.shape[-1])
+        members = jnp.unstack(alternating, axis=IN_GROUP) if run.head_step > 1 else [heads]
         found.update(enumerate(members, run.first_head))
-    return [found[piece.first_head] for piece in slices]
+    return [found[slice_.first_head] for slice_ in slices]
 
 
-def moments(rotation: Rotation, piece: HeadSlice, norm: Norm, heads: Array, cotangent: Array | None) -> Array:
-    """Stack the `Moments` of `lib/math/norm_math.h`. The backward pass gives the cotangent of the slice's result."""
+def moments(rotation: Rotation, slice_: HeadSlice, norm: SliceNorm, heads: Array, cotangent: Array | None) -> Array:
+    """Stack the statistics of a norm, in the order of `Moments` in `lib/math/`. Only the last two need `cotangent`."""
     dtype = compute_dtype(heads.dtype)
-    angles = _cos_sin(rotation, heads) if rotation.dim and piece.span else None
+    angles = _cos_sin(rotation, heads) if rotation.dim and slice_.span else None
     d = heads[..., : norm.width].astype(dtype)
-    d = _rotate(rotation, piece, d, angles) if norm.after_rope else d
+    d = _rotate(rotation, slice_, d, angles) if norm.after_rope else d
 
     mean = _Mean.of(rotation, norm)
     zero = jnp.zeros_like(mean(d))
@@ -95,9 +97,9 @@ def moments(rotation: Rotation, piece: HeadSlice, norm: Norm, heads: Array, cota
     forward = [pivot, mean(d) if norm.centered else zero, mean(d * d)]
     if cotangent is None:
         return jnp.concatenate([*forward, zero, zero], -1)
-    g, multiplier = cotangent.astype(dtype), _multiplier(piece, dtype)
+    g, multiplier = cotangent.astype(dtype), _multiplier(slice_, dtype)
     g = g if multiplier is None else g * multiplier
-    g = g if norm.after_rope else _rotate(transposed(rotation), piece, g, angles)
+    g = g if norm.after_rope else _rotate(transposed(rotation), slice_, g, angles)
     g = _times_weight(norm, g)
     return jnp.concatenate([*forward, mean(g) if norm.centered else zero, mean(g * d)], -1)
 
@@ -106,16 +108,16 @@ def transposed(rotation: Rotation) -> Rotation:
     return dataclasses.replace(rotation, transposed=not rotation.transposed)
 
 
-def _multiplier(piece: HeadSlice, dtype: DTypeLike) -> Array | float | None:
-    if piece.multiplier is not None:
-        return piece.multiplier.astype(compute_dtype(dtype)) * piece.constant_multiplier
-    return None if piece.constant_multiplier == 1 else piece.constant_multiplier
+def _multiplier(slice_: HeadSlice, dtype: DTypeLike) -> Array | float | None:
+    if slice_.multiplier is not None:
+        return slice_.multiplier.astype(compute_dtype(dtype)) * slice_.constant_multiplier
+    return None if slice_.constant_multiplier == 1 else slice_.constant_multiplier
 
 
 def _cos_sin(rotation: Rotation, x: Array) -> CosSin:
     dtype, frequencies, positions = compute_dtype(x.dtype), rotation.frequencies, rotation.positions
     if frequencies is None:
-        by_token = looked_up(rotation, x)
+        by_token = with_rows_read(rotation, x)
         tables = [by_column(table, by_token.axes) for table in (by_token.cos, by_token.sin) if table is not None]
         cos, sin = (jnp.cos(*tables), jnp.sin(*tables)) if rotation.holds_angles else tables
     else:
@@ -133,8 +135,8 @@ class _Mean:
     mapped_axes: tuple[str, ...]
 
     @classmethod
-    def of(cls, rotation: Rotation, norm: Norm) -> Self:
-        return cls((rotation.head_axis, INNER, -1) if norm.all_heads else (-1,), norm.mapped_axes)
+    def of(cls, rotation: Rotation, norm: SliceNorm) -> Self:
+        return cls((rotation.head_axis, IN_GROUP, -1) if norm.all_heads else (-1,), norm.mapped_axes)
 
     def __call__(self, values: Array) -> Array:
         local = jnp.mean(values, self.dims, keepdims=True)
@@ -142,7 +144,7 @@ class _Mean:
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _unit(mean: _Mean, eps: float, values: Array) -> tuple[Array, Array]:
+def _rms_normalise(mean: _Mean, eps: float, values: Array) -> tuple[Array, Array]:
     """Return the values over their root mean square, and its inverse."""
     inverse = lax.rsqrt(mean(values * values) + eps)
     # Squares that overflowed would make the head silently all zeros. With no `eps`, they may also vanish.
@@ -150,22 +152,22 @@ def _unit(mean: _Mean, eps: float, values: Array) -> tuple[Array, Array]:
     return values * inverse, inverse
 
 
-@_unit.defjvp
-def _unit_jvp(
+@_rms_normalise.defjvp
+def _rms_normalise_jvp(
     mean: _Mean, eps: float, primals: tuple[Array], tangents: tuple[Array]
 ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
     """The rule of `rsqrt` cubes the inverse, which leaves float32's range long before the squares do."""
-    unit, inverse = _unit(mean, eps, *primals)
-    change = tangents[0] * inverse
-    radial = mean(unit * change)
-    return (unit, inverse), (change - unit * radial, -inverse * radial)
+    unit, inverse = _rms_normalise(mean, eps, *primals)
+    scaled = tangents[0] * inverse
+    radial = mean(unit * scaled)
+    return (unit, inverse), (scaled - unit * radial, -inverse * radial)
 
 
-def _times_weight(norm: Norm, values: Array) -> Array:
+def _times_weight(norm: SliceNorm, values: Array) -> Array:
     return values if norm.weight is None else values * (norm.weight.astype(values.dtype) + norm.weight_offset)
 
 
-def _normalise(rotation: Rotation, norm: Norm, heads: Array) -> Array:
+def _normalise(rotation: Rotation, norm: SliceNorm, heads: Array) -> Array:
     if norm.width is not None:
         covered = _normalise(rotation, dataclasses.replace(norm, width=None), heads[..., : norm.width])
         return jnp.concatenate([covered, heads[..., norm.width :]], -1)
@@ -173,14 +175,14 @@ def _normalise(rotation: Rotation, norm: Norm, heads: Array) -> Array:
     if norm.centered:  # The second step takes off what rounding left of a large mean.
         heads -= lax.stop_gradient(mean(heads))
         heads -= mean(heads)
-    unit, _ = _unit(mean, norm.eps, heads)
+    unit, _ = _rms_normalise(mean, norm.eps, heads)
     heads = _times_weight(norm, unit)
     return heads if norm.bias is None else heads + norm.bias.astype(heads.dtype)
 
 
-def _rotate(rotation: Rotation, piece: HeadSlice, heads: Array, angles: CosSin | None) -> Array:
+def _rotate(rotation: Rotation, slice_: HeadSlice, heads: Array, angles: CosSin | None) -> Array:
     """The result keeps the dtype of `heads`."""
-    if angles is None or piece.span is None:
+    if angles is None or slice_.span is None:
         return heads
     dim, distance, width = rotation.dim, rotation.pair_distance, heads.shape[-1]
 
@@ -188,7 +190,7 @@ def _rotate(rotation: Rotation, piece: HeadSlice, heads: Array, angles: CosSin |
         members = jnp.unstack(array.reshape(*array.shape[:-1], dim // (2 * distance), count, distance), axis=-2)
         return [members[0], members[-1]]
 
-    start = width - dim if piece.span == "back" else 0
+    start = width - dim if slice_.span == "back" else 0
     before, span, after = lax.split(heads, [start, dim, width - start - dim], heads.ndim - 1)
     a, b = partners(span.astype(angles[0].dtype), 2)
     (cos_a, cos_b), (sin_a, sin_b) = (partners(table, 2 if rotation.per_channel else 1) for table in angles)

@@ -1,8 +1,5 @@
 """x times the weights of q, k and v, by XLA's matmul: as one product, or as three that XLA cannot merge."""
 
-import math
-from collections.abc import Sequence
-
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -22,10 +19,6 @@ class Linear:
     biases: tuple[Array | None, ...]
 
 
-def shards(array: Array, spec: Sequence[mesh.MeshAxes]) -> int:
-    return math.prod(mesh.mesh_of(array).shape[axis] for axis in mesh.axes_in(spec))
-
-
 def plain_products(linear: Linear) -> list[Array]:
     return [_product(linear.x, *pair) for pair in zip(linear.weights, linear.biases, strict=True)]
 
@@ -34,18 +27,17 @@ def separate_products(linear: Linear) -> list[Array]:
     return list(map(_product, hints.separate_copies(linear.x, len(linear.weights)), linear.weights, linear.biases))
 
 
-def can_join(linear: Linear) -> bool:
-    """Whether there are flat weights to join, and doing so is sure to need no communication."""
+def can_concatenate(linear: Linear) -> bool:
+    """Whether there are several weights to concatenate, and doing so is sure to need no communication."""
     if len(linear.weights) == 1:
         return False
     device_mesh = mesh.mesh_of(linear)
     if device_mesh.empty:  # The `in_shardings` of `jit` leave no mark on types, and may name any backend's devices.
         return all(jax.device_count(name) == 1 for name in backends())
-    is_split = any(any(mesh.spec_of(weight)) for weight in linear.weights)
-    return not is_split and not mesh.has_auto_shards(linear)
+    return not mesh.is_sharded(linear.weights) and not mesh.has_auto_shards(linear)
 
 
-def joined_product(linear: Linear) -> list[Array]:
+def concatenated_product(linear: Linear) -> list[Array]:
     def bias_or_zeros(bias: Array | None, weight: Array) -> Array:
         dtype = compute_dtype(weight.dtype)
         return jnp.zeros(weight.shape[1:], dtype) if bias is None else bias.astype(dtype)
@@ -57,8 +49,7 @@ def joined_product(linear: Linear) -> list[Array]:
 
 def _product(x: Array, weight: Array, bias: Array | None) -> Array:
     spec = (*mesh.spec_of(x)[:-1], *mesh.spec_of(weight)[1:])
-    is_split = any(mesh.spec_of(x) + mesh.spec_of(weight))
-    sharding = NamedSharding(mesh.mesh_of((x, weight)), PartitionSpec(*spec)) if is_split else None
+    sharding = NamedSharding(mesh.mesh_of((x, weight)), PartitionSpec(*spec)) if mesh.is_sharded((x, weight)) else None
     product = jnp.tensordot(x, weight, 1, out_sharding=sharding)
     return product if bias is None else add_bias(product, bias, sharding)
 
