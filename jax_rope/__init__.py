@@ -1,7 +1,7 @@
 """Rotary position embeddings for JAX, as fused CUDA and CPU kernels."""
 
 from jax_rope import scaling
-from jax_rope._api.apply import apply_rope
+from jax_rope._api.apply import apply_rope, apply_rope_tables
 from jax_rope._api.attention import with_rope
 from jax_rope._api.cache import apply_rope_and_cache
 from jax_rope._api.latent import apply_rope_and_cache_latent
@@ -11,7 +11,6 @@ from jax_rope._api.packing import pack_qkv, unpack_qkv
 from jax_rope._api.positions import grid_positions, packed_positions
 from jax_rope._api.project import project_qkv
 from jax_rope._api.qkv import apply_rope_joint, apply_rope_qkv
-from jax_rope._api.tables import apply_rope_tables
 from jax_rope._native import export_checks
 from jax_rope._specs import LayerNorm, Quantized, QueryScale, RMSNorm, Rope, Tables
 

@@ -1,25 +1,26 @@
-"""`apply_rope`."""
+"""`apply_rope` and `apply_rope_tables`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeVar, cast
+from typing import Literal, TypeVar, cast
 
 import jax
 from jax import Array
 from jax.typing import ArrayLike
 
 from jax_rope._base.checks import Implementation, as_floats, known_implementation, shown, static_flag
-from jax_rope._canonical.angles import WHOLE_HEAD, RopeArguments, plan_rotation, rope_arguments
+from jax_rope._canonical.angles import WHOLE_HEAD, RopeArguments, checked_angles, plan_rotation
 from jax_rope._canonical.layout import Heads, Layout, checked_layout, shared_tokens
 from jax_rope._canonical.norms import checked_norm, plan_norm
 from jax_rope._jax import mesh
-from jax_rope._jax.operands import Operands, Part
+from jax_rope._jax.operands import Operands
 from jax_rope._jax.primitive import evaluate
-from jax_rope._ops.plan import HeadSlice, PartPlan, RotatePart
+from jax_rope._ops.plan import HeadSlice, RotatePart
 from jax_rope._ops.rotation.forward import Rotate
 from jax_rope._specs import AnyNorm, Rope, Tables
 
 Arrays = TypeVar("Arrays")
+_Norms = list[AnyNorm | None]
 
 
 def apply_rope(
@@ -76,44 +77,71 @@ def apply_rope(
     if inverse and any(norms):
         raise ValueError("inverse=True cannot undo a norm. Leave norm out to undo the rotation alone.")
     letters, shape = checked_layout(layout), arrays[0].shape
-    arguments = rope_arguments(
+    angles = checked_angles(
         positions, rope, offset, inv_freq, seq_len, scale, lambda: Layout.of(letters, shape).size(shape, "s")
     )
-    return _like(x, _apply(arrays, arguments, norms, letters, inverse, inplace, known_implementation(implementation)))
+    results = _apply(arrays, angles, norms, letters, inverse, Rotate(known_implementation(implementation), inplace))
+    return cast(Arrays, same_container(x, results) if isinstance(x, tuple | list) else results[0])
 
 
-@partial(jax.jit, static_argnums=(3, 4, 5, 6))
+def apply_rope_tables(
+    x: Arrays,
+    cos: ArrayLike,
+    sin: ArrayLike,
+    *,
+    per: Literal["pair", "channel"],
+    positions: ArrayLike | None = None,
+    pairing: Literal["half", "interleaved"] = "half",
+    span: Literal["front", "back"] | None = None,
+    blocks: int = 1,
+    axes: Sequence[int] | None = None,
+    layout: str | None = None,
+    scale: float = 1.0,
+    inplace: bool = False,
+    implementation: Implementation = None,
+) -> Arrays:
+    """Rotate with cosine and sine tables that you already have: `apply_rope` with `Tables` for its rope.
+
+    `cos`, `sin`, `per`, `pairing`, `span`, `blocks` and `axes` are as in `Tables`, and the rest as for `apply_rope`.
+
+    Args:
+        positions: Integer rows, shaped as for `apply_rope`. `None` means 0 to S - 1. A concrete row outside the table
+            is an error, and a traced one gives NaN in that token's span.
+        scale: Multiplies the span.
+
+    Returns:
+        The same structure, shapes and dtypes as `x`.
+
+    Example:
+        ```python
+        cos, sin = Rope(128).cos_sin(jnp.arange(4096))
+        q, k = apply_rope_tables((q, k), cos, sin, per="pair", positions=positions)
+        ```
+    """
+    tables = Tables(cos, sin, per=per, pairing=pairing, span=span, blocks=blocks, axes=axes)
+    return apply_rope(x, positions, tables, layout=layout, scale=scale, inplace=inplace, implementation=implementation)
+
+
+@partial(jax.jit, static_argnums=(3, 4, 5))
 def _apply(
-    arrays: list[Array],
-    arguments: RopeArguments,
-    norms: list[AnyNorm | None],
-    letters: str | None,
-    inverse: bool,
-    inplace: bool,
-    implementation: str | None,
+    arrays: list[Array], angles: RopeArguments, norms: _Norms, letters: str | None, inverse: bool, op: Rotate
 ) -> list[Array]:
     layout = Layout.of(letters, arrays[0].shape)
-    dims, form = layout.letters, layout.form(layout.letters)
-    tokens = shared_tokens(layout, arrays, [dims] * len(arrays), "x")
-    heads = [Heads.apart(layout.size(x.shape, "h"), x.shape[-1]) for x in arrays]
-    rotation = plan_rotation(arguments, tokens, heads, inverse=inverse)
+    tokens = shared_tokens(layout, arrays, [layout.letters] * len(arrays), "x")
+    heads = [Heads(layout.size(x.shape, "h"), x.shape[-1]) for x in arrays]
+    rotation = plan_rotation(angles, tokens, heads, inverse=inverse)
     if rotation.dim == 0 and not any(norms):
         return arrays
 
-    def part(x: Array, own: Heads, norm: AnyNorm | None) -> RotatePart:
-        plan = PartPlan(
-            slices=(HeadSlice(span=arguments.span, norm=0 if norm else None),),
-            norms=(plan_norm(norm, own, layout, "norm", [x]),) if norm else (),
-            input_maps=(form,),
-            output_map=form,
-        )
-        return Part((layout.place(x, dims),), plan)
+    def part(x: Array, x_heads: Heads, norm: AnyNorm | None) -> RotatePart:
+        planned = [plan_norm(norm, x_heads, layout, "norm", [x])] if norm else []
+        return layout.part(x, layout.letters, [HeadSlice(span=angles.span, norm=0 if norm else None)], planned)
 
     def restore(result: Array, x: Array) -> Array:
-        """The head width, which the operation gathers, takes its Explicit sharding back."""
-        return mesh.shard_last_dim(layout.restore(result, dims), mesh.spec_of(x)[-1])
+        """The operation gathers the last dimension. Give it back its Explicit sharding."""
+        return mesh.shard_last_dim(layout.from_canonical(result, layout.letters), mesh.spec_of(x)[-1])
 
-    results = evaluate(Rotate(implementation, inplace), Operands(rotation, tuple(map(part, arrays, heads, norms))))
+    results = evaluate(op, Operands(rotation, tuple(map(part, arrays, heads, norms))))
     return [restore(result, x) for [result], x in zip(results, arrays, strict=True)]
 
 
@@ -125,13 +153,13 @@ def _as_arrays(x: object) -> list[Array]:
     return [as_floats(array, f"x[{i}]") for i, array in enumerate(x)]
 
 
-def _like(x: Arrays, results: list[Array]) -> Arrays:
-    if not isinstance(x, tuple | list):
-        return cast(Arrays, results[0])
-    return cast(Arrays, getattr(type(x), "_make", type(x))(results))
+def same_container(like: object, items: Sequence[object]) -> object:
+    """Return the items as a list, a tuple or a named tuple, whichever `like` is."""
+    container: Callable[..., object] = type(like)
+    return getattr(container, "_make", container)(items)
 
 
-def _norm_for_each(norm: object, x: object) -> list[AnyNorm | None]:
+def _norm_for_each(norm: object, x: object) -> _Norms:
     if not isinstance(x, tuple | list):
         return [checked_norm(norm, "norm")]
     if norm is None:

@@ -1,6 +1,5 @@
 """`apply_rope_and_cache`."""
 
-from functools import partial
 from typing import TypeVar, cast
 
 import jax
@@ -8,14 +7,16 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_rope._api.qkv import Qkv
-from jax_rope._base.checks import Implementation, known_implementation
+from jax_rope._base.checks import Implementation
 from jax_rope._canonical import caches
-from jax_rope._canonical.angles import WHOLE_HEAD, rope_arguments
-from jax_rope._canonical.caches import Address, Cache, Destination
-from jax_rope._canonical.layout import Layout, Tokens, layout_with_heads
+from jax_rope._canonical.angles import WHOLE_HEAD, checked_angles
+from jax_rope._canonical.arguments import Arguments
+from jax_rope._canonical.cache_address import Address, checked_address
+from jax_rope._canonical.caches import Cache, Destination
+from jax_rope._canonical.layout import Tokens
 from jax_rope._canonical.packing import HeadOptions, PackingName
-from jax_rope._canonical.projection import QKV, as_projected, read_projection, require_one_reading
-from jax_rope._canonical.qkv import QkvArguments, QkvPlanner
+from jax_rope._canonical.qkv_input import QkvArrays
+from jax_rope._canonical.qkv_planner import QkvPlanner
 from jax_rope._jax.operands import Operands, flatten
 from jax_rope._jax.primitive import bind
 from jax_rope._ops.cache.write import RotateAndCache
@@ -89,56 +90,41 @@ def apply_rope_and_cache(
         )
         ```
     """
-    arrays = as_projected(qkv, "qkv")
-    options, named = HeadOptions.checked(num_heads, num_kv_heads, head_dim, packing, gate), layout_with_heads(layout)
-    require_one_reading(arrays, options, layout, "qkv")
-    address = caches.checked_address(cache_index, slots, cache_layout, layer, named, heads=True)
-    if address.combined != (v_cache is None):
+    options = HeadOptions.checked(num_heads, num_kv_heads, head_dim, packing, gate)
+    arrays = QkvArrays.checked({"qkv": qkv}, options, layout)
+    address = checked_address(cache_index, slots, cache_layout, layer, arrays.layout, heads=True)
+    if address.holds_both != (v_cache is None):
         raise ValueError(
             f"v_cache must be None exactly when cache_layout has a 2, and k_cache so holds both. Here it is "
-            f"{'None' if v_cache is None else 'given'}, beside cache_layout={address.spelled!r}."
+            f"{'None' if v_cache is None else 'given'}, beside cache_layout={address.layout_text!r}."
         )
     given = [caches.checked_cache(k_cache, "k_cache")]
-    given += [] if address.combined else [caches.checked_cache(v_cache, "v_cache")]
+    given += [] if address.holds_both else [caches.checked_cache(v_cache, "v_cache")]
     caches.require_layer_inside(address, given[0])
     scales = caches.checked_scale(k_scale, given[0], "k_scale"), caches.checked_scale(v_scale, given[-1], "v_scale")
-
-    def length() -> int:
-        return read_projection(arrays, options, named, "qkv").tokens.length
-
-    angles = rope_arguments(positions, rope, offset, inv_freq, seq_len, scale, length)
-    arguments = QkvArguments.checked(angles, (q_norm, k_norm, v_norm), q_multiplier)
-    fresh, updated = _rotate_and_cache(
-        arrays, given, scales, address, arguments, options, named, known_implementation(implementation)
-    )
-    tokens = Tokens.of(named, fresh[0].shape, named.letters)
-    caches.require_sound_rows(address, given[0], tokens, angles, arguments.multiplier, offset)
-    results = fresh[0], updated[0], None if address.combined else updated[1], *fresh[1:]
+    angles = checked_angles(positions, rope, offset, inv_freq, seq_len, scale, arrays.length)
+    arguments = Arguments.checked(angles, q_multiplier, implementation, q_norm=q_norm, k_norm=k_norm, v_norm=v_norm)
+    (q, *gates), updated = _rotate_and_cache(arrays, given, scales, address, arguments)
+    caches.require_valid_rows(address, given[0], Tokens.of(arrays.layout, q.shape), arguments, offset)
+    results = q, updated[0], None if address.holds_both else updated[1], *gates
     return cast("tuple[Array, KCache, VCache, *tuple[Array, ...]]", results)
 
 
-@partial(jax.jit, static_argnums=(5, 6, 7))
+@jax.jit
 def _rotate_and_cache(
-    arrays: list[Array],
-    given: list[Cache],
-    scales: tuple[Array | None, Array | None],
-    address: Address,
-    arguments: QkvArguments,
-    options: HeadOptions,
-    layout: Layout,
-    implementation: str | None,
+    arrays: QkvArrays, given: list[Cache], scales: tuple[Array | None, ...], address: Address, arguments: Arguments
 ) -> tuple[list[Array], list[Array | Quantized]]:
     """Return q and perhaps the gate, and the caches."""
-    planner = QkvPlanner([read_projection(arrays, options, layout, "qkv")], arguments, options)
+    planner = QkvPlanner(arrays.read(), arguments, arrays.options)
     destinations = {
         letter: Destination(cache, scale, f"{letter}_scale", planner.heads[letter])
         for letter, cache, scale in zip("kv", (given[0], given[-1]), scales, strict=True)
     }
     parts = []
-    for letters in [QKV] if not planner.separate else ["q", "kv"] if address.combined else QKV:
-        own = {output: destinations[letter] for output, letter in enumerate(letters) if letter in destinations}
-        parts.append(caches.write_into(planner.part(letters), own, address, planner.tokens))
+    for letters in ["q", "kv"] if planner.separate and address.holds_both else planner.part_letters:
+        by_output = {i: destinations[letter] for i, letter in enumerate(letters) if letter in destinations}
+        parts.append(caches.write_into(planner.part(letters), by_output, address, planner.tokens))
     caches.require_same_rows(address, given)
-    results = flatten(bind(RotateAndCache(implementation), Operands(planner.rotation, tuple(parts))))
-    fresh = len(planner.outputs("q"))
-    return list(map(planner.restore, results[:fresh])), caches.updated(given, results[fresh:])
+    results = flatten(bind(RotateAndCache(arguments.implementation), Operands(planner.rotation, tuple(parts))))
+    uncached = len(planner.outputs("q"))
+    return list(map(planner.from_canonical, results[:uncached])), caches.from_buffers(given, results[uncached:])

@@ -9,20 +9,23 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_rope._base.checks import Implementation, as_floats, known_implementation
+from jax_rope._api.apply import same_container
+from jax_rope._base.checks import Implementation, as_floats
 from jax_rope._canonical import caches
-from jax_rope._canonical.angles import RopeArguments, plan_rotation, rope_arguments
-from jax_rope._canonical.caches import Address, Cache, Destination
+from jax_rope._canonical.angles import checked_angles, plan_rotation
+from jax_rope._canonical.arguments import Arguments
+from jax_rope._canonical.cache_address import Address, checked_address
+from jax_rope._canonical.caches import Cache, Destination
 from jax_rope._canonical.layout import Heads, Layout, Tokens, layout_with_heads, shared_tokens
-from jax_rope._canonical.multiplier import Multiplier, checked_multiplier
-from jax_rope._canonical.norms import checked_norm, plan_norm
-from jax_rope._jax.operands import Operands, Part, flatten
+from jax_rope._canonical.norms import plan_norm
+from jax_rope._jax.operands import Operands, flatten
 from jax_rope._jax.primitive import bind
 from jax_rope._ops.cache.write import RotateAndCache
-from jax_rope._ops.plan import HeadSlice, PartPlan, RotatePart, SliceNorm
+from jax_rope._ops.plan import HeadSlice, RotatePart
 from jax_rope._specs import AnyNorm, Quantized, QueryScale, Rope, Tables
 
 LatentCache = TypeVar("LatentCache", bound=ArrayLike | Quantized | Sequence[ArrayLike | Quantized])
+_Scales = list[Array | None]
 
 
 def apply_rope_and_cache_latent(
@@ -69,24 +72,19 @@ def apply_rope_and_cache_latent(
         ```
     """
     arrays, named = [as_floats(q, "q"), as_floats(latent, "latent")], layout_with_heads(layout)
-    address = caches.checked_address(cache_index, slots, cache_layout, layer, named, heads=False)
+    address = checked_address(cache_index, slots, cache_layout, layer, named, heads=False)
     is_pair = isinstance(cache, tuple | list) and not isinstance(cache, Quantized)
     given = _checked_pair(cast(Sequence[object], cache)) if is_pair else [caches.checked_cache(cache, "cache")]
     caches.require_layer_inside(address, given[0])
-    checked = checked_norm(norm, "norm")
-    if checked and checked.after_rope:
+    angles = checked_angles(positions, rope, offset, inv_freq, seq_len, scale, lambda: _tokens(arrays, named).length)
+    arguments = Arguments.checked(angles, q_multiplier, implementation, norm=norm)
+    if norm and norm.after_rope:
         raise ValueError(
             "norm covers the latent's channels that do not turn, so after_rope has no meaning. Leave it out."
         )
-    arguments = rope_arguments(positions, rope, offset, inv_freq, seq_len, scale, lambda: _tokens(arrays, named).length)
-    multiplier = checked_multiplier(q_multiplier)
-    operands = given, _checked_scales(cache_scale, given), address, arguments, checked, multiplier
-    rotated, updated = _rotate_and_cache(arrays, *operands, named, known_implementation(implementation))
-    tokens = Tokens.of(named, rotated.shape, named.letters)
-    caches.require_sound_rows(address, given[0], tokens, arguments, multiplier, offset)
-    if not isinstance(cache, tuple | list) or not is_pair:
-        return rotated, cast(LatentCache, updated[0])
-    return rotated, cast(LatentCache, getattr(type(cache), "_make", type(cache))(updated))
+    rotated, updated = _rotate_and_cache(arrays, given, _checked_scales(cache_scale, given), address, arguments, named)
+    caches.require_valid_rows(address, given[0], Tokens.of(named, rotated.shape), arguments, offset)
+    return rotated, cast(LatentCache, same_container(cache, updated) if is_pair else updated[0])
 
 
 def _checked_pair(pair: Sequence[object]) -> list[Cache]:
@@ -95,11 +93,11 @@ def _checked_pair(pair: Sequence[object]) -> list[Cache]:
     return [caches.checked_cache(cache, f"cache[{i}]") for i, cache in enumerate(pair)]
 
 
-def _checked_scales(scale: ArrayLike | None, given: Sequence[Cache]) -> list[Array | None]:
+def _checked_scales(scale: ArrayLike | None, given: Sequence[Cache]) -> _Scales:
     """In a pair, the scale is for whichever cache can take it."""
-    any_takes = any(map(caches.takes_fixed_scale, given))
+    any_takes = any(cache.takes_fixed_scale for cache in given)
     scales = [
-        caches.checked_scale(None if any_takes and not caches.takes_fixed_scale(cache) else scale, cache, "cache_scale")
+        caches.checked_scale(None if any_takes and not cache.takes_fixed_scale else scale, cache, "cache_scale")
         for cache in given
     ]
     if shapes := [each.shape for each in scales if each is not None and each.ndim]:
@@ -108,63 +106,41 @@ def _checked_scales(scale: ArrayLike | None, given: Sequence[Cache]) -> list[Arr
 
 
 def _tokens(arrays: Sequence[Array], layout: Layout) -> Tokens:
-    return shared_tokens(
-        layout, arrays, [layout.letters, layout.dims(heads=())], "(q, latent), where latent has no heads,"
-    )
+    dims = [layout.letters, layout.dims(heads=())]
+    return shared_tokens(layout, arrays, dims, "(q, latent), where latent has no heads,")
 
 
-@partial(jax.jit, static_argnums=(7, 8))
+@partial(jax.jit, static_argnums=5)
 def _rotate_and_cache(
-    arrays: list[Array],
-    given: list[Cache],
-    scales: list[Array | None],
-    address: Address,
-    arguments: RopeArguments,
-    norm: AnyNorm | None,
-    multiplier: Multiplier,
-    layout: Layout,
-    implementation: str | None,
+    arrays: list[Array], given: list[Cache], scales: _Scales, address: Address, arguments: Arguments, layout: Layout
 ) -> tuple[Array, list[Array | Quantized]]:
-    (q, latent), tokens = arrays, _tokens(arrays, layout)
-    dim, width = arguments.dim(q.shape[-1]), latent.shape[-1]
+    (q, latent), tokens, angles, [norm] = arrays, _tokens(arrays, layout), arguments.angles, arguments.norms["norm"]
+    dim, width = angles.dim(q.shape[-1]), latent.shape[-1]
     if not 0 < dim < width:
         raise ValueError(
             f"latent has shape {latent.shape}, and rope turns {dim} channels. It must turn some, and the latent must "
             "hold its C channels before those."
         )
-    rotation = plan_rotation(
-        arguments, tokens, [Heads.apart(layout.size(q.shape, "h"), q.shape[-1]), Heads.apart(1, dim)]
-    )
-    form, q_slice = (
-        layout.form(layout.letters),
-        multiplier.applied_to(HeadSlice(span=arguments.span), tokens, arguments),
-    )
-    q_part = Part((layout.place(q, layout.letters),), PartPlan(slices=(q_slice,), input_maps=(form,), output_map=form))
+    rotation = plan_rotation(angles, tokens, [Heads(layout.size(q.shape, "h"), q.shape[-1]), Heads(1, dim)])
+    q_slice = arguments.with_multiplier(HeadSlice(span=angles.span), tokens)
+    q_part = layout.part(q, layout.letters, (q_slice,))
 
     widths = [width] if len(given) == 1 else [width - dim, dim]
     destinations = {
-        i: Destination(cache, scale, "cache_scale", Heads.apart(1, own))
-        for i, (cache, scale, own) in enumerate(zip(given, scales, widths, strict=True))
+        i: Destination(cache, scale, "cache_scale", Heads(1, size))
+        for i, (cache, scale, size) in enumerate(zip(given, scales, widths, strict=True))
     }
     part = caches.write_into(_latent_part(latent, width - dim, norm, layout, len(given)), destinations, address, tokens)
     caches.require_same_rows(address, given)
-    rotated, *buffers = flatten(bind(RotateAndCache(implementation), Operands(rotation, (q_part, part))))
-    return layout.restore(rotated, layout.letters), caches.updated(given, buffers)
+    rotated, *buffers = flatten(bind(RotateAndCache(arguments.implementation), Operands(rotation, (q_part, part))))
+    return layout.from_canonical(rotated, layout.letters), caches.from_buffers(given, buffers)
 
 
 def _latent_part(latent: Array, unturned: int, norm: AnyNorm | None, layout: Layout, outputs: int) -> RotatePart:
-    norms: tuple[SliceNorm, ...] = (
-        (plan_norm(norm, Heads.apart(1, unturned), layout, "norm", [latent]),) if norm else ()
-    )
+    norms = (plan_norm(norm, Heads(1, unturned), layout, "norm", [latent]),) if norm else ()
     number, dims = 0 if norm else None, layout.dims(heads=())
-    slices: tuple[HeadSlice, ...]
     if outputs == 1:
-        slices = (HeadSlice(span="back", norm=number),)
-        norms = tuple(dataclasses.replace(each, width=unturned) for each in norms)
-    else:
-        slices = (
-            HeadSlice(channels=(0, unturned), norm=number),
-            HeadSlice(output=1, channels=(unturned, latent.shape[-1]), span="back"),
-        )
-    plan = PartPlan(slices=slices, norms=norms, input_maps=(layout.form(dims),), output_map=layout.form(dims))
-    return Part((layout.place(latent, dims),), plan)
+        narrowed = tuple(dataclasses.replace(each, width=unturned) for each in norms)
+        return layout.part(latent, dims, (HeadSlice(span="back", norm=number),), narrowed)
+    rotated = HeadSlice(output=1, channels=(unturned, latent.shape[-1]), span="back")
+    return layout.part(latent, dims, (HeadSlice(channels=(0, unturned), norm=number), rotated), norms)

@@ -76,7 +76,7 @@ def _read_shapes(shapes: Sequence[tuple[int, ...]], order: Packing) -> tuple[int
     def flat(width: int) -> list[tuple[int, ...]]:
         return [(count * width,) for count in order.counts]
 
-    def apart(width: int) -> list[tuple[int, ...]]:
+    def with_heads(width: int) -> list[tuple[int, ...]]:
         return [(count, total // count * width) for count, total in zip(heads, order.counts, strict=True)]
 
     def fit(leading: tuple[int, ...], *readings: list[tuple[int, ...]]) -> bool:
@@ -84,10 +84,10 @@ def _read_shapes(shapes: Sequence[tuple[int, ...]], order: Packing) -> tuple[int
 
     if stated is not None:
         for leading in (shapes[0][:-2], shapes[0][:-1]):
-            if fit(leading, apart(stated), flat(stated)):
+            if fit(leading, with_heads(stated), flat(stated)):
                 return len(leading), stated
     elif fit(shapes[0][:-1], flat(last // order.kv_heads)):
-        if fit(shapes[0][:-2], apart(last)):
+        if fit(shapes[0][:-2], with_heads(last)):
             raise ValueError(
                 f"wq, wk and wv have shapes {shapes}, which can be read in two ways. Pass head_dim={last} if they are "
                 f"[..., heads, D], as Flax holds them, or head_dim={last // order.kv_heads} if they are flat, "
@@ -102,7 +102,7 @@ def _read_shapes(shapes: Sequence[tuple[int, ...]], order: Packing) -> tuple[int
 
 
 def _to_groups(array: Array, axis: int, order: Packing, heads: int, width: int) -> Array:
-    """Reshape the dimensions from `axis` on to groups, heads and width. A mesh can then split only the groups."""
+    """Reshape the dimensions from `axis` on to groups, heads and width. A mesh can then shard only the groups."""
     spec = mesh.spec_of(array)
     split = (None, spec[axis]) if order.groups == 1 else (spec[axis], None)
     shape = (*array.shape[:axis], order.groups, heads // order.groups, width)

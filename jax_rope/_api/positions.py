@@ -8,16 +8,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_rope._base.checks import (
-    INT32,
-    Implementation,
-    as_floats,
-    as_integers,
-    concrete,
-    known_implementation,
-    require_int32,
-    static_count,
-)
+from jax_rope._base import checks
+from jax_rope._base.checks import INT32, Implementation, as_integers, concrete, require_int32, static_count
 from jax_rope._jax.op import Op
 from jax_rope._jax.operands import Operands, Part
 from jax_rope._jax.primitive import evaluate
@@ -25,11 +17,7 @@ from jax_rope._ops.positions import GridPositions, PackedPositions
 
 
 def packed_positions(
-    cu_seqlens: ArrayLike,
-    total_tokens: int,
-    *,
-    offsets: ArrayLike | None = None,
-    implementation: Implementation = None,
+    cu_seqlens: ArrayLike, total_tokens: int, *, offsets: ArrayLike | None = None, implementation: Implementation = None
 ) -> Array:
     """Return each token's position within its own sequence, for sequences packed end to end.
 
@@ -60,7 +48,7 @@ def packed_positions(
         )
     if (known := concrete(bounds)) is not None:
         _check_bounds(known.astype(np.int64), tokens, None if starts is None else concrete(starts))
-    return _packed(PackedPositions(known_implementation(implementation), tokens), bounds, starts)
+    return _packed(PackedPositions(checks.known_implementation(implementation), tokens), bounds, starts)
 
 
 def _check_bounds(bounds: np.ndarray, tokens: int, starts: np.ndarray | None) -> None:
@@ -79,11 +67,7 @@ def _check_bounds(bounds: np.ndarray, tokens: int, starts: np.ndarray | None) ->
 
 
 def grid_positions(
-    grid_thw: ArrayLike,
-    merge_size: int = 1,
-    *,
-    total_tokens: int | None = None,
-    implementation: Implementation = None,
+    grid_thw: ArrayLike, merge_size: int = 1, *, total_tokens: int | None = None, implementation: Implementation = None
 ) -> Array:
     """Return the row and column of every patch of some images or videos.
 
@@ -105,27 +89,13 @@ def grid_positions(
         grid_positions([[1, 2, 2]])  # [[0, 0, 1, 1], [0, 1, 0, 1]]
         ```
     """
-    return _grid(*_plan_grid(grid_thw, merge_size, total_tokens, implementation), None)
+    return run_grid_op(grid_thw, merge_size, total_tokens, implementation, None)
 
 
-def grid_angles(
-    inv_freq: ArrayLike,
-    grid_thw: ArrayLike,
-    merge_size: int,
-    *,
-    total_tokens: int | None = None,
-    implementation: Implementation = None,
+def run_grid_op(
+    grid_thw: ArrayLike, merge_size: int, total_tokens: int | None, implementation: object, inv_freq: Array | None
 ) -> Array:
-    """Return float32 `[N, 2F]`: each patch's row times `inv_freq`, then its column times `inv_freq`."""
-    frequencies = as_floats(inv_freq, "inv_freq")
-    if frequencies.ndim != 1:
-        raise ValueError(f"inv_freq has shape {frequencies.shape}, but must have one dimension.")
-    return _grid(*_plan_grid(grid_thw, merge_size, total_tokens, implementation), frequencies)
-
-
-def _plan_grid(
-    grid_thw: ArrayLike, merge_size: int, total_tokens: int | None, implementation: Implementation
-) -> tuple[GridPositions, Array]:
+    """Return what `grid_positions` does or, given `inv_freq` `[F]`, the rows' and columns' angles `[N, 2F]`."""
     grids, merge = as_integers(grid_thw, "grid_thw"), static_count(merge_size, "merge_size")
     require_int32(0, merge * merge, "merge_size squared")
     if grids.ndim != 2 or grids.shape[1] != 3:
@@ -137,7 +107,7 @@ def _plan_grid(
     tokens = _token_count(patches if total_tokens is None else total_tokens)
     if isinstance(tokens, int) and patches > tokens:
         raise ValueError(f"grid_thw holds {patches} patches, more than total_tokens={tokens}. Raise total_tokens.")
-    return GridPositions(known_implementation(implementation), tokens, merge), grids
+    return _grid(GridPositions(checks.known_implementation(implementation), tokens, merge), grids, inv_freq)
 
 
 def _count_patches(grids: np.ndarray, merge: int) -> int:

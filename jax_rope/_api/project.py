@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_rope._base.checks import Implementation, known_implementation, static_flag
-from jax_rope._canonical.angles import WHOLE_HEAD, rope_arguments
-from jax_rope._canonical.layout import layout_with_heads
+from jax_rope._base.checks import Implementation, static_flag
+from jax_rope._canonical.angles import WHOLE_HEAD, checked_angles
+from jax_rope._canonical.arguments import Arguments
+from jax_rope._canonical.layout import Tokens, layout_with_heads
 from jax_rope._canonical.packing import HeadOptions, PackingName
-from jax_rope._canonical.project import Inputs, Step, project
-from jax_rope._canonical.qkv import QkvArguments
+from jax_rope._canonical.project_qkv import Projector, project
 from jax_rope._canonical.weights import checked_linear
 from jax_rope._specs import AnyNorm, QueryScale, Rope, Tables
 
@@ -62,13 +62,9 @@ def project_qkv(
     """
     named = layout_with_heads(layout)
     linear = checked_linear(x, weights, bias, named)
-    length = named.without_heads().size(linear.x.shape, "s")
-    angles = rope_arguments(positions, rope, offset, inv_freq, seq_len, scale, lambda: length)
-    arguments = QkvArguments.checked(angles, (q_norm, k_norm, v_norm), q_multiplier)
-    step = Step(
-        HeadOptions.checked(num_heads, num_kv_heads, head_dim, packing, gate),
-        named,
-        known_implementation(implementation),
-        None if fuse_matmul is None else static_flag(fuse_matmul, "fuse_matmul"),
-    )
-    return project(step, Inputs(linear, arguments))
+    length = Tokens.of(named, linear.x.shape, named.dims(heads=())).length
+    angles = checked_angles(positions, rope, offset, inv_freq, seq_len, scale, lambda: length)
+    arguments = Arguments.checked(angles, q_multiplier, implementation, q_norm=q_norm, k_norm=k_norm, v_norm=v_norm)
+    options = HeadOptions.checked(num_heads, num_kv_heads, head_dim, packing, gate)
+    fuse = None if fuse_matmul is None else static_flag(fuse_matmul, "fuse_matmul")
+    return project(Projector(options, named, fuse), linear, arguments)

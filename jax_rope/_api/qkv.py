@@ -1,20 +1,16 @@
 """`apply_rope_qkv` and `apply_rope_joint`."""
 
 from collections.abc import Sequence
-from functools import partial
 
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_rope._base.checks import Implementation, known_implementation, shown
-from jax_rope._canonical.angles import WHOLE_HEAD, rope_arguments
-from jax_rope._canonical.layout import Layout, layout_with_heads
-from jax_rope._canonical.multiplier import checked_multiplier
-from jax_rope._canonical.norms import checked_norm
+from jax_rope._base.checks import Implementation, shown
+from jax_rope._canonical.angles import WHOLE_HEAD, checked_angles
+from jax_rope._canonical.arguments import Arguments
 from jax_rope._canonical.packing import HeadOptions, PackingName
-from jax_rope._canonical.projection import QKV, as_projected, read_projection, require_one_reading
-from jax_rope._canonical.qkv import QkvArguments
-from jax_rope._canonical.rotate_qkv import rotate_projections
+from jax_rope._canonical.qkv_input import QkvArrays
+from jax_rope._canonical.qkv_planner import rotate_qkv
 from jax_rope._specs import AnyNorm, QueryScale, Rope, Tables
 
 Qkv = ArrayLike | Sequence[ArrayLike]
@@ -43,13 +39,12 @@ def apply_rope_qkv(
 ) -> tuple[Array, ...]:
     """Go from a projection to q, k and v in one kernel: split, normalise and rotate.
 
-    The backward pass writes the gradient in the form of `qkv`. It saves `qkv` only if there is a norm.
+    The backward pass writes the gradient in the form of `qkv`. It saves `qkv` only if there is a norm. Arguments not
+    listed are `apply_rope`'s.
 
     Args:
         qkv: Packed, `[B, S, (H + 2K) * D]` or `[B, S, H + 2K, D]`. Or a tuple `(q, k, v)`, each `[B, S, heads, D]` or
             `[B, S, heads * D]`, where v may have a D of its own. Or, where H = K, `[B, S, 3, H, D]`.
-        positions: As for `apply_rope`.
-        rope: As for `apply_rope`.
         num_heads: H, which a packed array requires. Flat separate arrays need the counts or `head_dim`, and the other
             forms check them if given. Inside `shard_map`, head counts are those of one shard.
         num_kv_heads: K, by default H.
@@ -66,11 +61,6 @@ def apply_rope_qkv(
         v_norm: One for v, on which `after_rope` has no effect.
         q_multiplier: Multiplies q last: a float; one for each token, `[B or 1, S]` or `[S]`; or a `QueryScale`, which
             follows the positions and the offset. It has no derivative.
-        offset: As for `apply_rope`.
-        inv_freq: As for `apply_rope`.
-        seq_len: As for `apply_rope`.
-        scale: As for `apply_rope`.
-        implementation: As for `apply_rope`.
 
     Returns:
         q `[B, S, H, D]`, k and v `[B, S, K, D]` and, if there is one, the gate `[B, S, H, D]`.
@@ -80,14 +70,11 @@ def apply_rope_qkv(
         q, k, v = apply_rope_qkv(x @ w_qkv, num_heads=32, num_kv_heads=8, q_norm=RMSNorm(w_q), k_norm=RMSNorm(w_k))
         ```
     """
-    inputs = {"qkv": as_projected(qkv, "qkv")}
-    options, named = HeadOptions.checked(num_heads, num_kv_heads, head_dim, packing, gate), layout_with_heads(layout)
-    require_one_reading(inputs["qkv"], options, layout, "qkv")
-    angles = rope_arguments(positions, rope, offset, inv_freq, seq_len, scale, partial(_length, inputs, options, named))
-    arguments = QkvArguments.checked(angles, (q_norm, k_norm, v_norm), q_multiplier)
-    return rotate_projections(
-        list(inputs.values()), arguments, tuple(inputs), options, named, known_implementation(implementation)
-    )
+    options = HeadOptions.checked(num_heads, num_kv_heads, head_dim, packing, gate)
+    arrays = QkvArrays.checked({"qkv": qkv}, options, layout)
+    angles = checked_angles(positions, rope, offset, inv_freq, seq_len, scale, arrays.length)
+    arguments = Arguments.checked(angles, q_multiplier, implementation, q_norm=q_norm, k_norm=k_norm, v_norm=v_norm)
+    return rotate_qkv(arrays, arguments)
 
 
 def apply_rope_joint(
@@ -130,32 +117,8 @@ def apply_rope_joint(
     """
     if not isinstance(qkvs, tuple | list) or not qkvs:
         raise TypeError(f"qkvs must be a list of one or more projections, such as [text, image], got {shown(qkvs)}.")
-    inputs = {f"qkvs[{i}]": as_projected(qkv, f"qkvs[{i}]") for i, qkv in enumerate(qkvs)}
-    options, named = HeadOptions.checked(num_heads, num_kv_heads, head_dim, packing, gate), layout_with_heads(layout)
-    for name, arrays in inputs.items():
-        require_one_reading(arrays, options, layout, name)
-    arguments = QkvArguments(
-        angles=rope_arguments(
-            positions, rope, offset, inv_freq, seq_len, scale, partial(_length, inputs, options, named)
-        ),
-        norms={
-            letter: _norms(norm, f"{letter}_norm", len(qkvs))
-            for letter, norm in zip(QKV, (q_norm, k_norm, v_norm), strict=True)
-        },
-        multiplier=checked_multiplier(q_multiplier),
-    )
-    return rotate_projections(
-        list(inputs.values()), arguments, tuple(inputs), options, named, known_implementation(implementation)
-    )
-
-
-def _norms(norm: object, name: str, count: int) -> list[AnyNorm | None]:
-    if not isinstance(norm, tuple | list):
-        return [checked_norm(norm, name)]
-    if len(norm) != count:
-        raise ValueError(f"{name} holds {len(norm)} norms, but qkvs {count} inputs. Pass one norm, or one for each.")
-    return [checked_norm(each, f"{name}[{i}]") for i, each in enumerate(norm)]
-
-
-def _length(inputs: dict[str, list[Array]], options: HeadOptions, layout: Layout) -> int:
-    return sum(read_projection(arrays, options, layout, name).tokens.length for name, arrays in inputs.items())
+    options = HeadOptions.checked(num_heads, num_kv_heads, head_dim, packing, gate)
+    arrays = QkvArrays.checked({f"qkvs[{i}]": qkv for i, qkv in enumerate(qkvs)}, options, layout)
+    angles = checked_angles(positions, rope, offset, inv_freq, seq_len, scale, arrays.length)
+    norms = {"q_norm": q_norm, "k_norm": k_norm, "v_norm": v_norm}
+    return rotate_qkv(arrays, Arguments.checked(angles, q_multiplier, implementation, len(qkvs), **norms))

@@ -53,6 +53,26 @@ def concrete(value: object) -> np.ndarray | None:
         return np.asarray(value)
 
 
+def concrete_positions(positions: object, offset: object, length: Callable[[], int]) -> np.ndarray | None:
+    """Return the positions plus the offset, or None if either is traced. `length` gives the sequence length.
+
+    Of the default positions, it returns only the first and the last.
+    """
+    if isinstance(positions, jax.core.Tracer):
+        return None
+    offsets = np.zeros(1, np.int64) if offset is None else concrete(offset)
+    if offsets is None:
+        return None
+    if positions is not None:
+        known = concrete(positions)
+    else:
+        known = None if is_symbolic(count := length()) else np.array([0, count - 1][:count])
+    # An offset that does not fit the batch is refused later.
+    if known is None or (offsets.size != 1 and known.shape[-2:-1] not in ((), (1,), offsets.shape)):
+        return None
+    return known + offsets.astype(np.promote_types(offsets.dtype, np.int64)).reshape(-1, 1)
+
+
 def as_array(value: object, name: str) -> jax.Array:
     """Host values become NumPy arrays, so that checking them needs no transfer from a device."""
     if isinstance(value, jax.Ref):  # A traced one too.
@@ -219,11 +239,6 @@ def static_tuple(values: object, name: str, *, item: Callable[..., T], **bounds:
         raise ValueError(f"{name} must have at most {limits.MAX_ENTRIES} entries.")
     entries = np.asarray(values) if isinstance(values, jax.Array) else values
     return tuple(item(value, f"{name}[{index}]", **bounds) for index, value in enumerate(entries))
-
-
-def static_axes(values: object, name: str) -> tuple[int, ...]:
-    """Return `Rope.axes`: the position axis of each pair."""
-    return static_tuple(values, name, item=static_integer, maximum=limits.MAX_AXES - 1)
 
 
 def one_of(value: object, name: str, choices: Collection[Choice]) -> Choice:

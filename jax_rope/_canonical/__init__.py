@@ -1,1 +1,1 @@
-"""Reduces the many shapes that callers have to the one form that operations take."""
+"""Checks the shapes that callers pass, and reduces them to the canonical shape and plans of `_ops/plan.py`."""

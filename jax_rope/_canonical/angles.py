@@ -9,8 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_rope._base.checks import as_integers, as_positions, as_wide_floats, static_number
-from jax_rope._canonical.known import known_positions
+from jax_rope._base.checks import as_integers, as_positions, as_wide_floats, concrete_positions, static_number
 from jax_rope._canonical.layout import Heads, Tokens
 from jax_rope._canonical.tables import checked_tables, rotary_width, with_tables
 from jax_rope._ops.plan import Rotation, SpanEnd, pytree, static
@@ -28,7 +27,7 @@ WHOLE_HEAD = cast(Rope, _WholeHead())
 
 @pytree
 class RopeArguments:
-    """A call's rope and its companions, once the checks that need concrete values have run."""
+    """A call's rope and the arguments that go with it, once the checks that need concrete values have run."""
 
     rope: Rope | Tables | None
     """None is the whole head."""
@@ -48,7 +47,7 @@ class RopeArguments:
         return self.rope.dim if self.rope else width
 
     def uses_default_positions(self, length: int) -> bool:
-        """Whether the angles rest on the default positions, 0 to `length - 1`."""
+        """Whether the angles depend on the default positions, 0 to `length - 1`."""
         if self.positions is not None:
             return False
         if isinstance(self.rope, Tables):
@@ -57,7 +56,7 @@ class RopeArguments:
         return self.rope is None or self.rope.dim > 0
 
 
-def rope_arguments(
+def checked_angles(
     positions: ArrayLike | None,
     rope: Rope | Tables,
     offset: ArrayLike | None,
@@ -66,7 +65,7 @@ def rope_arguments(
     scale: float | None,
     length: Callable[[], int],
 ) -> RopeArguments:
-    """`length` gives the sequence's, which only the checks of default positions need so early."""
+    """`length` gives the sequence length. It is a function because only some checks need it before `jit`."""
     if isinstance(positions, Rope | Tables):
         raise TypeError(f"positions is a {type(positions).__name__}, which is the argument after it. Pass it as rope=.")
     if rope is None:
@@ -75,7 +74,7 @@ def rope_arguments(
         raise TypeError(f"rope must be a Rope or Tables(cos, sin, per=...), got {type(rope).__name__}.")
     convert = as_integers if isinstance(rope, Tables) else as_positions
     at = None if positions is None else convert(positions, "positions")
-    moved = None if offset is None or (type(offset) is int and offset == 0) else convert(offset, "offset")
+    shift = None if offset is None or (type(offset) is int and offset == 0) else convert(offset, "offset")
     if scale is None:
         scale = rope.attention_factor if isinstance(rope, Rope) else 1.0
     scale = static_number(scale, "scale")
@@ -83,27 +82,25 @@ def rope_arguments(
         for name, value in (("inv_freq", inv_freq), ("seq_len", seq_len)):
             if value is not None:
                 raise ValueError(f"{name} sets the angles of a Rope, but Tables hold theirs. Leave it out.")
-        return RopeArguments(rope=checked_tables(rope, at, moved, length), positions=at, offset=moved, scale=scale)
-    own = None if rope is WHOLE_HEAD else rope
-    if at is None and own and own._is_for_grids:
+        return RopeArguments(rope=checked_tables(rope, at, shift, length), positions=at, offset=shift, scale=scale)
+    given = None if rope is WHOLE_HEAD else rope
+    if at is None and given and given._is_for_grids:
         raise ValueError(
-            f"rope is a grid's, with frequencies that restart on each of its {own._axis_count} axes, so it has no "
-            f"default positions. Pass positions [{own._axis_count}, B or 1, S], such as "
+            f"rope is a grid's, with frequencies that restart on each of its {given._axis_count} axes, so it has no "
+            f"default positions. Pass positions [{given._axis_count}, B or 1, S], such as "
             "grid_positions(grid_thw)[:, None] or jnp.indices((frames, rows, columns)).reshape(3, 1, -1)."
         )
-    if inv_freq is None and own and own._needs_seq_len:
-        inv_freq = own.inv_freq(seq_len)
-        own._require_within(seq_len, lambda: known_positions(at, moved, length))
+    if inv_freq is None and given and given._needs_seq_len:
+        inv_freq = given.inv_freq(seq_len)
+        given._require_within(seq_len, lambda: concrete_positions(at, shift, length))
     frequencies = None if inv_freq is None else as_wide_floats(inv_freq, "inv_freq")
-    return RopeArguments(rope=own, positions=at, offset=moved, inv_freq=frequencies, scale=scale)
+    return RopeArguments(rope=given, positions=at, offset=shift, inv_freq=frequencies, scale=scale)
 
 
-def plan_rotation(
-    arguments: RopeArguments, tokens: Tokens, heads: Sequence[Heads], *, inverse: bool = False
-) -> Rotation:
+def plan_rotation(angles: RopeArguments, tokens: Tokens, heads: Sequence[Heads], *, inverse: bool = False) -> Rotation:
     """`heads` are those of each array that turns."""
-    rope = arguments.rope or _whole_head(heads[0].width)
-    dim, scale = arguments.dim(heads[0].width), arguments.scale
+    rope = angles.rope or _whole_head(heads[0].width)
+    dim, scale = angles.dim(heads[0].width), angles.scale
     _check_span(rope, dim, [each.width for each in heads])
     if inverse and isinstance(rope, Tables):
         raise ValueError("inverse=True needs a Rope, as tables need not be a rotation. Pass the tables that undo it.")
@@ -111,10 +108,10 @@ def plan_rotation(
         raise ValueError("inverse=True divides by scale, which is 0. Pass the scale of the call to undo.")
     layout = tokens.layout
     rotation = Rotation(dim=0, pair_distance=1, sequence_axis=layout.axis("s"), head_axis=layout.axis("h"))
-    if dim == 0:  # Its layer may be handed the positions of any other, so they are not checked.
+    if dim == 0:  # A layer without RoPE may be handed any other layer's positions, so they are not checked.
         return rotation
 
-    positions, offset, axes = arguments.positions, arguments.offset, rope.axes
+    positions, offset, axes = angles.positions, angles.offset, rope.axes
     axis_count = None if axes is None else np.shape(rope.cos)[0] if isinstance(rope, Tables) else max(axes) + 1
     rotation = dataclasses.replace(
         rotation,
@@ -128,8 +125,8 @@ def plan_rotation(
     )
     if isinstance(rope, Tables):
         return with_tables(rotation, rope, tokens, heads)
-    inv_freq = jnp.asarray(rope.inv_freq()) if arguments.inv_freq is None else arguments.inv_freq
-    return dataclasses.replace(rotation, frequencies=_place_frequencies(inv_freq, dim // 2, tokens, heads))
+    inv_freq = jnp.asarray(rope.inv_freq()) if angles.inv_freq is None else angles.inv_freq
+    return dataclasses.replace(rotation, frequencies=_canonical_frequencies(inv_freq, dim // 2, tokens, heads))
 
 
 def _check_span(rope: Rope | Tables, dim: int, widths: Sequence[int]) -> None:
@@ -158,13 +155,13 @@ def _whole_head(width: int) -> Rope:
     return Rope(width) if width else Rope.identity()
 
 
-def _place_frequencies(inv_freq: Array, pairs: int, tokens: Tokens, heads: Sequence[Heads]) -> Array:
+def _canonical_frequencies(inv_freq: Array, pairs: int, tokens: Tokens, heads: Sequence[Heads]) -> Array:
     if inv_freq.shape == (pairs,):
-        return tokens.layout.place(inv_freq, "d")
+        return tokens.layout.to_canonical(inv_freq, "d")
     if any(inv_freq.shape != (each.count, pairs) for each in heads):
         raise ValueError(
             f"inv_freq has shape {inv_freq.shape}, but must have shape ({pairs},), one entry for each pair, or "
             f"(heads, {pairs}) if all arrays have that many heads. Their head counts are "
             f"{[each.count for each in heads]}."
         )
-    return heads[0].place(tokens.layout, inv_freq, ["hi", "d"])
+    return heads[0].to_canonical(tokens.layout, inv_freq, ["hi", "d"])

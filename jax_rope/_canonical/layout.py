@@ -1,4 +1,4 @@
-"""Moves arrays between a caller's layout and the canonical six dimensions. No step moves any data."""
+"""Moves arrays between a caller's layout and the canonical shape, by reshapes and transposes that copy nothing."""
 
 import dataclasses
 import itertools
@@ -10,7 +10,8 @@ from jax import Array, lax
 
 from jax_rope._base.checks import one_of
 from jax_rope._jax import mesh
-from jax_rope._ops.plan import LAYOUT_START, RANK, DimMap
+from jax_rope._jax.operands import Part, Shape
+from jax_rope._ops.plan import LAYOUT_START, RANK, DimMap, HeadSlice, PartPlan, RotatePart, SliceNorm
 
 LAYOUTS = ("bshd", "bhsd", "sbhd", "shd", "thd", "hsd", "bsd", "sbd", "sd")
 
@@ -22,14 +23,11 @@ i (heads inside a group) and d (last). A packed `[B, S, heads * D]` is `("b", "s
 @dataclasses.dataclass(frozen=True)
 class Layout:
     letters: str
-
-    @classmethod
-    def named(cls, layout: object) -> Self:
-        return cls(one_of(layout, "layout", LAYOUTS).replace("t", "s"))
+    """One for each dimension, such as `"bshd"`."""
 
     @classmethod
     def of(cls, layout: str | None, shape: Sequence[int]) -> Self:
-        """Return the layout of an array of this shape, checking the caller's word for it."""
+        """Return the layout of an array of this shape, checking that `layout`, from `checked_layout`, fits it."""
         fitting = [name for name in LAYOUTS if len(name) == len(shape)]
         if not fitting:
             raise ValueError(
@@ -38,42 +36,38 @@ class Layout:
             )
         if layout is None and len(shape) == 4:
             return cls("bshd")
-        if layout is None or len(cls.named(layout).letters) != len(shape):
+        if layout is None or len(layout) != len(shape):
             raise ValueError(
                 f"x has shape {tuple(shape)}, which layout={layout!r} does not describe. Say what its "
                 f"{len(shape)} dimensions are: pass layout= one of {', '.join(map(repr, fitting))}."
             )
-        return cls.named(layout)
+        return cls(layout.replace("t", "s"))
 
     @property
-    def rows(self) -> str:
+    def outer_dims(self) -> str:
         """Batch, sequence and heads in canonical order: the caller's, with any that are missing added."""
-        rows = self.letters[:-1]
-        return ("" if "b" in rows else "b") + rows + ("" if "h" in rows else "h")
-
-    def without_heads(self) -> "Layout":
-        return Layout(self.letters.replace("h", ""))
+        return ("" if "b" in self.letters else "b") + self.letters[:-1] + ("" if "h" in self.letters else "h")
 
     def axis(self, letter: str) -> int:
-        return LAYOUT_START + self.rows.index(letter)
+        return LAYOUT_START + self.outer_dims.index(letter)
 
     def size(self, shape: Sequence[int], letter: str) -> int:
         return shape[self.letters.index(letter)] if letter in self.letters else 1
 
     def dims(self, heads: Dims = ("h",), width: str = "d") -> Dims:
-        """Those of an array in this layout, with these in place of `h` and `d`."""
+        """The `Dims` of an array in this layout, with `heads` in place of `h` and `width` in place of `d`."""
         replaced = {"h": heads, "d": (width,)}
         return tuple(dim for letter in self.letters for dim in replaced.get(letter, letter))
 
-    def form(self, dims: Dims) -> DimMap:
+    def dim_map(self, dims: Dims) -> DimMap:
         order = self._memory_order(dims)
         ends = [order.index(dim[-1]) + 1 for dim in dims[:-1]]
         return tuple(
             tuple(map(self._canonical.index, order[start:end])) for start, end in itertools.pairwise([0, *ends, RANK])
         )
 
-    def place(self, array: Array, dims: Dims, **sizes: int) -> Array:
-        """Make `array` canonical. `sizes` gives those of letters that share a dimension."""
+    def to_canonical(self, array: Array, dims: Dims, **sizes: int) -> Array:
+        """`sizes` gives the sizes of letters that share one of the array's dimensions."""
         letters, order = "".join(dims), self._memory_order(dims)
         if len(letters) > len(dims):
             shape: list[int] = []
@@ -84,22 +78,27 @@ class Layout:
                 shape += factors
                 spec += [axes if i == outermost else None for i in range(len(factors))]
             array = mesh.reshape(array, shape, spec)
-        array = lax.expand_dims(array, [place for place, letter in enumerate(order) if letter not in letters])
+        array = lax.expand_dims(array, [i for i, letter in enumerate(order) if letter not in letters])
         return lax.transpose(array, list(map(order.index, self._canonical)))
 
-    def restore(self, array: Array, dims: Dims) -> Array:
-        """Undo `place`."""
+    def from_canonical(self, array: Array, dims: Dims) -> Array:
         letters, order = "".join(dims), self._memory_order(dims)
         array = lax.transpose(array, list(map(self._canonical.index, order)))
-        array = lax.squeeze(array, [place for place, letter in enumerate(order) if letter not in letters])
+        array = lax.squeeze(array, [i for i, letter in enumerate(order) if letter not in letters])
         sizes = dict(zip(letters, array.shape, strict=True))
         axes = dict(zip(letters, mesh.spec_of(array), strict=True))
         shape = [math.prod(sizes[letter] for letter in dim) for dim in dims]
         return mesh.reshape(array, shape, [next(filter(None, map(axes.get, dim)), None) for dim in dims])
 
+    def part(self, x: Array, dims: Dims, slices: Sequence[HeadSlice], norms: Sequence[SliceNorm] = ()) -> RotatePart:
+        """Return a part with one input, whose results have the same `dims`."""
+        dim_map = self.dim_map(dims)
+        plan = PartPlan(slices=tuple(slices), norms=tuple(norms), input_maps=(dim_map,), output_map=dim_map)
+        return Part((self.to_canonical(x, dims),), plan)
+
     @property
     def _canonical(self) -> str:
-        return f"a{self.rows}id"
+        return f"a{self.outer_dims}id"
 
     def _memory_order(self, dims: Dims) -> str:
         """The canonical letters, with those that are present in the caller's order."""
@@ -117,8 +116,8 @@ class Tokens:
     length: int
 
     @classmethod
-    def of(cls, layout: Layout, shape: Sequence[int], dims: Dims) -> Self:
-        sizes = dict(zip(dims, shape, strict=True))
+    def of(cls, layout: Layout, shape: Sequence[int], dims: Dims = ()) -> Self:
+        sizes = dict(zip(dims or layout.letters, shape, strict=True))
         return cls(layout, sizes.get("b", 1), sizes["s"])
 
     @property
@@ -126,31 +125,27 @@ class Tokens:
         return "b" in self.layout.letters
 
     def __str__(self) -> str:
-        return (
-            f"{self.length} tokens in a batch of {self.batch}" if self.batched else f"{self.length} tokens and no batch"
-        )
+        return f"{self.length} tokens " + (f"in a batch of {self.batch}" if self.batched else "and no batch")
 
     def per_token(self, array: Array, name: str, *, axes: int | None = None) -> Array:
-        """Place `[S]` or `[B or 1, S]`; with `axes`, `[A, B or 1, S]`, or `[A, S]` where there is no batch."""
-        forms: dict[str, list[tuple[int, ...]]]
+        """To canonical from `[S]` or `[B or 1, S]`; with `axes`, `[A, B or 1, S]`, or `[A, S]` with no batch."""
+        allowed: dict[str, list[Shape]]
         if axes is None:
-            forms = {"s": [(self.length,)], "bs": [(self.batch, self.length), (1, self.length)]}
+            allowed = {"s": [(self.length,)], "bs": [(self.batch, self.length), (1, self.length)]}
         else:
-            forms = {"abs": [(axes, self.batch, self.length), (axes, 1, self.length)]}
-            forms |= {} if self.batched else {"as": [(axes, self.length)]}
-        return self._place_one_of(array, name, forms, "" if axes is None else f" with {axes} position axes")
+            allowed = {"abs": [(axes, self.batch, self.length), (axes, 1, self.length)]}
+            allowed |= {} if self.batched else {"as": [(axes, self.length)]}
+        return self._from_one_of(array, name, allowed, "" if axes is None else f" with {axes} position axes")
 
     def per_sequence(self, array: Array, name: str) -> Array:
-        """Place a scalar or `[B]`."""
-        return self._place_one_of(array, name, {"": [()], "b": [(self.batch,), (1,)]})
+        """To canonical from a scalar or `[B]`."""
+        return self._from_one_of(array, name, {"": [()], "b": [(self.batch,), (1,)]})
 
-    def _place_one_of(
-        self, array: Array, name: str, forms: Mapping[str, Sequence[tuple[int, ...]]], remark: str = ""
-    ) -> Array:
-        for letters, shapes in forms.items():
+    def _from_one_of(self, array: Array, name: str, allowed: Mapping[str, list[Shape]], remark: str = "") -> Array:
+        for letters, shapes in allowed.items():
             if array.shape in shapes:
-                return self.layout.place(array, letters)
-        wanted = " or ".join(dict.fromkeys(str(shape) for shapes in forms.values() for shape in shapes))
+                return self.layout.to_canonical(array, letters)
+        wanted = " or ".join(dict.fromkeys(str(shape) for shapes in allowed.values() for shape in shapes))
         raise ValueError(
             f"{name} has shape {array.shape}, but in layout {self.layout.letters!r} the input has {self}, so{remark} "
             f"it must have shape {wanted}."
@@ -177,7 +172,7 @@ def checked_layout(layout: object) -> str | None:
 
 
 def layout_with_heads(layout: object) -> Layout:
-    named = Layout.named(checked_layout(layout) or "bshd")
+    named = Layout((checked_layout(layout) or "bshd").replace("t", "s"))
     if "h" not in named.letters:
         raise ValueError(f"layout={layout!r} has no heads, but q does. Pass layout='bshd' or 'shd'.")
     return named
@@ -185,20 +180,16 @@ def layout_with_heads(layout: object) -> Layout:
 
 @dataclasses.dataclass(frozen=True)
 class Heads:
-    """The heads of q, k or v, as groups that each hold equally many. An array of their own has one in each."""
+    """The heads of q, k or v, as groups that each hold equally many. Unless they are packed, a group has one."""
 
     groups: int
-    in_group: int
     width: int
-
-    @classmethod
-    def apart(cls, count: int, width: int) -> Self:
-        return cls(count, 1, width)
+    in_group: int = 1
 
     @property
     def count(self) -> int:
         return self.groups * self.in_group
 
-    def place(self, layout: Layout, array: Array, dims: Dims) -> Array:
+    def to_canonical(self, layout: Layout, array: Array, dims: Dims) -> Array:
         """For an array with entries for each of these heads."""
-        return layout.place(array, dims, h=self.groups, i=self.in_group, d=self.width)
+        return layout.to_canonical(array, dims, h=self.groups, i=self.in_group, d=self.width)

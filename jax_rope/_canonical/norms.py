@@ -32,45 +32,45 @@ def _parameters(norm: AnyNorm, name: str) -> dict[str, Array]:
 def plan_norm(norm: AnyNorm, heads: Heads, layout: Layout, name: str, inputs: Sequence[Array]) -> SliceNorm:
     """`inputs` are the arrays that hold the heads."""
 
-    def place(field: str, array: Array) -> Array:
+    def canonical(field: str, array: Array) -> Array:
         width, count = heads.width, heads.count
-        forms = [((width,), ["d"]), ((count, width), ["hi", "d"])]
-        forms += [((count * width,), ["hid"])] if norm.over == "all_heads" else []
-        for shape, dims in forms:
+        allowed = [((width,), ["d"]), ((count, width), ["hi", "d"])]
+        allowed += [((count * width,), ["hid"])] if norm.over == "all_heads" else []
+        for shape, dims in allowed:
             if array.shape == shape:
-                return heads.place(layout, array, dims)
+                return heads.to_canonical(layout, array, dims)
         if array.shape == (count * width,):
             raise ValueError(
                 f"The {field} of {name} has shape {array.shape}, for all {count} heads of {width} at once, but the "
                 "norm has over='head'. Most models that store it so take one mean over all heads: pass "
                 f"over='all_heads'. If each head has its own mean, reshape it to [heads, D], {(count, width)}."
             )
-        by_head = " or ".join(str(shape) for shape, _ in forms[1:])
+        by_head = " or ".join(str(shape) for shape, _ in allowed[1:])
         raise ValueError(
             f"The {field} of {name} has shape {array.shape}, but for {count} heads of {width} it must have shape "
             f"{(width,)}, shared by the heads, or {by_head}, each head its own."
         )
 
-    placed = {field: place(field, array) for field, array in _parameters(norm, name).items()}
+    leaves = {field: canonical(field, array) for field, array in _parameters(norm, name).items()}
     return SliceNorm(
-        weight=placed.get("weight"),
-        bias=placed.get("bias"),
+        weight=leaves.get("weight"),
+        bias=leaves.get("bias"),
         eps=norm.eps,
         weight_offset=norm.weight_offset,
         centered=isinstance(norm, LayerNorm),
         all_heads=norm.over == "all_heads",
         after_rope=norm.after_rope,
-        mapped_axes=_axes_that_split_heads(norm, name, inputs, heads) if norm.over == "all_heads" else (),
+        mapped_axes=_axes_that_shard_heads(norm, name, inputs, heads) if norm.over == "all_heads" else (),
     )
 
 
-def _axes_that_split_heads(norm: AnyNorm, name: str, inputs: Sequence[Array], heads: Heads) -> tuple[str, ...]:
+def _axes_that_shard_heads(norm: AnyNorm, name: str, inputs: Sequence[Array], heads: Heads) -> tuple[str, ...]:
     sizes = mesh.manual_axis_sizes()
     if norm.axis_name is None:
         weight = _parameters(norm, name).get("weight")
-        # A weight for each head that is the same on every shard lists all the heads that there are.
-        lists_heads = weight is not None and weight.shape != (heads.width,) and not mesh.may_vary(weight)
-        if mesh.may_vary(inputs) and not lists_heads:
+        # A weight for each head that is the same on every shard shows that no shard lacks a head.
+        has_all_heads = weight is not None and weight.shape != (heads.width,) and not mesh.may_vary(weight)
+        if mesh.may_vary(inputs) and not has_all_heads:
             raise ValueError(
                 f"{name} has over='all_heads' inside shard_map or pmap, where its {heads.count} heads may be only one "
                 f"shard's. Give the norm axis_name=, the mapped axis that splits the heads (here they are "

@@ -1,4 +1,4 @@
-"""The order of q, k and v heads in one packed projection."""
+"""The head counts that a caller states, and the order of q, k and v heads in one packed array."""
 
 import dataclasses
 from typing import Literal, Self
@@ -10,7 +10,7 @@ PackingName = Literal["concat", "grouped"]
 
 @dataclasses.dataclass(frozen=True)
 class HeadOptions:
-    """What a caller says about the heads. Each form of input needs some of it, and checks the rest."""
+    """What a caller says about the heads. Each kind of input needs some of it, and checks the rest."""
 
     heads: int | None
     kv_heads: int | None
@@ -56,7 +56,7 @@ class Packing:
 
     @property
     def counts(self) -> tuple[int, int, int]:
-        """Of q, k and v, where a gate counts as one more head of q."""
+        """The heads of q, k and v, where a gate counts as one more head of q."""
         return self.heads * self.options.q_step, self.kv_heads, self.kv_heads
 
     @property

@@ -8,14 +8,13 @@ import numpy as np
 from jax import Array
 
 from jax_rope._base import checks
-from jax_rope._canonical.known import known_positions
 from jax_rope._canonical.layout import Dims, Heads, Tokens
 from jax_rope._ops.plan import Rotation
 from jax_rope._specs.tables import AngleTable, GridTables, Tables
 
 
 def checked_tables(tables: Tables, positions: Array | None, offset: Array | None, length: Callable[[], int]) -> Tables:
-    """Run the checks that need concrete values. `length` gives the sequence's."""
+    """Run the checks that need concrete values. `length` gives the sequence length."""
     cos, sin = checks.as_floats(tables.cos, "cos"), checks.as_floats(tables.sin, "sin")
     rank = cos.ndim - (tables.axes is not None)
     if cos.shape != sin.shape or rank not in ((2, 3, 4) if tables.axes is None else (2, 3)):
@@ -34,7 +33,7 @@ def checked_tables(tables: Tables, positions: Array | None, offset: Array | None
 
 
 def _require_rows_inside(positions: Array | None, offset: Array | None, rows: int, length: Callable[[], int]) -> None:
-    read = None if jax.export.is_symbolic_dim(rows) else known_positions(positions, offset, length)
+    read = None if checks.is_symbolic(rows) else checks.concrete_positions(positions, offset, length)
     if read is not None and read.size and not 0 <= read.min() <= read.max() < rows:
         raise ValueError(
             f"positions{'' if offset is None else ' plus offset'} run from {read.min()} to {read.max()}, but the "
@@ -59,10 +58,10 @@ def rotary_width(tables: Tables) -> int:
 
 
 def with_tables(rotation: Rotation, tables: Tables, tokens: Tokens, heads: Sequence[Heads]) -> Rotation:
-    """The rotation has its positions and offset. `heads` are those of the arrays that turn."""
+    """Add the tables to a rotation that has its positions and offset. `heads` are those of the arrays that turn."""
     shape = np.shape(tables.cos)
     axis, sizes = ([], shape[:-1]) if tables.axes is None else (["a"], shape[1:-1])
-    by_head = Heads(1, 1, shape[-1])
+    by_head = Heads(1, shape[-1])
     if len(sizes) == 1:
         dims = ["i"] if isinstance(tables, GridTables) else _dims_of_rows(sizes[0], rotation, tokens)
     elif sizes[:2] not in ((tokens.batch, tokens.length), (1, tokens.length)):
@@ -81,16 +80,14 @@ def with_tables(rotation: Rotation, tables: Tables, tokens: Tokens, heads: Seque
             )
         by_head = dataclasses.replace(heads[0], width=shape[-1])
     dims, lookup = [*axis, *dims, "d"], dims == ["i"]
-    cos, sin, *by_column = (by_head.place(tokens.layout, table, dims) for table in jax.tree.leaves(tables))
+    cos, sin, *columns = (by_head.to_canonical(tokens.layout, table, dims) for table in jax.tree.leaves(tables))
     # Only tables for each head are large enough for a transpose to matter.
-    form = tokens.layout.form(dims) if by_head.count != 1 else None
+    dim_map = tokens.layout.dim_map(dims) if by_head.count != 1 else None
     rotation = dataclasses.replace(
-        rotation, cos=cos, sin=sin, per_channel=tables.per == "channel", lookup=lookup, table_map=form
+        rotation, cos=cos, sin=sin, per_channel=tables.per == "channel", lookup=lookup, table_map=dim_map
     )
     if isinstance(tables, GridTables):
-        return dataclasses.replace(
-            rotation, column_cos=by_column[0], column_sin=by_column[1], grid_width=tables.grid_width
-        )
+        return dataclasses.replace(rotation, column_cos=columns[0], column_sin=columns[1], grid_width=tables.grid_width)
     return dataclasses.replace(rotation, sin=None, holds_angles=True) if isinstance(tables, AngleTable) else rotation
 
 
@@ -99,6 +96,6 @@ def _dims_of_rows(rows: int, rotation: Rotation, tokens: Tokens) -> Dims:
     if positions is None and rotation.offset is None and rows == tokens.length:
         return ["s"]  # Such tables may be sharded along with the sequence.
     needed = tokens.length if positions is None else jax.core.min_dim(positions.size, 1)
-    if not jax.export.is_symbolic_dim(needed) and rows < needed:
+    if not checks.is_symbolic(needed) and rows < needed:
         raise ValueError(f"cos and sin have {rows} rows, too few for {tokens}. Pass tables of at least {needed} rows.")
     return ["i"]

@@ -11,43 +11,39 @@ from jax import Array
 from jax_rope._base.checks import as_floats
 from jax_rope._canonical.layout import Layout
 from jax_rope._canonical.packing import HeadOptions
-from jax_rope._canonical.projection import QKV, Projection, read_projection
+from jax_rope._canonical.qkv_input import QKV, QkvInput, read_input
 from jax_rope._jax import mesh
 from jax_rope._ops.projection.xla_matmul import Linear
 
 
 def checked_linear(x: object, weights: object, bias: object, layout: Layout) -> Linear:
-    hidden, tokens = as_floats(x, "x"), layout.without_heads().letters[:-1]
+    hidden, tokens = as_floats(x, "x"), layout.letters[:-1].replace("h", "")
     if hidden.ndim != len(tokens) + 1:
         raise ValueError(
             f"x has shape {hidden.shape}, but in layout {layout.letters!r} it must be "
             f"[{', '.join(tokens.upper())}, E]. Without a batch, pass layout='shd'; for more dimensions, use jax.vmap."
         )
-    named = _by_name(weights, bias)
-    matrices = tuple(_checked_weight(weight, name, hidden, packed=len(named) == 1) for name, weight, _ in named)
-    biases = tuple(_checked_bias(value, name, like) for (name, _, value), like in zip(named, matrices, strict=True))
-    return Linear(x=hidden, weights=matrices, biases=biases)
-
-
-def _by_name(weights: object, bias: object) -> list[tuple[str, object, object]]:
     if not isinstance(weights, tuple | list):
         if isinstance(bias, tuple | list):
             raise TypeError("weights is one packed array, so bias must be too. Join the three with pack_qkv.")
-        return [("weights", weights, bias)]
+        packed = _checked_weight(weights, "weights", hidden, packed=True)
+        return Linear(x=hidden, weights=(packed,), biases=(_checked_bias(bias, "weights", packed),))
     if len(weights) != len(QKV):
         raise ValueError(f"weights must be one packed array or the three (wq, wk, wv), got {len(weights)} arrays.")
     biases = [None] * len(QKV) if bias is None else bias
     if not isinstance(biases, tuple | list) or len(biases) != len(QKV):
         raise TypeError("weights is (wq, wk, wv), so bias must be a tuple of three as well, of which any may be None.")
-    return [(f"w{letter} of weights", *pair) for letter, *pair in zip(QKV, weights, biases, strict=True)]  # type: ignore[misc]
+    names = [f"w{letter} of weights" for letter in QKV]
+    three = tuple(_checked_weight(each, name, hidden, packed=False) for each, name in zip(weights, names, strict=True))
+    return Linear(x=hidden, weights=three, biases=tuple(map(_checked_bias, biases, names, three)))
 
 
 def _checked_weight(value: object, name: str, x: Array, *, packed: bool) -> Array:
     weight = as_floats(value, name)
     if weight.ndim not in ((2,) if packed else (2, 3)) or weight.shape[0] != x.shape[-1]:
-        forms = "[E, (H + 2K) * D]" if packed else "[E, heads * D] or [E, heads, D]"
+        wanted = "[E, (H + 2K) * D]" if packed else "[E, heads * D] or [E, heads, D]"
         raise ValueError(
-            f"{name} has shape {weight.shape}, but must be {forms}, where x of shape {x.shape} makes E "
+            f"{name} has shape {weight.shape}, but must be {wanted}, where x of shape {x.shape} makes E "
             f"{x.shape[-1]}. Transpose PyTorch weights: their outputs are on the first axis."
         )
     dtypes = [jax.dtypes.canonicalize_dtype(array.dtype) for array in (x, weight)]
@@ -66,26 +62,27 @@ def _checked_bias(value: object, name: str, weight: Array) -> Array | None:
     return bias
 
 
-def heads_in_place(layout: Layout, tokens: Sequence[int], rest: Sequence[int]) -> list[int]:
+def in_layout_order(layout: Layout, tokens: Sequence[int], rest: Sequence[int]) -> list[int]:
     """Order a product's dimensions, those of x's tokens and then those of the weight, as the layout has them."""
     place = layout.letters.index("h") if len(rest) > 1 else len(tokens)
     return [*tokens[:place], *rest[:-1], *tokens[place:], rest[-1]]
 
 
-def read_heads(linear: Linear, options: HeadOptions, layout: Layout) -> Projection:
-    shapes = [heads_in_place(layout, linear.x.shape[:-1], weight.shape[1:]) for weight in linear.weights]
+def read_heads(linear: Linear, options: HeadOptions, layout: Layout) -> QkvInput:
+    shapes = [in_layout_order(layout, linear.x.shape[:-1], weight.shape[1:]) for weight in linear.weights]
     products = [cast(Array, jax.ShapeDtypeStruct(shape, linear.x.dtype)) for shape in shapes]
-    projection = read_projection(products, options, layout, "x @ weights")
-    if projection.counts[1] != projection.counts[2]:
+    heads = read_input(products, options, layout, "x @ weights")
+    if heads.counts[1] != heads.counts[2]:
         raise ValueError(
             f"wk and wv must have equally many heads, but weights has shapes {[w.shape for w in linear.weights]}."
         )
-    return projection
+    return heads
 
 
-def flattened(linear: Linear, options: HeadOptions, projection: Projection) -> tuple[Linear, HeadOptions]:
-    """Make the weights matrices, so that no layout needs a transpose, and return options that state their heads."""
-    if projection.widths[0] != projection.widths[1]:  # Only arrays that show their heads may differ so.
+def as_matrices(linear: Linear, options: HeadOptions, layout: Layout) -> tuple[Linear, HeadOptions]:
+    """Flatten the weights' heads, so that no layout needs a transpose, and return options that state their heads."""
+    heads = read_heads(linear, options, layout)
+    if heads.widths[0] != heads.widths[1]:  # Only arrays that show their heads may differ so.
         return linear, options
 
     def flat(array: Array, start: int) -> Array:
@@ -94,12 +91,12 @@ def flattened(linear: Linear, options: HeadOptions, projection: Projection) -> t
 
     weights = tuple(flat(weight, 1) for weight in linear.weights)
     biases = jax.tree.map(lambda bias: flat(bias, 0), linear.biases)
-    stated = dataclasses.replace(options, heads=projection.counts[0], kv_heads=projection.counts[1])
+    stated = dataclasses.replace(options, heads=heads.counts[0], kv_heads=heads.counts[1])
     return Linear(x=linear.x, weights=weights, biases=biases), stated
 
 
-def aligned(linear: Linear) -> Linear:
-    """Under Explicit axes, gather x once wherever the products need it, and split each bias as its weight is."""
+def align_shardings(linear: Linear) -> Linear:
+    """Under Explicit axes, gather x once wherever the products need it, and shard each bias as its weight is."""
     device_mesh, specs = mesh.mesh_of(linear), [mesh.spec_of(weight) for weight in linear.weights]
     over_heads = mesh.axes_in([axes for spec in specs for axes in spec[1:]])
     *token_axes, hidden_axes = mesh.spec_of(linear.x)

@@ -15,7 +15,6 @@ from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
 from jax_rope._base.checks import is_symbolic
 from jax_rope._jax import batch_partitioner, ffi, mesh
-from jax_rope._jax.ffi import FfiCall
 from jax_rope._jax.op import CompileTarget, Lowering, Op
 from jax_rope._jax.operands import OperandsT, Results, flatten, regroup, run_grouped_by
 from jax_rope._jax.versions import TreeDef
@@ -82,7 +81,7 @@ def run_kernel(op: Op[OperandsT], operands: OperandsT, target: CompileTarget) ->
     return run_grouped_by(range(len(operands.parts)), operands, lambda _, part: _call(op, part, emit))
 
 
-def _call(op: Op[OperandsT], operands: OperandsT, emit: Callable[[FfiCall], list[Array]]) -> Results:
+def _call(op: Op[OperandsT], operands: OperandsT, emit: Callable[[ffi.FfiCall], list[Array]]) -> Results:
     """Call the kernel on the parts that have elements. Empty ones are left to `jax.numpy`."""
 
     def run(empty: bool, operands: OperandsT) -> Results:
@@ -104,8 +103,7 @@ def _under_shard_map(op: Op[OperandsT], operands: OperandsT, device_mesh: Abstra
         results = _call(op, local, ffi.call_on_one_device)
         for part, group, group_types in zip(operands.parts, results, types, strict=True):
             for i, aval in enumerate(group_types):
-                summed_over = mesh.axes_in(mesh.spec_of(part.first)) - mesh.axes_in(mesh.spec_of(aval))
-                if summed_over:
+                if summed_over := mesh.axes_in(mesh.spec_of(part.first)) - mesh.axes_in(mesh.spec_of(aval)):
                     group[i] = lax.psum(group[i], tuple(sorted(summed_over)))
         return results
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import ClassVar, Generic, NamedTuple, Self
 
 import jax
@@ -12,7 +12,7 @@ from jax.sharding import AbstractMesh
 
 from jax_rope._jax.alignment import align
 from jax_rope._jax.ffi import FfiCall
-from jax_rope._jax.operands import OperandsT, Results, ResultTypes
+from jax_rope._jax.operands import OperandsT, OpFunction, Results, ResultTypes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +47,7 @@ class CompileTarget:
 
 
 class Lowering(NamedTuple, Generic[OperandsT]):
-    function: Callable[[OperandsT], Results]
+    function: OpFunction[OperandsT]
     explicit_mesh: AbstractMesh | None = None
     """Without one, the function sees no sharding in its types, and the compiler infers it."""
 

@@ -56,6 +56,7 @@ OperandsT = TypeVar("OperandsT", bound=AnyOperands)
 Results = list[list[Array]]
 """For each part, its results."""
 ResultTypes = list[list[ShapedArray]]
+OpFunction = Callable[[OperandsT], Results]
 
 
 def flatten(results: Sequence[Sequence[T]]) -> list[T]:

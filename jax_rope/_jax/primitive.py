@@ -157,11 +157,6 @@ def _none_if_zero(tangent: Array | ad.Zero) -> Array | None:
     return None if isinstance(tangent, ad.Zero) else tangent
 
 
-def is_linear(operand: object) -> bool:
-    """Whether a transpose rule is asked for this operand's cotangent."""
-    return isinstance(operand, ShapedArray)
-
-
 def zeros_if_type(value: Array | ShapedArray) -> Array:
     return ad.instantiate_zeros(ad.Zero(value)) if isinstance(value, ShapedArray) else value
 
@@ -197,7 +192,7 @@ def reference_jvp(op: Op[OperandsT], primals: OperandsT, tangents: OperandsT) ->
 
 def reference_transpose(op: Op[OperandsT], operands: OperandsT, cotangents: Tangents) -> OperandsT:
     leaves, tree = flatten_tree(operands)
-    linear = [i for i, leaf in enumerate(leaves) if is_linear(leaf)]
+    linear = [i for i, leaf in enumerate(leaves) if isinstance(leaf, ShapedArray)]
     function = _of_leaves(partial(_aligned_reference, op), operands, linear)
     results, pullback = jax.vjp(function, *(zeros_if_type(leaves[i]) for i in linear))
     gradients = dict(zip(linear, pullback(fill_zeros(cotangents, jax.tree.map(jax.typeof, results))), strict=True))

@@ -21,7 +21,7 @@ def _all_names(*, partitioned: bool) -> list[str]:
     return [
         target_name(target, partitioned=partitioned, version=version)
         for target, versions in _VERSIONS.items()
-        if not partitioned or target != "project"  # XLA's batch partitioner cannot split a matmul.
+        if not partitioned or target != "project"  # XLA's batch partitioner cannot shard a matmul.
         for version in versions
     ]
 

@@ -9,6 +9,7 @@ The words used throughout the package:
 - A *packed* array holds q, k and v together, as *groups* that each have some heads of all three.
 - A *slice* is a run of one input's heads in each group, such as k's heads in a packed array.
 - A *joined* sequence is several inputs, such as text and image, concatenated along the sequence.
+- A *type* is JAX's abstract value of an array, and a *reference* is an operation written in plain `jax.numpy`.
 - The *span* is the channels of a head that rotate.
 - The *canonical shape* is that of every operand but a cache: `[*vmap, A, *layout, I, last]`. A counts the position
   axes, and is 1 in all but positions, tables and a matmul's weight, which has E there. The three layout dimensions are

@@ -26,7 +26,5 @@ class Quantized(NamedTuple):
 
 
 Quantized.__module__ = "jax_rope"  # Pickles name the class by this path, so private modules can move.
-
-
 # So that a step that takes or returns one can be exported and stored.
 jax.export.register_namedtuple_serialization(Quantized, serialized_name="jax_rope.Quantized")

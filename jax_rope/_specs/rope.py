@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 check_pairing = partial(one_of, choices=("half", "interleaved"))
 check_span = partial(one_of, choices=(None, "front", "back"))
+_axis_number = partial(static_integer, maximum=limits.MAX_AXES - 1)
 
 
 @jax.tree_util.register_static
@@ -78,9 +79,9 @@ class Rope(Record):
             raise ValueError(f"Rope: dim={self.dim} does not split into blocks={self.blocks} of even width")
         if self.pairing == "interleaved":  # Neighbours pair up the same way in any blocks.
             object.__setattr__(self, "blocks", 1)
-        for name, check in (("axes", checks.static_axes), ("frequencies", partial(static_tuple, item=static_number))):
+        for name, item in (("axes", _axis_number), ("frequencies", static_number)):
             if getattr(self, name) is not None:
-                self._check_fields(**{name: check})
+                self._check_fields(**{name: partial(static_tuple, item=item)})
                 if (count := len(getattr(self, name))) != self.dim // 2:
                     raise ValueError(
                         f"Rope: {name} needs one entry for each pair, {self.dim // 2} for dim={self.dim}, got {count}"
@@ -149,12 +150,7 @@ class Rope(Record):
 
     @classmethod
     def multimodal(
-        cls,
-        dim: int,
-        sections: Sequence[int],
-        *,
-        order: Literal["chunked", "interleaved"] = "chunked",
-        **fields: Any,
+        cls, dim: int, sections: Sequence[int], *, order: Literal["chunked", "interleaved"] = "chunked", **fields: Any
     ) -> "Rope":
         """M-RoPE: one run of frequencies, shared out among several position axes.
 

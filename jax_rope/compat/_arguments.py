@@ -28,9 +28,9 @@ def head_width(name: str, x: jax.Array, multiple_of: int = 2) -> int:
     return x.shape[-1]
 
 
-def require_rows(name: str, table: jax.Array, count: int) -> None:
+def require_rows(name: str, table: ArrayLike, count: int) -> None:
     """Refuses a table that stops before position `count - 1`. With symbolic sizes, such rows read as NaN."""
-    rows = table.shape[0]
+    rows = jnp.shape(table)[0]
     if not is_symbolic(rows, count) and rows < count:
         raise ValueError(f"{name} has {rows} rows, but {count} positions are read; build a longer table")
 

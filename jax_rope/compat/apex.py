@@ -1,7 +1,8 @@
 """NVIDIA Apex's fused RoPE: `apex.transformer.functional.fused_rope`.
 
 Tables have one column per channel, and the two halves of a row may differ. A table narrower than the head
-turns the first channels and copies the rest. Each function returns an array with the shape and dtype of `t`.
+turns the first channels and copies the rest. Each function returns an array with the shape and dtype of `t`, and
+takes `implementation=` as `jax_rope.apply_rope` does.
 """
 
 import jax
@@ -32,7 +33,6 @@ def fused_apply_rotary_pos_emb(
         t: `[s, b, h, d]`.
         freqs: float32 angles `[s or more, 1, 1, d2]`, with `d2 <= d`.
         transpose_output_memory: Has no effect. It chose a storage order, which XLA chooses here.
-        implementation: `"native"`, `"xla"`, or `None` for native where it exists.
 
     Example:
         ```python
@@ -40,9 +40,9 @@ def fused_apply_rotary_pos_emb(
         ```
     """
     t = float_array("t", t, "s", "b", "h", "d")
-    angles = _angles(freqs, t)
-    require_rows("freqs", angles, t.shape[0])
-    return apply_rope(t, None, _table_of(angles), layout="sbhd", implementation=implementation)
+    table = _angle_table(freqs, t)
+    require_rows("freqs", table.cos, t.shape[0])
+    return apply_rope(t, None, table, layout="sbhd", implementation=implementation)
 
 
 def fused_apply_rotary_pos_emb_cached(
@@ -60,7 +60,6 @@ def fused_apply_rotary_pos_emb_cached(
         cos_: `[s or more, 1, 1, d2]`, with `d2 <= d`, in any float dtype.
         sin_: Like `cos_`.
         transpose_output_memory: Has no effect. It chose a storage order, which XLA chooses here.
-        implementation: `"native"`, `"xla"`, or `None` for native where it exists.
 
     Example:
         ```python
@@ -87,7 +86,6 @@ def fused_apply_rotary_pos_emb_thd(
         cu_seqlens: Integers `[sequences + 1]`: 0, then where each sequence ends. May be traced; a token
             beyond the last row of `freqs` then gives NaN rather than an error.
         freqs: float32 angles `[max_s, 1, 1, d2]`, with `d2 <= d`.
-        implementation: `"native"`, `"xla"`, or `None` for native where it exists.
 
     Example:
         ```python
@@ -96,15 +94,15 @@ def fused_apply_rotary_pos_emb_thd(
         ```
     """
     t = float_array("t", t, "T", "h", "d")
-    angles = _angles(freqs, t)
+    table = _angle_table(freqs, t)
     bounds = as_array(cu_seqlens, "cu_seqlens")
     # Count from 1, so that only padding gets 0. `offset=-1` then sends padding to row -1, whose angles are zero.
     sequences = jax.core.max_dim(bounds.size - 1, 0)
     ones = (jnp if jax.export.is_symbolic_dim(sequences) else np).ones(sequences, np.int32)  # NumPy needs no launch.
     rows = packed_positions(bounds, t.shape[0], offsets=ones, implementation=implementation)
     if (known := concrete(bounds)) is not None:
-        require_rows("freqs", angles, int(np.diff(known).max(initial=0)))
-    return apply_rope(t, rows, _table_of(angles), offset=-1, layout="shd", implementation=implementation)
+        require_rows("freqs", table.cos, int(np.diff(known).max(initial=0)))
+    return apply_rope(t, rows, table, offset=-1, layout="shd", implementation=implementation)
 
 
 def fused_apply_rotary_pos_emb_2d(
@@ -130,7 +128,6 @@ def fused_apply_rotary_pos_emb_2d(
         sin_h: Like `cos_h`.
         cos_w: `[1, img_w or more, 1, d / 2]`.
         sin_w: Like `cos_w`.
-        implementation: `"native"`, `"xla"`, or `None` for native where it exists.
 
     Example:
         ```python
@@ -161,10 +158,6 @@ def fused_apply_rotary_pos_emb_2d(
     return apply_rope(t, None, grid, implementation=implementation)
 
 
-def _table_of(angles: jax.Array) -> AngleTable:
-    return AngleTable(angles, angles, per="channel", span="front")
-
-
 def _sequence_table(name: str, table: ArrayLike, t: jax.Array) -> jax.Array:
     table = float_array(name, table, "s", 1, 1, "d2")
     if table.shape[-1] % 2 or table.shape[-1] > t.shape[-1]:
@@ -175,6 +168,7 @@ def _sequence_table(name: str, table: ArrayLike, t: jax.Array) -> jax.Array:
     return table.squeeze((1, 2))
 
 
-def _angles(freqs: ArrayLike, t: jax.Array) -> jax.Array:
+def _angle_table(freqs: ArrayLike, t: jax.Array) -> AngleTable:
     angles = _sequence_table("freqs", as_wide_floats(freqs, "freqs"), t)
-    return angles.astype(t.dtype) if t.dtype == jnp.float64 else angles
+    angles = angles.astype(t.dtype) if t.dtype == jnp.float64 else angles
+    return AngleTable(angles, angles, per="channel", span="front")

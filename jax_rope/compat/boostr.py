@@ -1,4 +1,7 @@
-"""The RoPE kernels of ml-rust's boostr: `[B, H, S, D]` arrays, and tables with one column per pair."""
+"""The RoPE kernels of ml-rust's boostr: `[B, H, S, D]` arrays, and tables with one column per pair.
+
+Each function returns an array with the shape and dtype of `x`, and takes `implementation=` as `jax_rope`'s own do.
+"""
 
 from numbers import Real
 
@@ -22,10 +25,6 @@ def apply_rope(
         x: `[B, H, S, D]`, in float32, float16 or bfloat16.
         cos_cache: `[S or more, D / 2]`, in any of those dtypes. The first `S` rows are read.
         sin_cache: Like `cos_cache`.
-        implementation: `"native"`, `"xla"`, or `None` for native where it exists.
-
-    Returns:
-        An array with the shape and dtype of `x`.
 
     Example:
         ```python
@@ -62,10 +61,6 @@ def apply_rope_yarn(
         cos_cache: `[S or more, D / 2]`, already built from YaRN's frequencies.
         sin_cache: Like `cos_cache`.
         attn_scale: A scalar. It may be traced, and then has a gradient.
-        implementation: `"native"`, `"xla"`, or `None` for native where it exists.
-
-    Returns:
-        An array with the shape and dtype of `x`.
 
     Example:
         ```python

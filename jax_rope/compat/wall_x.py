@@ -7,8 +7,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_rope import apply_rope_tables
-from jax_rope._api.positions import grid_angles
-from jax_rope._base.checks import Implementation, as_array, concrete, one_of
+from jax_rope._api.positions import run_grid_op
+from jax_rope._base.checks import Implementation, as_array, as_floats, concrete, one_of
 from jax_rope.compat._arguments import float_array, head_width
 
 __all__ = ["multimodal_rope", "rot_pos_emb"]
@@ -91,7 +91,10 @@ def rot_pos_emb(
         angles = wall_x.rot_pos_emb(jnp.array([1.0, 0.1]), np.array([[1, 2, 4]]), 2)  # [8, 4]
         ```
     """
-    return grid_angles(inv_freq, grid_thw, spatial_merge_size, total_tokens=total_tokens, implementation=implementation)
+    frequencies = as_floats(inv_freq, "inv_freq")
+    if frequencies.ndim != 1:
+        raise ValueError(f"inv_freq has shape {frequencies.shape}, but must have one dimension.")
+    return run_grid_op(grid_thw, spatial_merge_size, total_tokens, implementation, frequencies)
 
 
 def _channel_axes(mrope_section: Sequence[int] | ArrayLike, width: int, convention: str) -> tuple[int, ...]:

@@ -1,14 +1,13 @@
 """`RotateAndCache`: the rotation, with some of its slices written into caches."""
 
 import dataclasses
-from collections.abc import Callable
 from functools import partial
 
 from jax import Array
 
 from jax_rope._jax import mesh
 from jax_rope._jax.op import CompileTarget, Lowering
-from jax_rope._jax.operands import Part, Results
+from jax_rope._jax.operands import OpFunction, Part, Results
 from jax_rope._jax.primitive import bind, define, define_jvp
 from jax_rope._ops.cache import reference as cache_reference
 from jax_rope._ops.plan import RANK, CacheWrite, RotateOperands, RotatePart, Rotation, cache_buffers, compute_dtype
@@ -25,7 +24,7 @@ class RotateAndCache(Rotate):
             return super().lowering(types, target)
         return Lowering(partial(self.reference, partitioned=target.devices > 1))
 
-    def decomposition(self, types: RotateOperands, target: CompileTarget) -> Callable[[RotateOperands], Results] | None:
+    def decomposition(self, types: RotateOperands, target: CompileTarget) -> OpFunction[RotateOperands] | None:
         # A shard cannot tell which rows of a sharded cache it holds, but XLA's scatter can.
         rotate = partial(bind, Rotate(self.implementation))
         return partial(_rotate_then_scatter, rotate, partitioned=True) if target.partitioned else None
@@ -46,9 +45,7 @@ def _is_sharded_like_tokens(rotation: Rotation, x: Array, write: CacheWrite, buf
     return mesh.spec_of(buffer) == wanted and mesh.axes_in(wanted) == mesh.axes_in(spec)
 
 
-def _rotate_then_scatter(
-    rotate: Callable[[RotateOperands], Results], operands: RotateOperands, *, partitioned: bool
-) -> Results:
+def _rotate_then_scatter(rotate: OpFunction[RotateOperands], operands: RotateOperands, *, partitioned: bool) -> Results:
     rotated = rotate(operands._replace(parts=tuple(map(_without_caches, operands.parts))))
     return list(map(partial(_scatter, operands.shared, partitioned=partitioned), operands.parts, rotated))
 

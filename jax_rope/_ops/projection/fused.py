@@ -1,7 +1,7 @@
 """`Project`: the rotation, with each input computed from x by a matmul in the same kernel."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import jax
@@ -14,7 +14,7 @@ from jax_rope._jax import hints, mesh
 from jax_rope._jax.alignment import align
 from jax_rope._jax.ffi import FfiCall
 from jax_rope._jax.op import CompileTarget, Lowering
-from jax_rope._jax.operands import Operands, Part, Results, ResultTypes, run_grouped_by
+from jax_rope._jax.operands import Operands, OpFunction, Part, Results, ResultTypes, run_grouped_by
 from jax_rope._jax.primitive import bind, define
 from jax_rope._ops.call_builder import FLAT, Attributes, CallBuilder, head_range
 from jax_rope._ops.plan import IN_GROUP, POSITION_AXIS, RANK, Inputs, Matmul, RotateOperands, RotatePart, Rotation
@@ -107,7 +107,7 @@ def _with_flat_tokens(rotation: Rotation, x: Array) -> Rotation:
     return dataclasses.replace(rotation, positions=positions, offset=offset)
 
 
-def _multiply_then(rotate: Callable[[RotateOperands], Results], operands: RotateOperands) -> Results:
+def _multiply_then(rotate: OpFunction[RotateOperands], operands: RotateOperands) -> Results:
     count = sum(len(part.parameters.matmuls) for part in operands.parts)
     copies = iter(hints.separate_copies(operands.parts[0].first, count))
     parts = tuple(

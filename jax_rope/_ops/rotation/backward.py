@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple, Self
 
@@ -15,7 +15,7 @@ from jax_rope._base.checks import is_symbolic
 from jax_rope._jax import mesh
 from jax_rope._jax.ffi import FfiCall
 from jax_rope._jax.op import CompileTarget
-from jax_rope._jax.operands import Operands, Part, Results, ResultTypes, Shape
+from jax_rope._jax.operands import Operands, OpFunction, Part, Results, ResultTypes, Shape
 from jax_rope._jax.primitive import define
 from jax_rope._ops.call_builder import Attributes, CallBuilder, head_range
 from jax_rope._ops.plan import IN_GROUP, RANK, Inputs, PartPlan, RotateOperands, Rotation, SliceNorm, compute_dtype
@@ -56,9 +56,8 @@ class RotateBackward(RotationOp[BackwardArrays]):
     """Whether XLA's batch partitioner shards the call. The kernel then leaves partial sums for XLA to add."""
 
     def for_shards(self, operands: BackwardOperands, target: CompileTarget) -> tuple[Self, BackwardOperands]:
-        op = dataclasses.replace(
-            self, summed_later=self.summed_later or target.devices > 1, partitioned=target.partitioned
-        )
+        summed_later = self.summed_later or target.devices > 1
+        op = dataclasses.replace(self, summed_later=summed_later, partitioned=target.partitioned)
         return op, super().for_shards(operands, target)[1]
 
     def inputs_and_cotangents(self, part: BackwardPart) -> tuple[Sequence[Array], Sequence[Array]]:
@@ -78,13 +77,11 @@ class RotateBackward(RotationOp[BackwardArrays]):
     def reference(self, operands: BackwardOperands) -> Results:
         return self._differentiate(Rotate(self.implementation).reference, operands)
 
-    def decomposition(
-        self, types: BackwardOperands, target: CompileTarget
-    ) -> Callable[[BackwardOperands], Results] | None:
+    def decomposition(self, types: BackwardOperands, target: CompileTarget) -> OpFunction[BackwardOperands] | None:
         forward = Rotate(self.implementation).input_by_input
         return partial(self._differentiate, forward) if needs_a_call_for_each_input(types, target) else None
 
-    def _differentiate(self, forward: Callable[[RotateOperands], Results], operands: BackwardOperands) -> Results:
+    def _differentiate(self, forward: OpFunction[RotateOperands], operands: BackwardOperands) -> Results:
         rotation = operands.shared
 
         def pull_back(part: BackwardPart) -> list[Array]:

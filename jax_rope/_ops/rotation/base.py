@@ -1,7 +1,7 @@
 """`RotationOp`: how the operations that take a `Rotation` and `PartPlan`s are sharded."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Self
 
 import jax
@@ -11,7 +11,7 @@ from jax_rope._jax import mesh
 from jax_rope._jax.alignment import align
 from jax_rope._jax.lowering import run_kernel
 from jax_rope._jax.op import CompileTarget, Lowering, Op
-from jax_rope._jax.operands import Arrays, Operands, Part, Results
+from jax_rope._jax.operands import Arrays, Operands, OpFunction, Part
 from jax_rope._ops.plan import POSITION_AXIS, HeadSlice, PartPlan, Rotation, compute_dtype
 from jax_rope._ops.rotation import reference
 from jax_rope._ops.rotation.lookup import by_column
@@ -55,9 +55,7 @@ class RotationOp(Op[Planned[Arrays]]):
             for norm in part.parameters.norms
         )
 
-    def decomposition(
-        self, types: Planned[Arrays], target: CompileTarget
-    ) -> Callable[[Planned[Arrays]], Results] | None:
+    def decomposition(self, types: Planned[Arrays], target: CompileTarget) -> OpFunction[Planned[Arrays]] | None:
         """Where one kernel call cannot do this operation, return a function that does it with others."""
         return None
 

@@ -68,9 +68,8 @@ def _forward(
 
 
 def _backward(op: Rotate, saved: RotateOperands, cotangents: Results) -> tuple[None, None, list[Variables]]:
-    parts = tuple(
-        Part(BackwardArrays(tuple(cotangents[i]), inputs), plan) for i, (inputs, plan, _) in enumerate(saved.parts)
-    )
+    arrays = (BackwardArrays(tuple(group), part.arrays) for group, part in zip(cotangents, saved.parts, strict=True))
+    parts = tuple(Part(each, part.parameters) for each, part in zip(arrays, saved.parts, strict=True))
     norms = [(norm, gradient_shape(norm, part.first)) for part in parts for norm in part.parameters.norms]
     summed_later = any(parameter.shape != shape for norm, shape in norms for parameter in jax.tree.leaves(norm))
     results = bind(RotateBackward(op.implementation, op.inplace, summed_later), Operands(saved.shared, parts))
@@ -108,7 +107,7 @@ def _pull_back(op: Rotate, point: RotateOperands, cotangents: Tangents) -> list[
 
 def _rotate_transpose(op: Rotate, operands: RotateOperands, cotangents: Tangents) -> RotateOperands:
     """With no norm, `Rotate` is linear in its inputs. It is also linear in its tables, which the reference handles."""
-    if any(map(primitive.is_linear, jax.tree.leaves(operands.shared))):
+    if any(isinstance(leaf, jax.core.ShapedArray) for leaf in jax.tree.leaves(operands.shared)):  # A type is linear.
         return primitive.reference_transpose(op, operands, cotangents)
     plans = (_zero(part.parameters) for part in operands.parts)
     return Operands(_zero(operands.shared), tuple(map(Variables.to_part, _pull_back(op, operands, cotangents), plans)))
@@ -158,14 +157,14 @@ class NormTangent(Op[TangentOperands]):
 
 
 def _point(operands: TangentOperands) -> RotateOperands:
-    """Return the primals. A part with no norm is linear, so its tangents can stand in for its own."""
+    """Return the primals. A part with no norm is linear, so any point will do, and its tangents serve."""
     parts = (Part(part.arrays.point or part.arrays.tangents, part.parameters.plan) for part in operands.parts)
     return Operands(operands.shared, tuple(parts))
 
 
-def _broadcast(parameter: Array, other: Array) -> Array:
+def _broadcast(parameter: Array, other: Array | None) -> Array:
     """Under `vmap`, a weight may be mapped and its tangent not, or the reverse. They must meet in one shape."""
-    if parameter.shape == other.shape:
+    if other is None or parameter.shape == other.shape:
         return parameter
     shape = jnp.broadcast_shapes(parameter.shape, other.shape)
     return jnp.broadcast_to(parameter.astype(compute_dtype(parameter.dtype)), shape)
@@ -182,13 +181,9 @@ def _map_nonzero(function: Callable[[Array, Array], Array | None], tangents: T, 
 
 def _broadcast_point(operands: TangentOperands) -> RotateOperands:
     """Return `_point`, with each weight and bias mapped wherever its tangent is."""
-
-    def broadcast(parameter: Array, tangent: Array | None) -> Array:
-        return parameter if tangent is None else _broadcast(parameter, tangent)
-
     point = _point(operands)
     parts = (
-        Variables(inputs, jax.tree.map(broadcast, plan.norms, part.parameters.tangents)).to_part(plan)
+        Variables(inputs, jax.tree.map(_broadcast, plan.norms, part.parameters.tangents)).to_part(plan)
         for (inputs, plan, _), part in zip(point.parts, operands.parts, strict=True)
     )
     return point._replace(parts=tuple(parts))

@@ -1,6 +1,6 @@
 """`Rotate`: splits each part's inputs into their slices, and normalises and rotates those."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from jax import Array
 from jax.core import ShapedArray
@@ -8,7 +8,7 @@ from jax.core import ShapedArray
 from jax_rope._jax import mesh
 from jax_rope._jax.ffi import FfiCall
 from jax_rope._jax.op import CompileTarget
-from jax_rope._jax.operands import Operands, Part, Results, ResultTypes
+from jax_rope._jax.operands import Operands, OpFunction, Part, Results, ResultTypes
 from jax_rope._jax.primitive import bind, define
 from jax_rope._ops.call_builder import CallBuilder, head_range
 from jax_rope._ops.plan import IN_GROUP, HeadSlice, Inputs, PartPlan, RotateOperands, Rotation
@@ -40,7 +40,7 @@ class Rotate(RotationOp[Inputs]):
     def reference(self, operands: RotateOperands) -> Results:
         return [input_by_input(reference.transform, operands.shared, part) for part in operands.parts]
 
-    def decomposition(self, types: RotateOperands, target: CompileTarget) -> Callable[[RotateOperands], Results] | None:
+    def decomposition(self, types: RotateOperands, target: CompileTarget) -> OpFunction[RotateOperands] | None:
         return self.input_by_input if needs_a_call_for_each_input(types, target) else None
 
     def input_by_input(self, operands: RotateOperands) -> Results:

@@ -1,14 +1,15 @@
-"""Reads the forms in which q, k and v arrive: packed in one array, stacked, or each in its own."""
+"""Reads the shapes in which q, k and v arrive: packed in one array, stacked, or each in its own."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple, Self
 
 from jax import Array
 
 from jax_rope._base.checks import as_floats
-from jax_rope._canonical.layout import Dims, Layout, Tokens, shared_tokens
+from jax_rope._canonical.layout import Dims, Layout, Tokens, layout_with_heads, shared_tokens
 from jax_rope._canonical.packing import HeadOptions, Packing
+from jax_rope._ops.plan import pytree, static
 
 QKV = "qkv"
 
@@ -21,7 +22,9 @@ class Source(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Projection:
+class QkvInput:
+    """One input's q, k and v, as its shapes were read."""
+
     kind: Literal["packed", "stacked", "separate"]
     sources: Sequence[Source]
     tokens: Tokens
@@ -30,8 +33,32 @@ class Projection:
     widths: Sequence[int]
 
 
-def as_projected(qkv: object, name: str) -> list[Array]:
-    """Return one array, or the three of q, k and v."""
+@pytree
+class QkvArrays:
+    """A call's inputs, and how to read them. There are several only in a joined sequence."""
+
+    inputs: Sequence[Sequence[Array]]
+    """For each, one array or the three of q, k and v."""
+    names: tuple[str, ...] = static()
+    options: HeadOptions = static()
+    layout: Layout = static()
+
+    @classmethod
+    def checked(cls, by_name: Mapping[str, object], options: HeadOptions, layout: str | None) -> Self:
+        inputs = [_as_arrays(qkv, name) for name, qkv in by_name.items()]
+        for arrays, name in zip(inputs, by_name, strict=True):
+            _require_one_reading(arrays, options, layout, name)
+        return cls(inputs=inputs, names=tuple(by_name), options=options, layout=layout_with_heads(layout))
+
+    def read(self) -> list[QkvInput]:
+        named = zip(self.inputs, self.names, strict=True)
+        return [read_input(arrays, self.options, self.layout, name) for arrays, name in named]
+
+    def length(self) -> int:
+        return sum(each.tokens.length for each in self.read())
+
+
+def _as_arrays(qkv: object, name: str) -> list[Array]:
     if not isinstance(qkv, tuple | list) or not all(hasattr(array, "shape") for array in qkv):
         return [as_floats(qkv, name)]
     if len(qkv) != len(QKV):
@@ -39,7 +66,7 @@ def as_projected(qkv: object, name: str) -> list[Array]:
     return [as_floats(array, f"{letter} of {name}") for array, letter in zip(qkv, QKV, strict=True)]
 
 
-def require_one_reading(arrays: Sequence[Array], options: HeadOptions, layout: str | None, name: str) -> None:
+def _require_one_reading(arrays: Sequence[Array], options: HeadOptions, layout: str | None, name: str) -> None:
     """Under the default layout, three arrays `[S, heads, D]` would pass for flat ones of a single head."""
     if layout is not None or options.head_dim is None or [array.ndim for array in arrays] != [3, 3, 3]:
         return
@@ -53,33 +80,33 @@ def require_one_reading(arrays: Sequence[Array], options: HeadOptions, layout: s
         )
 
 
-def read_projection(arrays: Sequence[Array], options: HeadOptions, layout: Layout, name: str) -> Projection:
+def read_input(arrays: Sequence[Array], options: HeadOptions, layout: Layout, name: str) -> QkvInput:
     if len(arrays) > 1:
-        projection = _separate(arrays, options, layout, name)
+        found = _separate(arrays, options, layout, name)
     elif arrays[0].ndim == len(layout.letters) + 1:
-        projection = _stacked(arrays[0], options, layout, name)
+        found = _stacked(arrays[0], options, layout, name)
     else:
-        projection = _packed(arrays[0], Packing.of(options), layout, name)
+        found = _packed(arrays[0], Packing.of(options), layout, name)
     stated = (
-        ("num_heads", options.heads, projection.counts[:1]),
-        ("num_kv_heads", options.kv_heads, projection.counts[1:2]),
-        ("head_dim", options.head_dim, projection.widths[:2]),
+        ("num_heads", options.heads, found.counts[:1]),
+        ("num_kv_heads", options.kv_heads, found.counts[1:2]),
+        ("head_dim", options.head_dim, found.widths[:2]),
     )
-    for argument, value, found in stated:
-        if value is not None and any(size != value for size in found):
+    for argument, value, sizes in stated:
+        if value is not None and any(size != value for size in sizes):
             raise ValueError(
                 f"{argument}={value} does not fit {name}: in layout {layout.letters!r}, with gate={options.gate}, its "
-                f"shapes {[array.shape for array in arrays]} give {list(found)}. Inside shard_map, counts are those of "
+                f"shapes {[array.shape for array in arrays]} give {list(sizes)}. Inside shard_map, counts are those of "
                 "one shard."
             )
-    return projection
+    return found
 
 
 def flat_dims(layout: Layout) -> Dims:
     return layout.dims(heads=(), width="hid")
 
 
-def _packed(array: Array, packing: Packing, layout: Layout, name: str) -> Projection:
+def _packed(array: Array, packing: Packing, layout: Layout, name: str) -> QkvInput:
     rank = len(layout.letters)
     if array.ndim == rank - 1:
         dims, width = flat_dims(layout), packing.head_width(array.shape, name)
@@ -92,10 +119,10 @@ def _packed(array: Array, packing: Packing, layout: Layout, name: str) -> Projec
             "Check the head counts and gate=; without a batch, pass layout='shd'."
         )
     counts = packing.heads, packing.kv_heads, packing.kv_heads
-    return Projection("packed", [Source(array, dims, QKV)], Tokens.of(layout, array.shape, dims), counts, [width] * 3)
+    return QkvInput("packed", [Source(array, dims, QKV)], Tokens.of(layout, array.shape, dims), counts, [width] * 3)
 
 
-def _stacked(array: Array, options: HeadOptions, layout: Layout, name: str) -> Projection:
+def _stacked(array: Array, options: HeadOptions, layout: Layout, name: str) -> QkvInput:
     dims = layout.dims("ih")
     if array.shape[dims.index("i")] != len(QKV) or options.gate:
         raise ValueError(
@@ -104,10 +131,10 @@ def _stacked(array: Array, options: HeadOptions, layout: Layout, name: str) -> P
             "[B, S, H * 3, D], and pass packing='grouped'."
         )
     counts, widths = [array.shape[dims.index("h")]] * 3, [array.shape[-1]] * 3
-    return Projection("stacked", [Source(array, dims, QKV)], Tokens.of(layout, array.shape, dims), counts, widths)
+    return QkvInput("stacked", [Source(array, dims, QKV)], Tokens.of(layout, array.shape, dims), counts, widths)
 
 
-def _separate(arrays: Sequence[Array], options: HeadOptions, layout: Layout, name: str) -> Projection:
+def _separate(arrays: Sequence[Array], options: HeadOptions, layout: Layout, name: str) -> QkvInput:
     shapes = [array.shape for array in arrays]
     flat = [array.ndim == len(layout.letters) - 1 for array in arrays]
     dims = [flat_dims(layout) if is_flat else layout.dims(width="id") for is_flat in flat]
@@ -144,4 +171,4 @@ def _separate(arrays: Sequence[Array], options: HeadOptions, layout: Layout, nam
             "num_kv_heads and head_dim."
         )
     sources = list(map(Source, arrays, dims, QKV))
-    return Projection("separate", sources, tokens, (heads, kv_heads, v_heads), (q_width, k_width, v_width))
+    return QkvInput("separate", sources, tokens, (heads, kv_heads, v_heads), (q_width, k_width, v_width))

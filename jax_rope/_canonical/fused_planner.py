@@ -6,44 +6,45 @@ from collections.abc import Iterator
 import jax
 from jax import Array
 
+from jax_rope._base.checks import is_symbolic
+from jax_rope._canonical.arguments import Arguments
 from jax_rope._canonical.layout import Layout
 from jax_rope._canonical.packing import HeadOptions, Packing
-from jax_rope._canonical.projection import QKV, Source, flat_dims
-from jax_rope._canonical.qkv import QkvArguments, QkvPlanner
+from jax_rope._canonical.qkv_input import QKV, Source, flat_dims
+from jax_rope._canonical.qkv_planner import QkvPlanner
 from jax_rope._canonical.weights import read_heads
 from jax_rope._jax import mesh
 from jax_rope._jax.operands import Operands, Part
 from jax_rope._jax.primitive import bind
-from jax_rope._ops.plan import Matmul, RotatePart, compute_dtype
+from jax_rope._ops.plan import Matmul, RotateOperands, RotatePart, compute_dtype
 from jax_rope._ops.projection.accepted import obstacles_in
 from jax_rope._ops.projection.fused import Project
 from jax_rope._ops.projection.xla_matmul import Linear
 
-Groups = tuple[tuple[int, ...], ...]
-"""For each product, the numbers of its weights: one, or all three joined."""
-JOINED: Groups = ((0, 1, 2),)
+Products = tuple[tuple[int, ...], ...]
+"""For each product, the numbers of its weights: one, or all three concatenated."""
+CONCATENATED: Products = ((0, 1, 2),)
 
 
-class Fusion:
-    """The weights take the place of the planner's inputs, with the hidden width as their position axis."""
+class FusedPlanner:
+    """Gives `QkvPlanner` the weights as if they were its inputs, with E where the position axes would be."""
 
     def __init__(
-        self, linear: Linear, arguments: QkvArguments, options: HeadOptions, layout: Layout, saved: Groups = ()
+        self, linear: Linear, arguments: Arguments, options: HeadOptions, layout: Layout, saved: Products = ()
     ) -> None:
         self.linear, self.layout, self.saved = linear, layout, saved
-        self.projection = read_heads(linear, options, layout)
+        self.heads = read_heads(linear, options, layout)
         sources = [
-            Source(weight, ("a", *_head_dims(weight)), source.holds)
-            for weight, source in zip(linear.weights, self.projection.sources, strict=True)
+            Source(weight, ("a", "hid") if weight.ndim == 2 else ("a", "h", "id"), source.holds)
+            for weight, source in zip(linear.weights, self.heads.sources, strict=True)
         ]
-        weights = dataclasses.replace(self.projection, sources=sources)
-        self.planner = QkvPlanner([weights], arguments, options, one_group=saved == JOINED)
-        self.letters = list(QKV) if self.planner.separate else [QKV]
+        weights = dataclasses.replace(self.heads, sources=sources)
+        self.planner = QkvPlanner([weights], arguments, options, one_group=saved == CONCATENATED)
 
     def obstacles(self) -> Iterator[str]:
         """Why the kernel cannot take this call. Stop at the first: each check needs those before it to have passed."""
         x, weights = self.linear.x, self.linear.weights
-        if any(jax.export.is_symbolic_dim(size) or size == 0 for weight in weights for size in weight.shape):
+        if any(is_symbolic(size) or size == 0 for weight in weights for size in weight.shape):
             yield "the weights are empty, or have symbolic shapes"
         if not self.layout.letters.endswith("hd"):
             yield f"it writes layouts that end in 'hd', not {self.layout.letters!r}"
@@ -51,33 +52,30 @@ class Fusion:
             yield "it takes no gate with packing='grouped'"
         if mesh.spec_of(x)[-1]:
             yield "the hidden width of x is sharded, so no device has the whole sums"
-        pieces = self.projection.counts if len(weights) > 1 else [Packing.of(self.planner.options).groups]
-        if any(
-            count % mesh.shard_count(mesh.mesh_of(weight), mesh.spec_of(weight)[1:])
-            for count, weight in zip(pieces, weights, strict=True)
-        ):
+        units = self.heads.counts if len(weights) > 1 else [Packing.of(self.planner.options).groups]
+        shards = [mesh.shard_count(mesh.mesh_of(weight), mesh.spec_of(weight)[1:]) for weight in weights]
+        if any(count % parts for count, parts in zip(units, shards, strict=True)):
             yield "the mesh cuts the weights inside a head or, if they are packed, inside a group of q, k and v"
         if not mesh.varying_axes(self.planner.rotation) <= mesh.varying_axes(x):
             yield "the angles vary over an axis of shard_map that x does not"
-        operands = Operands(self.planner.rotation, tuple(map(self._part, self.letters)))
-        outputs = list(map(self.planner.outputs, self.letters))
-        names = [
-            own[slice_.output]
-            for own, part in zip(outputs, operands.parts, strict=True)
-            for slice_ in part.parameters.slices
-        ]
+        operands = self._operands()
+        outputs = zip(map(self.planner.outputs, self.planner.part_letters), operands.parts, strict=True)
+        names = [letters[slice_.output] for letters, part in outputs for slice_ in part.parameters.slices]
         yield from obstacles_in(operands, names)
 
     def run(self, op: Project) -> tuple[tuple[Array, ...], list[Array]]:
         """Return the results of `project_qkv`, and the saved products."""
-        results = bind(op, Operands(self.planner.rotation, tuple(map(self._part, self.letters))))
         found: dict[str, Array] = {}
         products = []
-        for letters, own in zip(self.letters, results, strict=True):
+        for letters, results in zip(self.planner.part_letters, bind(op, self._operands()), strict=True):
             names = self.planner.outputs(letters)
-            found.update(zip(names, own, strict=False))
-            products += [self.layout.restore(product, flat_dims(self.layout)) for product in own[len(names) :]]
-        return tuple(self.planner.restore(found[letter]) for letter in self.planner.outputs(QKV)), products
+            found.update(zip(names, results, strict=False))
+            products += results[len(names) :]
+        products = [self.layout.from_canonical(product, flat_dims(self.layout)) for product in products]
+        return tuple(self.planner.from_canonical(found[letter]) for letter in self.planner.outputs(QKV)), products
+
+    def _operands(self) -> RotateOperands:
+        return Operands(self.planner.rotation, tuple(map(self._part, self.planner.part_letters)))
 
     def _part(self, letters: str) -> RotatePart:
         x, (weights, plan, _) = self.linear.x, self.planner.part(letters)
@@ -90,7 +88,7 @@ class Fusion:
         def matmul(weight: Array, bias: Array | None) -> Matmul:
             if bias is not None:
                 sizes = dict(zip("hid", weight.shape[-3:], strict=True))
-                bias = self.layout.place(readable(bias), ("hid",) if bias.ndim == 1 else ("h", "id"), **sizes)
+                bias = self.layout.to_canonical(readable(bias), ("hid",) if bias.ndim == 1 else ("h", "id"), **sizes)
             return Matmul(weight=weight, bias=bias)
 
         plan = dataclasses.replace(
@@ -99,8 +97,4 @@ class Fusion:
             norms=jax.tree.map(readable, plan.norms),
             saves_products=numbers in self.saved,
         )
-        return Part((self.layout.place(x, self.layout.dims(heads=())),), plan)
-
-
-def _head_dims(weight: Array) -> tuple[str, ...]:
-    return ("hid",) if weight.ndim == 2 else ("h", "id")
+        return Part((self.layout.to_canonical(x, self.layout.dims(heads=())),), plan)

@@ -1,0 +1,117 @@
+"""The traced part of `project_qkv`: its choice between the fused kernel and XLA's matmuls, and its derivatives."""
+
+import dataclasses
+from collections.abc import Sequence
+from functools import partial
+
+import jax
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+
+from jax_rope._canonical.arguments import Arguments
+from jax_rope._canonical.fused_planner import CONCATENATED, FusedPlanner, Products
+from jax_rope._canonical.layout import Layout
+from jax_rope._canonical.packing import HeadOptions
+from jax_rope._canonical.qkv_input import QKV, QkvArrays
+from jax_rope._canonical.qkv_planner import rotate_qkv
+from jax_rope._canonical.weights import align_shardings, as_matrices, in_layout_order, read_heads
+from jax_rope._jax import mesh
+from jax_rope._jax.primitive import sparse_jvp
+from jax_rope._native import availability
+from jax_rope._ops.projection import accepted, costs, xla_matmul
+from jax_rope._ops.projection.fused import Project
+from jax_rope._ops.projection.xla_matmul import Linear
+
+_Outputs = tuple[tuple[Array, ...], list[Array]]
+"""The results, and the products that are saved for the derivatives."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Projector:
+    """The static settings of a call, and the two ways to run it."""
+
+    options: HeadOptions
+    layout: Layout
+    fuse: bool | None
+    saved: Products = ()
+
+    def concatenates(self, linear: Linear, *, training: bool) -> bool:
+        if self.saved:
+            return self.saved == CONCATENATED
+        one_width = len(set(read_heads(linear, self.options, self.layout).widths)) == 1
+        return one_width and xla_matmul.can_concatenate(linear) and costs.concatenating_pays(linear, training=training)
+
+    def rotate(self, products: Sequence[Array], arguments: Arguments) -> tuple[Array, ...]:
+        rank = len(self.layout.letters) - 2
+        qkv = [each.transpose(in_layout_order(self.layout, range(rank), range(rank, each.ndim))) for each in products]
+        arrays = QkvArrays(inputs=[qkv], names=("x @ weights",), options=self.options, layout=self.layout)
+        return rotate_qkv(arrays, arguments)
+
+    def unfused(self, linear: Linear, arguments: Arguments) -> _Outputs:
+        concatenates = self.concatenates(linear, training=False)
+        products = (xla_matmul.concatenated_product if concatenates else xla_matmul.separate_products)(linear)
+        return self.rotate(products, arguments), [products[first] for first, *_ in self.saved]
+
+    def fused(self, linear: Linear, arguments: Arguments) -> _Outputs:
+        op = Project(arguments.implementation, required=bool(self.fuse))
+        outputs = FusedPlanner(linear, arguments, self.options, self.layout, self.saved).run(op)
+        if not (device_mesh := mesh.mesh_of((linear, arguments))).explicit_axes:
+            return outputs
+        # The tangents are those of `unfused`, and the results must be sharded as they are.
+        types = jax.eval_shape(self.unfused, linear, arguments)
+        return jax.tree.map(lambda array, like: mesh.reshard(array, mesh.spec_of(like), device_mesh), outputs, types)
+
+    def may_fuse(self, linear: Linear, arguments: Arguments) -> bool:
+        """As far as tracing can tell. `Project` decides again once the devices are known."""
+        if self.fuse is None:
+            on_hopper = not availability.why_no_projection(["cuda"], jax.local_devices())
+            if not on_hopper or mesh.has_auto_shards((linear, arguments)) or not costs.fusing_pays(linear):
+                return False
+        obstacle = next(FusedPlanner(linear, arguments, self.options, self.layout).obstacles(), None)
+        accepted.require(obstacle if self.fuse else None)
+        return not obstacle and 0 not in linear.x.shape
+
+
+@partial(jax.jit, static_argnums=0)
+def project(projector: Projector, linear: Linear, arguments: Arguments) -> tuple[Array, ...]:
+    linear, options = as_matrices(linear, projector.options, projector.layout)
+    projector, linear = dataclasses.replace(projector, options=options), align_shardings(linear)
+    if arguments.implementation == "xla":
+        accepted.require("implementation='xla' asks for plain jax.numpy" if projector.fuse else None)
+        return projector.rotate(xla_matmul.plain_products(linear), arguments)
+    if projector.fuse is not False and not projector.may_fuse(linear, arguments):
+        projector = dataclasses.replace(projector, fuse=False)
+    return _run(projector, linear, arguments)[0]
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _run(projector: Projector, linear: Linear, arguments: Arguments) -> _Outputs:
+    return (projector.unfused if projector.fuse is False else projector.fused)(linear, arguments)
+
+
+@partial(_run.defjvp, symbolic_zeros=True)
+def _run_jvp(projector: Projector, primals: tuple[Linear, Arguments], tangents: object) -> tuple[_Outputs, _Outputs]:
+    """The tangent is that of XLA's matmuls and `apply_rope_qkv`, at the products that the forward pass saves.
+
+    So the transpose is the backward kernel and then XLA's matmuls. The forward work repeated here is dead code.
+    """
+    linear, arguments = primals
+    d_linear, d_arguments = jax.tree.map(lambda leaf: None if isinstance(leaf, SymbolicZero) else leaf, tangents)
+    concatenates = projector.concatenates(linear, training=True)
+    keys = CONCATENATED if concatenates else tuple((i,) for i in range(len(linear.weights)))
+    rotated = "qk" if jax.tree.leaves(d_arguments.angles) else ""  # The angles' gradient needs their inputs too.
+
+    def is_needed(key: tuple[int, ...]) -> bool:
+        letters = QKV if len(keys) == 1 else QKV[key[0]]
+        return key in projector.saved or any(arguments.norms[f"{each}_norm"][0] or each in rotated for each in letters)
+
+    needed = tuple(filter(is_needed, keys))
+    results, saved = _run(dataclasses.replace(projector, saved=needed), linear, arguments)
+    # The checkpoint saves x and the weights, in place of a concatenated copy of the weights.
+    multiply = xla_matmul.concatenated_product if concatenates else xla_matmul.plain_products
+    recomputed, d_products = sparse_jvp(jax.checkpoint(multiply, prevent_cse=False), linear, d_linear)
+    products = dict(zip(keys, recomputed, strict=True)) | dict(zip(needed, saved, strict=True))
+    point = list(products.values()), arguments
+    _, d_results = sparse_jvp(lambda both: projector.rotate(*both), point, (d_products, d_arguments))
+    d_saved = [d_products[keys.index(key)] for key in projector.saved]
+    return (results, [products[key] for key in projector.saved]), (d_results, d_saved)
