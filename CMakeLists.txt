@@ -48,7 +48,8 @@ function(add_extension name)
   install(TARGETS ${name} LIBRARY DESTINATION jax_rope)
 endfunction()
 
-add_extension(_cpu lib/cpu/module.cc lib/cpu/handlers.cc lib/cpu/gpu_plans.cc lib/cpu/positions.cc lib/cpu/rotate.cc)
+add_extension(_cpu lib/cpu/module.cc lib/cpu/handlers.cc lib/cpu/gpu_plans.cc lib/cpu/positions.cc lib/cpu/dispatch.cc
+              lib/cpu/sum_slots.cc)
 
 function(add_cpu_passes instruction_set)
   add_library(${instruction_set} OBJECT lib/cpu/passes.cc)
@@ -139,8 +140,8 @@ enable_language(CUDA)
 message(STATUS "CUDA architectures: ${CMAKE_CUDA_ARCHITECTURES}")
 
 add_extension(_cuda lib/cuda/module.cc lib/cuda/handlers.cc lib/cuda/rotate.cc lib/cuda/forward.cu
-              lib/cuda/backward.cu lib/cuda/totals.cu lib/cuda/general.cu lib/cuda/positions.cu lib/cuda/probe.cu
-              lib/cuda/preload.cc)
+              lib/cuda/backward.cu lib/cuda/sum_slots.cu lib/cuda/general.cu lib/cuda/positions.cu lib/cuda/probe.cu
+              lib/cuda/device.cc)
 target_include_directories(_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_options(_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>)
 # This copy of the CUDA runtime must not stand in for JAX's own.

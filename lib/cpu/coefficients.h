@@ -1,4 +1,4 @@
-// A token's rotation, as two coefficients for each channel of the span.
+// Computes a token's angles once for all its heads, as `Coefficients` for each channel of the span, and applies them.
 #pragma once
 
 #include "cpu/rows.h"
@@ -6,21 +6,21 @@
 
 namespace jax_rope::cpu::JAX_ROPE_ISA {
 
-// Moves a head from `read` to `write`, a vector at a time, and turns its span on the way. It may work in place.
+// Copies a head from `read` to `write`, a vector at a time, and rotates its span on the way. It may work in place.
 template <class Real>
-struct Rotation {
+struct HeadRotation {
   Span span;
   Row<Real> own, other;  // Indexed by the head's channels.
 
   template <bool kTransposed = false, class Read, class Write>
-  JAX_ROPE_INLINE void turn_span(const Read read, const Write write) const {
+  JAX_ROPE_INLINE void rotate_span(const Read read, const Write write) const {
     const int64_t distance = span.pair_distance;
     if (distance == 1) {
-      const auto turned = [&](Channels c) JAX_ROPE_LAMBDA {
-        const Vector<Real> values = read(c), across = kTransposed ? exchanged<1>(other(c)) : other(c);
-        return Coefficients<Vector<Real>>{own(c), across}(values, exchanged<1>(values));
+      const auto rotated = [&](Channels c) JAX_ROPE_LAMBDA {
+        const Vector<Real> values = read(c), across = kTransposed ? shuffle_xor<1>(other(c)) : other(c);
+        return Coefficients<Vector<Real>>{own(c), across}(values, shuffle_xor<1>(values));
       };
-      return copy<Real>(turned, write, span.start, span.dim);
+      return copy<Real>(rotated, write, span.start, span.dim);
     }
     for (int64_t block = span.start; block < span.start + span.dim; block += 2 * distance) {
       for_each_vector<Real>(block, distance, [&](Channels a) JAX_ROPE_LAMBDA {
@@ -39,40 +39,40 @@ struct Rotation {
   }
 
   template <bool kTransposed = false, class Read, class Write>
-  JAX_ROPE_INLINE void move(const Read read, const Write write, int64_t width) const {
-    turn_span<kTransposed>(read, write), copy_rest(read, write, width);
+  JAX_ROPE_INLINE void apply(const Read read, const Write write, int64_t width) const {
+    rotate_span<kTransposed>(read, write), copy_rest(read, write, width);
   }
 };
 
-// Holds the coefficients of several tokens at once, each in a place of its own.
-template <class Real, bool kPlain>
+// Holds the coefficients of each token of a tile.
+template <class Real, bool kRmsOnly>
 class CoefficientRows {
  public:
-  CoefficientRows(const Job& job, int places)
+  CoefficientRows(const Job& job, int tile_size)
       : angles_(job.angles),
         span_(job.span),
         by_head_(job.angles.vary_by_head()),
         norm_is_last_(job.norm.after_rope),
-        rows_(kScratchRows + 2 * places, job.width),
-        wide_(2, span_.dim / 2) {}
+        rows_(kScratchRows + 2 * tile_size, job.width),
+        doubles_(2, span_.dim / 2) {}
 
   // Call it for each token, before `of`.
-  void start(const Token& token, int place) {
-    if (span_.dim && !by_head_) prepare(token, {}, place);
+  void start(const Token& token, int in_tile) {
+    if (span_.dim && !by_head_) prepare(token, {}, in_tile);
   }
 
-  JAX_ROPE_INLINE Rotation<Real> of(const Token& token, Head head, int place) {
-    if (!kPlain && by_head_ && span_.dim) prepare(token, head, place);
-    return {span_, as_row(rows_[kScratchRows + 2 * place]), as_row(rows_[kScratchRows + 2 * place + 1])};
+  JAX_ROPE_INLINE HeadRotation<Real> of(const Token& token, Head head, int in_tile) {
+    if (!kRmsOnly && by_head_ && span_.dim) prepare(token, head, in_tile);
+    return {span_, as_row(rows_[kScratchRows + 2 * in_tile]), as_row(rows_[kScratchRows + 2 * in_tile + 1])};
   }
 
-  // One of these two turns nothing.
-  JAX_ROPE_INLINE Rotation<Real> before_norm(const Token& token, Head head, int place) {
-    return !kPlain && norm_is_last_ ? of(token, head, place) : Rotation<Real>{};
+  // The rotation comes before or after the norm. The other of these two only copies.
+  JAX_ROPE_INLINE HeadRotation<Real> before_norm(const Token& token, Head head, int in_tile) {
+    return !kRmsOnly && norm_is_last_ ? of(token, head, in_tile) : HeadRotation<Real>{};
   }
 
-  JAX_ROPE_INLINE Rotation<Real> after_norm(const Token& token, Head head, int place) {
-    return !kPlain && norm_is_last_ ? Rotation<Real>{} : of(token, head, place);
+  JAX_ROPE_INLINE HeadRotation<Real> after_norm(const Token& token, Head head, int in_tile) {
+    return !kRmsOnly && norm_is_last_ ? HeadRotation<Real>{} : of(token, head, in_tile);
   }
 
  private:
@@ -93,12 +93,12 @@ class CoefficientRows {
     }
   }
 
-  __attribute__((noinline)) void prepare(const Token& token, Head head, int place) {
+  __attribute__((noinline)) void prepare(const Token& token, Head head, int in_tile) {
     angles_.frequencies ? compute_angles(token, head) : read_tables(token, head);
     if (angles_.holds_angles) decode<true>();
     if (angles_.holds_cos_then_sin) decode<false>();
-    Real* own_row = rows_[kScratchRows + 2 * place] + span_.start;
-    Real* other_row = rows_[kScratchRows + 2 * place + 1] + span_.start;
+    Real* own_row = rows_[kScratchRows + 2 * in_tile] + span_.start;
+    Real* other_row = rows_[kScratchRows + 2 * in_tile + 1] + span_.start;
     const Real *cos = rows_[kCos], *sin = rows_[kSin], scale = static_cast<Real>(angles_.scale);
     const bool transposed = angles_.transposed;
     const auto set = [=](int64_t a, int64_t b, int64_t column_a, int64_t column_b) {
@@ -116,8 +116,8 @@ class CoefficientRows {
 
   void compute_angles(const Token& token, Head head) {
     const int32_t pairs = span_.dim / 2;
-    double *positions = wide_[0], *frequencies = wide_[1];
-    widen(angles_.frequencies.at(token, head), angles_.frequencies.dtype, frequencies, pairs);
+    double *positions = doubles_[0], *frequencies = doubles_[1];
+    load_row(angles_.frequencies.at(token, head), angles_.frequencies.dtype, frequencies, pairs);
     fill(positions, pairs, angles_.position(token, 0));
     for (int32_t axis = 1; axis < angles_.axis_count; ++axis) {
       const double position = angles_.position(token, axis);
@@ -151,7 +151,7 @@ class CoefficientRows {
   // Axis 0 fills every column, and later ones replace their own.
   void read_row(char* row, DType dtype, int32_t axis, Real* to) {
     Real* values = axis ? rows_[kOtherAxis] : to;
-    widen(row, dtype, values, angles_.columns);
+    load_row(row, dtype, values, angles_.columns);
     for (int32_t j = 0; axis && j < angles_.columns; ++j) to[j] = angles_.axis_of(j) == axis ? values[j] : to[j];
   }
 
@@ -166,8 +166,8 @@ class CoefficientRows {
   const Angles angles_;
   const Span span_;
   const bool by_head_, norm_is_last_;
-  Rows<Real> rows_;
-  Rows<double> wide_;
+  Scratch<Real> rows_;
+  Scratch<double> doubles_;
 };
 
 }  // namespace jax_rope::cpu::JAX_ROPE_ISA

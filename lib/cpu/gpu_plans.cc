@@ -5,7 +5,7 @@
 #include "ffi/call_spec.h"
 #include "ffi/targets.h"
 #include "plan/project/plan.h"
-#include "plan/rotate/tiling.h"
+#include "plan/rotate/plan.h"
 
 namespace jax_rope::cpu {
 namespace {
@@ -30,10 +30,10 @@ std::vector<Json> describe_rotation(const Work& work) {
   std::vector<Json> launches;
   cuda::Launch launch;
   for (const auto& jobs : cuda::group_into_launches(work.jobs)) {
-    const cuda::KernelShape shape = cuda::plan_launch(jobs, kH100, launch);
-    launches.push_back({{"kernel", static_cast<int>(shape.kernel)},
-                        {"features", shape.features},
-                        {"vector_bytes", shape.vector_bytes}});
+    const cuda::LaunchConfig config = cuda::plan_launch(jobs, kH100, launch);
+    launches.push_back({{"kernel", static_cast<int>(config.kernel)},
+                        {"features", config.features},
+                        {"vector_bytes", config.vector_bytes}});
   }
   return launches;
 }

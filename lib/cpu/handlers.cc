@@ -1,3 +1,4 @@
+// The CPU's FFI handlers. Each cuts its call into pieces, which XLA's thread pool runs.
 #include <atomic>
 #include <functional>
 #include <memory>
@@ -14,12 +15,12 @@ namespace {
 // Below this many elements, waking another thread costs more than it saves.
 constexpr int64_t kElementsPerPiece = 1 << 17;
 constexpr int64_t kMaxPieces = 256;
-// Finding a position costs about as much as turning this many elements.
+// Computing a position costs about as much as rotating this many elements.
 constexpr int64_t kElementsPerPosition = 32;
 
-// Pieces that threads take in turn. Whichever thread finishes the last one runs the closing steps.
-struct Schedule {
-  std::vector<std::function<void()>> pieces, closing;
+// Threads take the pieces one by one. Whichever finishes the last one runs the finalisers.
+struct WorkQueue {
+  std::vector<std::function<void()>> pieces, finalisers;
   int64_t elements = 0;
   std::atomic<size_t> taken = 0, finished = 0;
 
@@ -33,70 +34,57 @@ struct Schedule {
     elements += size;
   }
 
-  // Counts pieces, and not threads, so that a call need not wait for a thread that wakes too late to help.
-  void help(ffi::CountDownPromise done) {
+  // `done` counts pieces, not threads, so that a call need not wait for a thread that wakes too late to help.
+  void drain(ffi::CountDownPromise done) {
     for (size_t i; (i = taken++) < pieces.size();) {
       done.CountDown(catch_errors([&] {
         pieces[i]();
         if (++finished < pieces.size()) return;
-        for (const auto& step : closing) step();
+        for (const auto& step : finalisers) step();
       }));
     }
   }
 };
 
-// A result that reuses an operand's memory is in place already, and may be a whole cache.
-void prepare_fresh_results(const Call& call) {
-  for (size_t i = 0; i < call.results.size(); ++i) {
-    const ffi::AnyBuffer result = **call.results.get<ffi::AnyBuffer>(i);
-    bool fresh = true;
-    for (size_t j = 0; j < call.args.size(); ++j) {
-      const auto operand = call.args.get<ffi::AnyBuffer>(j);
-      fresh &= !operand.has_value() || operand->untyped_data() != result.untyped_data();
-    }
-    if (fresh) ask_for_huge_pages(result.untyped_data(), result.size_bytes());
-  }
-}
-
 template <Work (*kRead)(Call&)>
-void plan_rotate(Call& call, Schedule& schedule) {
+void enqueue_rotate(Call& call, WorkQueue& queue) {
   const Work work = kRead(call);
   for (const Copy& copy : work.copies) memcpy(copy.to, copy.from, copy.bytes);
-  for (const Job& job : work.jobs) schedule.add(rotate, job, count_tasks(job), job.tokens() * job.heads * job.width);
-  for (const Total& total : work.totals) schedule.closing.push_back([total] { add_up(total); });
-  prepare_fresh_results(call);
+  for (const Job& job : work.jobs) queue.add(rotate, job, count_tasks(job), job.tokens() * job.heads * job.width);
+  for (const GradientTotal& total : work.totals) queue.finalisers.push_back([total] { sum_slots(total); });
+  ask_for_huge_pages(call);
 }
 
 template <auto kRead, auto kKernel>
-void plan_positions(Call& call, Schedule& schedule) {
+void enqueue_positions(Call& call, WorkQueue& queue) {
   const auto problem = kRead(call);
   const int64_t tasks = problem.batch * problem.tokens;
-  schedule.add(kKernel, problem, tasks, tasks * kElementsPerPosition);
+  queue.add(kKernel, problem, tasks, tasks * kElementsPerPosition);
 }
 
-template <void (*kPlan)(Call&, Schedule&)>
+template <void (*kEnqueue)(Call&, WorkQueue&)>
 ffi::Future handle(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results,
                    ffi::Dictionary attributes) {
-  const auto schedule = std::make_shared<Schedule>();
+  const auto queue = std::make_shared<WorkQueue>();
   const ffi::Error error = catch_errors([&] {
     Call call(args, results, attributes);
-    kPlan(call, *schedule);
+    kEnqueue(call, *queue);
   });
-  if (error.failure()) schedule->pieces.clear();
+  if (error.failure()) queue->pieces.clear();
 
-  ffi::CountDownPromise done(schedule->pieces.size() + 1);
+  ffi::CountDownPromise done(queue->pieces.size() + 1);
   ffi::Future future(done);
-  const int64_t wanted = std::min<int64_t>(schedule->elements / kElementsPerPiece, schedule->pieces.size());
-  for (int64_t i = 1; i < wanted && i < pool.num_threads(); ++i) pool.Schedule([=] { schedule->help(done); });
-  schedule->help(done);
+  const int64_t wanted = std::min<int64_t>(queue->elements / kElementsPerPiece, queue->pieces.size());
+  for (int64_t i = 1; i < wanted && i < pool.num_threads(); ++i) pool.Schedule([=] { queue->drain(done); });
+  queue->drain(done);
   done.CountDown(error);
   return future;
 }
 
-template <void (*kPlan)(Call&, Schedule&)>
+template <void (*kEnqueue)(Call&, WorkQueue&)>
 XLA_FFI_Error* execute(XLA_FFI_CallFrame* frame) {
   static const auto* handler =
-      ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs().To(handle<kPlan>).release();
+      ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs().To(handle<kEnqueue>).release();
   return handler->Call(frame);
 }
 
@@ -104,10 +92,10 @@ XLA_FFI_Error* execute(XLA_FFI_CallFrame* frame) {
 
 std::vector<Target> targets() {
   return {
-      {"rotate", 1, execute<plan_rotate<read_rotate_v1>>},
-      {"rotate", 2, execute<plan_rotate<read_rotate_v2>>},
-      {"packed_positions", 1, execute<plan_positions<read_packed_call, packed_positions>>},
-      {"grid_positions", 1, execute<plan_positions<read_grid_call, grid_positions>>},
+      {"rotate", 1, execute<enqueue_rotate<read_rotate_v1>>},
+      {"rotate", 2, execute<enqueue_rotate<read_rotate_v2>>},
+      {"packed_positions", 1, execute<enqueue_positions<read_packed_call, packed_positions>>},
+      {"grid_positions", 1, execute<enqueue_positions<read_grid_call, grid_positions>>},
   };
 }
 

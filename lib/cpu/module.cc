@@ -1,14 +1,15 @@
+// The Python module `jax_rope._cpu`.
 #include "cpu/kernels.h"
 #include "ffi/exports.h"
-#include "plan/rotate/features.h"
+#include "plan/rotate/builds.h"
 
 namespace {
 
-// The features and the narrowest vector of each listed build, for the test that each is reached.
+// The features and the smallest vector of each CUDA build, for the test that each is reached.
 template <size_t kCount>
 nanobind::list features_of(const jax_rope::cuda::Build (&builds)[kCount]) {
   nanobind::list listed;
-  for (const auto& build : builds) listed.append(nanobind::make_tuple(build.features, build.narrowest_vector));
+  for (const auto& build : builds) listed.append(nanobind::make_tuple(build.features, build.min_vector_bytes));
   return listed;
 }
 

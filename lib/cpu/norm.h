@@ -6,15 +6,15 @@
 
 namespace jax_rope::cpu::JAX_ROPE_ISA {
 
-// The usual QK-norm: an RMS norm of the whole width before the rotation, and nothing else. The passes are built a
+// The usual QK-norm: an RMS norm of the whole head before the rotation, and nothing else. The passes are compiled a
 // second time for it, as the other options cost a sixth of their time even when they are off.
-JAX_ROPE_INLINE bool is_plain_norm(const Job& job) {
+JAX_ROPE_INLINE bool is_rms_only(const Job& job) {
   const Norm& norm = job.norm;
   return norm.width == job.width && !norm.centered && !norm.after_rope && !norm.bias && !job.backward.bias_sums &&
          !job.multiplier && !job.angles.vary_by_head() && job.target.dtype == job.source.dtype;
 }
 
-// A weight or a bias, widened once and kept while the tokens share it. Channels that it lacks hold `neutral`.
+// A weight or a bias, converted to `Real` once and kept while the tokens share it. Channels it lacks hold `neutral`.
 template <class Real>
 class ParameterRows {
  public:
@@ -33,7 +33,7 @@ class ParameterRows {
     held_ = view_.at(token);
     for (int32_t i = 0; i < count_; ++i) {
       Real *row = rows_[i], offset = offset_;
-      widen(view_.at(token, job_.head(i)), view_.dtype, row, job_.norm.width);
+      load_row(view_.at(token, job_.head(i)), view_.dtype, row, job_.norm.width);
       for (int64_t c = 0, width = job_.norm.width; c < width; ++c) row[c] += offset;
     }
   }
@@ -46,12 +46,12 @@ class ParameterRows {
   const Real offset_;
   const int32_t count_;
   const char* held_ = nullptr;
-  Rows<Real> rows_;
+  Scratch<Real> rows_;
 };
 
-// A sum, lane by lane. It has two halves that take turns, so that one addition need not wait for the last.
+// A sum in each SIMD lane. It alternates between two registers, so that one addition need not wait for the last.
 template <class Real>
-class LaneSums {
+class Accumulator {
  public:
   JAX_ROPE_INLINE void add(Vector<Real> term) {
     const Vector<Real> sum = older_ + term;
@@ -64,14 +64,14 @@ class LaneSums {
   Vector<Real> older_{}, newer_{};
 };
 
-// Works out the `Normaliser` of each head in a batch. Each step goes through all the heads before the next starts: for
-// one head, they make a chain too long for the processor to overlap with other work.
+// Computes the `Normaliser` of each head in a chunk. Each step goes through all the heads before the next starts: for
+// one head, the steps make a dependency chain too long for the processor to overlap with other work.
 template <class Real, bool kBackward>
 class Normalisers {
  public:
   // What a pass adds up as it reads a head: d is a value, and g its cotangent times its weight.
   struct Sums {
-    LaneSums<Real> squares, products;
+    Accumulator<Real> squares, products;
 
     JAX_ROPE_INLINE void add(Vector<Real> d, Vector<Real> g = Vector<Real>{}) {
       squares.add(d * d);
@@ -81,39 +81,39 @@ class Normalisers {
 
   explicit Normalisers(const Job& job)
       : norm_(job.norm),
-        together_(job.heads_per_norm() > 1),
-        measures_again_(job.norm.centered || job.norm.width != job.width),
-        per_count_(static_cast<Real>(job.norm_per_count())),
+        all_heads_(job.heads_per_norm() > 1),
+        second_pass_(job.norm.centered || job.norm.width != job.width),
+        inverse_count_(static_cast<Real>(job.norm_inverse_count())),
         eps_(static_cast<Real>(job.norm.eps)),
-        lanes_(kSums, HeadBatch::size(job)),
-        means_(kSums, HeadBatch::size(job)),
-        found_(1, HeadBatch::size(job)) {
-    for (int sum = 0; sum < kSums; ++sum) fill(means_[sum], HeadBatch::size(job), Real{0});
-    fill(found_[0], HeadBatch::size(job), Normaliser<Real>());
+        lanes_(kSums, HeadChunk::size(job)),
+        means_(kSums, HeadChunk::size(job)),
+        normalisers_(1, HeadChunk::size(job)) {
+    for (int sum = 0; sum < kSums; ++sum) fill(means_[sum], HeadChunk::size(job), Real{0});
+    fill(normalisers_[0], HeadChunk::size(job), Normaliser<Real>());
   }
 
-  JAX_ROPE_INLINE Normaliser<Real> operator[](int32_t i) const { return found_[0][i]; }
+  JAX_ROPE_INLINE Normaliser<Real> operator[](int32_t i) const { return normalisers_[0][i]; }
 
   JAX_ROPE_INLINE void keep(int32_t i, const Sums& sums) {
     lanes_[kSquares][i] = sums.squares.lanes();
     if (kBackward) lanes_[kProducts][i] = sums.products.lanes();
   }
 
-  // Call it once each head's sums are kept. It takes the pivots off `x`.
-  __attribute__((noinline)) void finish(const Token& token, const HeadBatch& batch, const Rows<Real>& x,
-                                        const Rows<Real>* cotangents = nullptr,
+  // Call it after `keep` for each head. It subtracts the pivots from `x`.
+  __attribute__((noinline)) void finish(const Token& token, const HeadChunk& chunk, const Scratch<Real>& x,
+                                        const Scratch<Real>* cotangents = nullptr,
                                         const ParameterRows<Real>* weights = nullptr) {
-    const int32_t count = batch.count;
+    const int32_t count = chunk.count;
     if (norm_.moments) {
       const auto given = *reinterpret_cast<const Moments<Real>*>(norm_.moments.at(token));
       for (int32_t i = 0; norm_.centered && i < count; ++i) subtract(as_row(x[i]), given.pivot);
-      return fill(found_[0], count, Normaliser<Real>(given, eps_));
+      return fill(normalisers_[0], count, Normaliser<Real>(given, eps_));
     }
     if (norm_.centered) find_pivots(count, x);
-    for (int32_t i = 0; measures_again_ && i < count; ++i) {
+    for (int32_t i = 0; second_pass_ && i < count; ++i) {
       const Row<Real> row = as_row(x[i]);
-      kBackward ? measure(i, row, as_row((*cotangents)[i]), weights->of({batch.first.number + i}))
-                : measure(i, row, row, row);
+      kBackward ? accumulate(i, row, as_row((*cotangents)[i]), weights->of({chunk.first.number + i}))
+                : accumulate(i, row, row, row);
     }
     average(kSquares, count);
     if (kBackward) average(kProducts, count);
@@ -121,9 +121,9 @@ class Normalisers {
     if (norm_.centered && kBackward) average(kCotangents, count);
     const Real *values = means_[kValues], *squares = means_[kSquares], eps = eps_;
     const Real *weighted = means_[kCotangents], *products = means_[kProducts];
-    Normaliser<Real>* found = found_[0];
+    Normaliser<Real>* normalisers = normalisers_[0];
 #pragma GCC ivdep
-    for (int32_t i = 0; i < count; ++i) found[i] = {{0, values[i], squares[i], weighted[i], products[i]}, eps};
+    for (int32_t i = 0; i < count; ++i) normalisers[i] = {{0, values[i], squares[i], weighted[i], products[i]}, eps};
   }
 
  private:
@@ -131,18 +131,18 @@ class Normalisers {
 
   JAX_ROPE_INLINE void average(Sum sum, int32_t count) {
     const Vector<Real>* lanes = lanes_[sum];
-    Real *means = means_[sum], per_count = per_count_;
-    if (together_) {
+    Real *means = means_[sum], inverse_count = inverse_count_;
+    if (all_heads_) {
       Vector<Real> total{};
       for (int32_t i = 0; i < count; ++i) total += lanes[i];
-      return fill(means, count, sum_of_lanes<Real>(total) * per_count);
+      return fill(means, count, sum_of_lanes<Real>(total) * inverse_count);
     }
-    for (int32_t i = 0; i < count; ++i) means[i] = sum_of_lanes<Real>(lanes[i]) * per_count;
+    for (int32_t i = 0; i < count; ++i) means[i] = sum_of_lanes<Real>(lanes[i]) * inverse_count;
   }
 
-  void find_pivots(int32_t count, const Rows<Real>& x) {
+  void find_pivots(int32_t count, const Scratch<Real>& x) {
     for (int32_t i = 0; i < count; ++i) {
-      LaneSums<Real> sums;
+      Accumulator<Real> sums;
       for_each_vector<Real>(0, norm_.width, [&, row = as_row(x[i])](Channels c) JAX_ROPE_LAMBDA { sums.add(row(c)); });
       lanes_[kPivots][i] = sums.lanes();
     }
@@ -154,7 +154,7 @@ class Normalisers {
     copy<Real>([=](Channels c) JAX_ROPE_LAMBDA { return row(c) - pivot; }, row, 0, norm_.width);
   }
 
-  JAX_ROPE_INLINE void measure(int32_t i, Row<Real> row, Row<Real> cotangent, Row<Real> weight) {
+  JAX_ROPE_INLINE void accumulate(int32_t i, Row<Real> row, Row<Real> cotangent, Row<Real> weight) {
     Sums sums;
     Vector<Real> values{}, weighted{};
     for_each_vector<Real>(0, norm_.width, [&](Channels c) JAX_ROPE_LAMBDA {
@@ -167,11 +167,11 @@ class Normalisers {
   }
 
   const Norm& norm_;
-  const bool together_, measures_again_;
-  const Real per_count_, eps_;
-  Rows<Vector<Real>> lanes_;
-  Rows<Real> means_;
-  Rows<Normaliser<Real>> found_;
+  const bool all_heads_, second_pass_;
+  const Real inverse_count_, eps_;
+  Scratch<Vector<Real>> lanes_;
+  Scratch<Real> means_;
+  Scratch<Normaliser<Real>> normalisers_;
 };
 
 }  // namespace jax_rope::cpu::JAX_ROPE_ISA

@@ -1,12 +1,13 @@
+// The CPU kernels that compute positions, with the arithmetic of `plan/positions.h`.
 #include "cpu/kernels.h"
 
 namespace jax_rope::cpu {
 
-void packed_positions(const PackedProblem& problem, int64_t first_task, int64_t end_task) {
+void packed_positions(const PackedPositions& problem, int64_t first_task, int64_t end_task) {
   for (int64_t task = first_task; task < end_task; ++task) problem.write(task / problem.tokens, task % problem.tokens);
 }
 
-void grid_positions(const GridProblem& problem, int64_t first_task, int64_t end_task) {
+void grid_positions(const GridPositions& problem, int64_t first_task, int64_t end_task) {
   int64_t grid = 0, start = 0;
   for (int64_t task = first_task; task < end_task; ++task) {
     const int64_t item = task / problem.tokens, token = task % problem.tokens;

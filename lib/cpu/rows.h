@@ -1,10 +1,10 @@
-// Working memory, and the ways in and out of it.
+// Scratch rows that each hold one head in `Real`, and the loads, stores and prefetches that fill and empty them.
 #pragma once
 
 #include <new>
 
+#include "cpu/kernels.h"
 #include "cpu/simd.h"
-#include "cpu/tasks.h"
 
 namespace jax_rope::cpu::JAX_ROPE_ISA {
 
@@ -12,13 +12,13 @@ constexpr int64_t kCacheLine = 64;
 
 // Each row starts a cache line, as a vector that straddles two costs twice as much.
 template <class T>
-class Rows {
+class Scratch {
  public:
-  Rows(int64_t count, int64_t width)
+  Scratch(int64_t count, int64_t width)
       : pitch_(ceil_div<int64_t>(width * sizeof(T), kCacheLine) * kCacheLine / sizeof(T)),
         first_(static_cast<T*>(operator new(count * pitch_ * sizeof(T), std::align_val_t{kCacheLine}))) {}
-  Rows(const Rows&) = delete;
-  ~Rows() { operator delete(first_, std::align_val_t{kCacheLine}); }
+  Scratch(const Scratch&) = delete;
+  ~Scratch() { operator delete(first_, std::align_val_t{kCacheLine}); }
 
   JAX_ROPE_INLINE T* operator[](int64_t row) const { return first_ + row * pitch_; }
 
@@ -52,33 +52,33 @@ JAX_ROPE_INLINE void with_dtype(DType dtype, const Body& body) {
 }
 
 template <class Real>
-__attribute__((noinline)) void widen(char* from, DType dtype, Real* __restrict to, int64_t count) {
+__attribute__((noinline)) void load_row(char* from, DType dtype, Real* __restrict to, int64_t count) {
   with_dtype<DType::kBF16, DType::kF16, DType::kF32, DType::kF64>(dtype, [=](auto constant) {
     constexpr DType kDType = decltype(constant)::value;
-    if constexpr (std::is_same_v<RealOf<kDType>, Real>) return copy<Real>(Array<kDType>{from}, as_row(to), 0, count);
+    if constexpr (std::is_same_v<RealOf<kDType>, Real>) return copy<Real>(ArrayRef<kDType>{from}, as_row(to), 0, count);
     for (int64_t i = 0; i < count; ++i) to[i] = load<Real>(from, kDType, i);
   });
 }
 
 template <class Real>
-__attribute__((noinline)) void narrow(Real* from, char* __restrict to, DType dtype, int64_t count) {
+__attribute__((noinline)) void store_row(Real* from, char* __restrict to, DType dtype, int64_t count) {
   with_dtype<DType::kF8, DType::kS8, DType::kBF16, DType::kF16, DType::kF32, DType::kF64>(dtype, [=](auto constant) {
     constexpr DType kDType = decltype(constant)::value;
     if constexpr (size_of(kDType) > 1 && std::is_same_v<RealOf<kDType>, Real>) {
-      return copy<Real>(as_row(from), Array<kDType>{to}, 0, count);
+      return copy<Real>(as_row(from), ArrayRef<kDType>{to}, 0, count);
     }
     for (int64_t i = 0; i < count; ++i) store(to, kDType, i, from[i]);
   });
 }
 
-// Finds a view's heads, and asks for those of a later token so that memory is busy while these are worked on.
-class HeadFinder {
+// Finds a view's heads, and prefetches those of a later token, so that memory is busy while these are computed.
+class HeadPointers {
  public:
-  HeadFinder(const Job& job, const View& view, int64_t token_stride, int64_t least_tokens_ahead = 1)
+  HeadPointers(const Job& job, const View& view, int64_t token_stride, int64_t min_tokens_ahead = 1)
       : head_stride_(view.head_stride), group_gap_(view.group_gap), bytes_(int64_t{job.width} * size_of(view.dtype)) {
     constexpr int64_t kBytesAhead = 2048;
     const int64_t tokens = ceil_div(kBytesAhead, job.heads * bytes_);
-    ahead_ = token_stride * (tokens < least_tokens_ahead ? least_tokens_ahead : tokens);
+    ahead_ = token_stride * (tokens < min_tokens_ahead ? min_tokens_ahead : tokens);
   }
 
   JAX_ROPE_INLINE char* operator()(char* token, Head head) const {
@@ -99,8 +99,8 @@ class HeadFinder {
   int64_t ahead_;
 };
 
-// As many heads as fit the nearest cache go through each step together.
-struct HeadBatch {
+// As many of a token's heads as fit the L1 cache. They go through each step together.
+struct HeadChunk {
   Head first;
   int32_t count;
   uint32_t heads_in_group;
@@ -108,10 +108,10 @@ struct HeadBatch {
   static int32_t size(const Job& job) {
     // Heads that lie far apart compete for the same few sets of the cache.
     const int32_t channels = tile_tokens(job) > 1 ? 512 : 2048;
-    return job.heads_per_norm() > 1 ? job.heads : smaller(job.heads, ceil_div(channels, job.width));
+    return job.heads_per_norm() > 1 ? job.heads : minimum(job.heads, ceil_div(channels, job.width));
   }
 
-  // Calls `body` with each head's place in the batch, and the head.
+  // Calls `body` with each head's index in the chunk, and the head.
   template <class Body>
   JAX_ROPE_INLINE void for_each(const Body& body) const {
     Head head = first;
@@ -123,9 +123,9 @@ struct HeadBatch {
 };
 
 template <class Body>
-JAX_ROPE_INLINE void for_each_batch(const Job& job, int32_t size, const Body& body) {
+JAX_ROPE_INLINE void for_each_chunk(const Job& job, int32_t size, const Body& body) {
   for (int32_t first = 0; first < job.heads; first += size) {
-    body(HeadBatch{job.head(first), smaller(size, job.heads - first), static_cast<uint32_t>(job.heads_in_group)});
+    body(HeadChunk{job.head(first), minimum(size, job.heads - first), static_cast<uint32_t>(job.heads_in_group)});
   }
 }
 

@@ -1,4 +1,4 @@
-// Vectors as wide as the instruction set that this is compiled for, and arrays of any float dtype read through them.
+// SIMD vectors as wide as the instruction set that this is compiled for, and their loads and stores in any float dtype.
 #pragma once
 
 #include <utility>
@@ -81,31 +81,31 @@ JAX_ROPE_INLINE void store_bytes(char* to, Bits bits, size_t bytes) {
 
 // Compilers find none of these instructions for themselves.
 #if defined(__AVX512F__)
-JAX_ROPE_INLINE Words extend(Halves bits) { return Words(_mm512_maskz_cvtepu16_epi32(0xFFFF, __m256i(bits))); }
+JAX_ROPE_INLINE Words zero_extend(Halves bits) { return Words(_mm512_maskz_cvtepu16_epi32(0xFFFF, __m256i(bits))); }
 JAX_ROPE_INLINE Halves upper_halves(Words bits) { return __builtin_convertvector(bits >> 16, Halves); }
-JAX_ROPE_INLINE Vector<float> widen_f16(Halves bits) { return _mm512_maskz_cvtph_ps(0xFFFF, __m256i(bits)); }
-JAX_ROPE_INLINE Halves narrow_f16(Vector<float> values) { return Halves(_mm512_maskz_cvtps_ph(0xFFFF, values, 0)); }
+JAX_ROPE_INLINE Vector<float> f16_to_float(Halves bits) { return _mm512_maskz_cvtph_ps(0xFFFF, __m256i(bits)); }
+JAX_ROPE_INLINE Halves float_to_f16(Vector<float> values) { return Halves(_mm512_maskz_cvtps_ph(0xFFFF, values, 0)); }
 #elif defined(__AVX2__)
-JAX_ROPE_INLINE Words extend(Halves bits) { return Words(_mm256_cvtepu16_epi32(__m128i(bits))); }
+JAX_ROPE_INLINE Words zero_extend(Halves bits) { return Words(_mm256_cvtepu16_epi32(__m128i(bits))); }
 JAX_ROPE_INLINE Halves upper_halves(Words bits) {
   const __m256i gathered = _mm256_shuffle_epi8(__m256i(bits), _mm256_set1_epi64x(0x0F0E0B0A07060302));
   return Halves(_mm256_castsi256_si128(_mm256_permute4x64_epi64(gathered, _MM_SHUFFLE(0, 0, 2, 0))));
 }
-JAX_ROPE_INLINE Vector<float> widen_f16(Halves bits) { return _mm256_cvtph_ps(__m128i(bits)); }
-JAX_ROPE_INLINE Halves narrow_f16(Vector<float> values) { return Halves(_mm256_cvtps_ph(values, 0)); }
+JAX_ROPE_INLINE Vector<float> f16_to_float(Halves bits) { return _mm256_cvtph_ps(__m128i(bits)); }
+JAX_ROPE_INLINE Halves float_to_f16(Vector<float> values) { return Halves(_mm256_cvtps_ph(values, 0)); }
 #else
-JAX_ROPE_INLINE Words extend(Halves bits) { return __builtin_convertvector(bits, Words); }
+JAX_ROPE_INLINE Words zero_extend(Halves bits) { return __builtin_convertvector(bits, Words); }
 JAX_ROPE_INLINE Halves upper_halves(Words bits) { return __builtin_convertvector(bits >> 16, Halves); }
-JAX_ROPE_INLINE Vector<float> widen_f16(Halves bits) {
+JAX_ROPE_INLINE Vector<float> f16_to_float(Halves bits) {
   return Vector<float>{from_f16(bits[0]), from_f16(bits[1]), from_f16(bits[2]), from_f16(bits[3])};
 }
-JAX_ROPE_INLINE Halves narrow_f16(Vector<float> values) {
+JAX_ROPE_INLINE Halves float_to_f16(Vector<float> values) {
   return Halves{to_f16(values[0]), to_f16(values[1]), to_f16(values[2]), to_f16(values[3])};
 }
 #endif
 
 // As `to_bf16`.
-JAX_ROPE_INLINE Halves narrow_bf16(Vector<float> values) {
+JAX_ROPE_INLINE Halves float_to_bf16(Vector<float> values) {
   const Words bits = Words(values), nan = Words{} + 0x7FC00000;
   return upper_halves(values != values ? nan : bits + 0x7FFF + ((bits >> 16) & 1));
 }
@@ -114,7 +114,7 @@ template <DType kDType>
 using RealOf = std::conditional_t<kDType == DType::kF64, double, float>;
 
 template <DType kDType>
-struct Array {
+struct ArrayRef {
   using Values = Vector<RealOf<kDType>>;
   static constexpr int kSize = size_of(kDType);
 
@@ -123,19 +123,20 @@ struct Array {
   JAX_ROPE_INLINE Values operator()(Channels c) const {
     const auto bits =
         load_bytes<std::conditional_t<kSize == 2, Halves, Values>>(data + c.first * kSize, c.count * kSize);
-    if constexpr (kDType == DType::kBF16) return Values(extend(bits) << 16);
-    if constexpr (kDType == DType::kF16) return widen_f16(bits);
+    if constexpr (kDType == DType::kBF16) return Values(zero_extend(bits) << 16);
+    if constexpr (kDType == DType::kF16) return f16_to_float(bits);
     if constexpr (kSize > 2) return bits;
   }
 
   JAX_ROPE_INLINE void operator()(Channels c, Values values) const {
     char* to = data + c.first * kSize;
-    if constexpr (kDType == DType::kBF16) store_bytes(to, narrow_bf16(values), c.count * kSize);
-    if constexpr (kDType == DType::kF16) store_bytes(to, narrow_f16(values), c.count * kSize);
+    if constexpr (kDType == DType::kBF16) store_bytes(to, float_to_bf16(values), c.count * kSize);
+    if constexpr (kDType == DType::kF16) store_bytes(to, float_to_f16(values), c.count * kSize);
     if constexpr (kSize > 2) store_bytes(to, values, c.count * kSize);
   }
 };
 
+// Stores two vectors.
 template <class Write, class Values>
 JAX_ROPE_INLINE void write_two(const Write write, Channels a, Values first, Channels b, Values second) {
   write(a, first), write(b, second);
@@ -143,7 +144,7 @@ JAX_ROPE_INLINE void write_two(const Write write, Channels a, Values first, Chan
 
 #if defined(__AVX2__) && !defined(__AVX512F__)
 // Rounding is most of the work on bfloat16. Split into halves of 16 bits, two vectors are rounded for the price of one.
-JAX_ROPE_INLINE void write_two(const Array<DType::kBF16> array, Channels a, Vector<float> first, Channels b,
+JAX_ROPE_INLINE void write_two(const ArrayRef<DType::kBF16> array, Channels a, Vector<float> first, Channels b,
                                Vector<float> second) {
   const __m256i split = _mm256_broadcastsi128_si256(_mm_set_epi64x(0x0F0E0B0A07060302, 0x0D0C090805040100));
   const __m256i x = _mm256_shuffle_epi8(__m256i(first), split), y = _mm256_shuffle_epi8(__m256i(second), split);
@@ -159,28 +160,28 @@ JAX_ROPE_INLINE void write_two(const Array<DType::kBF16> array, Channels a, Vect
 #endif
 
 template <class Real>
-using Row = Array<sizeof(Real) == 8 ? DType::kF64 : DType::kF32>;
+using Row = ArrayRef<sizeof(Real) == 8 ? DType::kF64 : DType::kF32>;
 
 template <class Real>
 JAX_ROPE_INLINE Row<Real> as_row(Real* values) {
   return {reinterpret_cast<char*>(values)};
 }
 
-// Gives each lane the value of the one whose number differs from its own by `kFlip`, exclusive-or.
+// Gives lane i the value of lane i ^ kFlip.
 template <int kFlip, class Values, size_t... kLane>
-JAX_ROPE_INLINE Values exchanged(Values values, std::index_sequence<kLane...>) {
+JAX_ROPE_INLINE Values shuffle_xor(Values values, std::index_sequence<kLane...>) {
   return Values{values[kLane ^ kFlip]...};
 }
 
 template <int kFlip, class Values>
-JAX_ROPE_INLINE Values exchanged(Values values) {
-  return exchanged<kFlip>(values, std::make_index_sequence<sizeof(Values) / sizeof(values[0])>{});
+JAX_ROPE_INLINE Values shuffle_xor(Values values) {
+  return shuffle_xor<kFlip>(values, std::make_index_sequence<sizeof(Values) / sizeof(values[0])>{});
 }
 
 template <class Real, int kFlip = kLanes<Real> / 2>
 JAX_ROPE_INLINE Real sum_of_lanes(Vector<Real> values) {
   if constexpr (kFlip == 0) return values[0];
-  if constexpr (kFlip > 0) return sum_of_lanes<Real, kFlip / 2>(values + exchanged<kFlip>(values));
+  if constexpr (kFlip > 0) return sum_of_lanes<Real, kFlip / 2>(values + shuffle_xor<kFlip>(values));
 }
 
 }  // namespace jax_rope::cpu::JAX_ROPE_ISA

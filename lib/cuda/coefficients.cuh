@@ -1,5 +1,6 @@
-// Works out a tile's angles once, and keeps them in shared memory as `Coefficients` for each channel. They come in
-// rows: one for each token or, where heads have their own angles, one for each token and head.
+// Computes a tile's angles once, and keeps them in shared memory as `Coefficients` for each channel. They come in rows:
+// one for each token or, where heads have their own angles, one for each token and head. A folded norm's weight is
+// multiplied into them here, which spares each head that work.
 #pragma once
 
 #include "cuda/angles.cuh"
@@ -17,12 +18,12 @@ __device__ __forceinline__ uint32_t coefficient_row(const Launch& launch, uint32
   return heads == 1 ? token : token * heads + head.number;
 }
 
-// Those of one word from each of a lane's vectors.
+// The coefficients for one `Word` of each of a lane's two vectors.
 template <int kSize>
 struct WordCoefficients {
   float4 for_a, for_b;
 
-  // `first` holds those of the lane's first vector.
+  // `first` points to the coefficients of the lane's first vector.
   __device__ __forceinline__ WordCoefficients(const char* first, const Lane& lane, int w)
       : for_a(reinterpret_cast<const float4*>(first)[w]),
         for_b(reinterpret_cast<const float4*>(first + (lane.b - lane.a) * coefficient_bytes(kSize))[w]) {}
@@ -43,7 +44,8 @@ struct WordCoefficients {
 
 // Goes word by word, so that few coefficients are in registers at a time.
 template <bool kTransposed = false, int kSize>
-__device__ __forceinline__ void rotate(const Launch& launch, const char* first, const Lane& lane, Floats<kSize>& head) {
+__device__ __forceinline__ void rotate(const Launch& launch, const char* first, const Lane& lane,
+                                       FloatFragment<kSize>& head) {
   const auto run = [&](auto interleaved) {
 #pragma unroll
     for (int w = 0; w < kSize / 2; ++w) {
@@ -54,7 +56,7 @@ __device__ __forceinline__ void rotate(const Launch& launch, const char* first, 
   launch.angles.pair_distance.value == 1 ? run(std::true_type{}) : run(std::false_type{});
 }
 
-// Where a channel's are in the first row, as an address in shared memory.
+// The shared-memory address of a channel's coefficients in the first row.
 template <class Vec>
 __device__ __forceinline__ uint32_t address_of_channel(const Launch& launch, uint32_t channel) {
   return __cvta_generic_to_shared(coefficients_of<Vec>(launch, 0, channel / Vec::kSize)) +
@@ -71,10 +73,10 @@ __device__ __forceinline__ void write_coefficients(const Launch& launch, uint32_
 // A thread takes `kBatch` rows at a time, and so waits for their loads only once.
 template <class Vec, AngleSource kSource, Features kFeatures, int kBatch>
 __device__ __forceinline__ void fill_span(const Launch& launch, const Tile& tile) {
-  constexpr bool kFolds = kFeatures & kFoldedNorm, kHeads = kFeatures & kRareOptions && kSource != AngleSource::kUsual;
+  constexpr bool kFolds = kFeatures & kFoldedNorm, kByHead = kFeatures & kHeadAngles && kSource != AngleSource::kInt32;
   const TiledAngles& angles = launch.angles;
-  const uint32_t rows = kHeads ? tile.tokens * angles.heads.value : tile.tokens;
-  uint32_t first_row = threadIdx.x - angles.first_thread, pair = angles.fill_pairs.take(first_row);
+  const uint32_t rows = kByHead ? tile.tokens * angles.heads.value : tile.tokens;
+  uint32_t first_row = threadIdx.x - angles.first_thread, pair = angles.fill_pairs.divmod(first_row);
   if (first_row >= min(angles.fill_rows, rows)) return;
 #pragma unroll 1
   do {
@@ -87,23 +89,23 @@ __device__ __forceinline__ void fill_span(const Launch& launch, const Tile& tile
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         uint32_t token = i ? min(row + i * angles.fill_rows, rows - 1) : row;
-        const uint32_t head = kHeads ? angles.heads.take(token) : 0;
-        fetched[i] = reader.fetch(token, {head, kHeads ? angles.heads_in_group.divide(head) : 0});
+        const uint32_t head = kByHead ? angles.heads.divmod(token) : 0;
+        fetched[i] = reader.fetch(token, {head, kByHead ? angles.heads_in_group.divide(head) : 0});
       }
     };
-    // So every load starts before the first wait. Other sources have too much code to hold it twice.
-    constexpr bool kEarly = kSource == AngleSource::kUsual;
+    // Fetching here starts every load before the first wait. The other sources' code is too large to inline twice.
+    constexpr bool kEarly = kSource == AngleSource::kInt32;
     if (kEarly) fetch(first_row);
-    Weight weight_a[kFoldedJobs], weight_b[kFoldedJobs];
+    Weight weight_a[kMaxFoldedJobs], weight_b[kMaxFoldedJobs];
 #pragma unroll
-    for (int j = 0; kFolds && j < kFoldedJobs; ++j) {
+    for (int j = 0; kFolds && j < kMaxFoldedJobs; ++j) {
       const TiledJob& job = launch.jobs[j];
       weight_a[j].fetch(job.norm, tile, job.span_start * Vec::kSize + a);
       weight_b[j].fetch(job.norm, tile, job.span_start * Vec::kSize + b);
     }
     reader.prepare();
     uint32_t to_a = address_of_channel<Vec>(launch, a), to_b = address_of_channel<Vec>(launch, b);
-    if (kBatch > 1) to_a = pinned(to_a), to_b = pinned(to_b);
+    if (kBatch > 1) to_a = in_register(to_a), to_b = in_register(to_b);
 #pragma unroll 1
     for (uint32_t row = first_row;;) {
       if (!kEarly) fetch(row);
@@ -111,15 +113,15 @@ __device__ __forceinline__ void fill_span(const Launch& launch, const Tile& tile
       for (int i = 0; i < kBatch; ++i, row += angles.fill_rows) {
         if (i && row >= rows) continue;
         const PairAngles<float> found = reader.angles_from(fetched[i]);
-        const PairCoefficients<float> plain = pair_coefficients(found.a, found.b, angles.scale, angles.transposed);
+        const PairCoefficients<float> unweighted = pair_coefficients(found.a, found.b, angles.scale, angles.transposed);
 #pragma unroll
-        for (int j = 0; j < (kFolds ? kFoldedJobs : 1); ++j) {
+        for (int j = 0; j < (kFolds ? kMaxFoldedJobs : 1); ++j) {
           const TiledJob& job = launch.jobs[j];
           const float for_a = kFolds ? weight_a[j].value(job.norm) : 1,
                       for_b = kFolds ? weight_b[j].value(job.norm) : 1;
           const uint32_t first = j ? job.first_coefficient : 0;
-          write_coefficients<Vec>(launch, to_a, row, first, {plain.a.own * for_a, plain.a.other * for_b});
-          write_coefficients<Vec>(launch, to_b, row, first, {plain.b.own * for_b, plain.b.other * for_a});
+          write_coefficients<Vec>(launch, to_a, row, first, {unweighted.a.own * for_a, unweighted.a.other * for_b});
+          write_coefficients<Vec>(launch, to_b, row, first, {unweighted.b.own * for_b, unweighted.b.other * for_a});
         }
       }
       if (row >= rows) break;
@@ -131,11 +133,11 @@ __device__ __forceinline__ void fill_span(const Launch& launch, const Tile& tile
 // The channels outside the span still take their folded weights.
 template <class Vec>
 __device__ __forceinline__ void fill_outside_span(const Launch& launch, const Tile& tile, const TiledJob& job) {
-  const uint32_t first = launch.angles.first_thread, channels = job.norm.width ? job.other_vectors * Vec::kSize : 0;
+  const uint32_t first = launch.angles.first_thread, channels = job.norm.width ? job.rest_vectors * Vec::kSize : 0;
 #pragma unroll 1
   for (uint32_t i = threadIdx.x - first; i < channels; i += blockDim.x - first) {
     Weight weight;
-    weight.fetch(job.norm, tile, job.other_start * Vec::kSize + i);
+    weight.fetch(job.norm, tile, job.rest_start * Vec::kSize + i);
 #pragma unroll 1
     for (uint32_t token = 0; token < tile.tokens; ++token) {
       write_coefficients<Vec>(launch, address_of_channel<Vec>(launch, 2 * launch.angles.pairs + i), token,
@@ -147,20 +149,20 @@ __device__ __forceinline__ void fill_outside_span(const Launch& launch, const Ti
 // Every thread from `angles.first_thread` on must call it.
 template <class Vec, Features kFeatures, int kBatch = 1>
 __device__ __forceinline__ void fill_coefficients(const Launch& launch, const Tile& tile) {
-  const AngleSource source = kFeatures & kOtherAngles ? launch.angles.source : AngleSource::kUsual;
-  if (__builtin_expect(source == AngleSource::kUsual, 1)) {
-    fill_span<Vec, AngleSource::kUsual, kFeatures, kBatch>(launch, tile);
-  } else if (source == AngleSource::kAnyDTypes) {
-    fill_span<Vec, AngleSource::kAnyDTypes, kFeatures, 1>(launch, tile);
+  const AngleSource source = kFeatures & kAnyAngles ? launch.angles.source : AngleSource::kInt32;
+  if (__builtin_expect(source == AngleSource::kInt32, 1)) {
+    fill_span<Vec, AngleSource::kInt32, kFeatures, kBatch>(launch, tile);
+  } else if (source == AngleSource::kAnyDType) {
+    fill_span<Vec, AngleSource::kAnyDType, kFeatures, 1>(launch, tile);
   } else if (source == AngleSource::kTables) {
     fill_span<Vec, AngleSource::kTables, kFeatures, kBatch>(launch, tile);
-  } else if constexpr (kFeatures & kPortTables) {
+  } else if constexpr (kFeatures & kAngleOrGridTables) {
     if (source == AngleSource::kAngleTable) fill_span<Vec, AngleSource::kAngleTable, kFeatures, 1>(launch, tile);
     if (source == AngleSource::kGridTables) fill_span<Vec, AngleSource::kGridTables, kFeatures, 1>(launch, tile);
   }
-  const bool partial = launch.jobs[0].other_vectors | launch.jobs[1].other_vectors;
+  const bool partial = launch.jobs[0].rest_vectors | launch.jobs[1].rest_vectors;
 #pragma unroll 1
-  for (int j = 0; j < (kFeatures & kFoldedNorm && partial ? kFoldedJobs : 0); ++j)
+  for (int j = 0; j < (kFeatures & kFoldedNorm && partial ? kMaxFoldedJobs : 0); ++j)
     fill_outside_span<Vec>(launch, tile, launch.jobs[j]);
 }
 

@@ -1,10 +1,11 @@
-// Any job at all, one element at a time: odd widths, very wide heads, float64. A warp takes the heads of one norm.
+// The general kernel: slow, but it takes what the tiled kernels cannot, such as odd widths, very wide heads and
+// float64. A warp takes the heads that one norm covers, one element at a time.
 #include <algorithm>
 
 #include "cuda/kernels.h"
 #include "cuda/reduce.cuh"
-#include "math/head_scale.h"
 #include "math/norm_math.h"
+#include "math/quantization.h"
 
 namespace jax_rope::cuda {
 namespace {
@@ -41,7 +42,7 @@ struct Pair {
 };
 
 template <class Real>
-__device__ __noinline__ Pair<Real> pair_number(const Job& job, Token token, Head head, int32_t number) {
+__device__ __noinline__ Pair<Real> compute_pair(const Job& job, Token token, Head head, int32_t number) {
   const Span& span = job.span;
   const Angles& angles = job.angles;
   if (number >= span.dim / 2) {
@@ -77,12 +78,12 @@ class Heads {
  public:
   __device__ Heads(const Job& job, int64_t number)
       : job_(job),
-        token_(token_number(number * job.heads_per_norm() / job.heads, job.extent)),
+        token_(unravel_token(number * job.heads_per_norm() / job.heads, job.extent)),
         first_(number * job.heads_per_norm() % job.heads),
         multiplier_(job.multiplier.of<Real>(token_)) {}
 
   __device__ void forward() {
-    const CachePlace place = job_.cache.place(token_);
+    const CacheLocation place = job_.cache.locate(token_);
     if (!place.exists) return;
     const Normaliser<Real> normaliser = measure();
     for (int32_t i = 0; i < job_.heads_per_norm(); ++i) {
@@ -109,9 +110,9 @@ class Heads {
         Real d[2], g[2];
         read(head, pair, d, g);
         for (int c = 0; c < pair.count; ++c) {
-          add(job_.backward.weight_sums, pair.channel[c], g[c] * normaliser.unit(d[c]));
+          add(job_.backward.weight_sums, pair.channel[c], g[c] * normaliser.normalised(d[c]));
           add(job_.backward.bias_sums, pair.channel[c], g[c]);
-          g[c] = normaliser.pull_back(normaliser.unit(d[c]), g[c] * weight(head, pair.channel[c]));
+          g[c] = normaliser.pull_back(normaliser.normalised(d[c]), g[c] * weight(head, pair.channel[c]));
         }
         if (job_.norm.after_rope) pair.rotate(g);
         for (int c = 0; c < pair.count; ++c)
@@ -124,8 +125,8 @@ class Heads {
   template <class Body>
   __device__ void for_each_pair(Head head, bool outside_too, const Body& body) const {
     const int32_t count = outside_too ? job_.width - job_.span.dim / 2 : job_.span.dim / 2;
-    for (int32_t number = threadIdx.x; number < count; number += kWarp)
-      body(pair_number<Real>(job_, token_, head, number));
+    for (int32_t number = threadIdx.x; number < count; number += kWarpSize)
+      body(compute_pair<Real>(job_, token_, head, number));
   }
 
   __device__ bool is_normed(const Pair<Real>& pair) const { return pair.channel[0] < job_.norm.width; }
@@ -135,7 +136,7 @@ class Heads {
     return norm.weight ? entry<Real>(norm.weight, token_, head, channel) + static_cast<Real>(norm.weight_offset) : 1;
   }
 
-  // The norm's input less the pivot and, in the backward pass, the cotangent of its result.
+  // The norm's input minus the pivot and, in the backward pass, the cotangent of the norm's result.
   __device__ __noinline__ void read(Head head, const Pair<Real>& pair, Real (&d)[2], Real (&g)[2]) const {
     const bool backward = static_cast<bool>(job_.backward);
     for (int c = 0; c < 2; ++c) {
@@ -147,7 +148,7 @@ class Heads {
     for (int c = 0; c < 2 && is_normed(pair); ++c) d[c] -= pivot_;
   }
 
-  // Also sets the pivot.
+  // Computes the moments, and sets the pivot.
   __device__ __noinline__ Normaliser<Real> measure() {
     const Norm& norm = job_.norm;
     if (!norm) return {};
@@ -172,8 +173,9 @@ class Heads {
           }
         });
       }
-      reduce_in_warp(sums, kWarp);
-      means = Moments<Real>{pivot_, sums[0], sums[1], sums[2], sums[3]}.averaged(job_.norm_per_count(), norm.centered);
+      reduce_in_warp(sums, kWarpSize);
+      means =
+          Moments<Real>{pivot_, sums[0], sums[1], sums[2], sums[3]}.averaged(job_.norm_inverse_count(), norm.centered);
     }
     return {means, static_cast<Real>(norm.eps)};
   }
@@ -183,14 +185,14 @@ class Heads {
     Real unused[2];
     read(head, pair, values, unused);
     for (int c = 0; c < pair.count && is_normed(pair); ++c) {
-      values[c] = normaliser.unit(values[c]) * weight(head, pair.channel[c]);
+      values[c] = normaliser.normalised(values[c]) * weight(head, pair.channel[c]);
       if (job_.norm.bias) values[c] += entry<Real>(job_.norm.bias, token_, head, pair.channel[c]);
     }
     if (!job_.norm.after_rope) pair.rotate(values);
     for (Real& value : values) value *= multiplier_;
   }
 
-  __device__ Real scale_of(Head head, const CachePlace& place, const Normaliser<Real>& normaliser) const {
+  __device__ Real scale_of(Head head, const CacheLocation& place, const Normaliser<Real>& normaliser) const {
     const CacheWrite& cache = job_.cache;
     if (!cache.scale) return 1;
     char* address = cache.scale.at(token_, head) + place.offset(cache.scale_strides);
@@ -199,17 +201,17 @@ class Heads {
     for_each_pair(head, true, [&](const Pair<Real>& pair) {
       Real values[2];
       transform(head, pair, normaliser, values);
-      for (int c = 0; c < pair.count; ++c) largest[0] = larger_magnitude(largest[0], values[c]);
+      for (int c = 0; c < pair.count; ++c) largest[0] = max_abs(largest[0], values[c]);
     });
-    reduce_in_warp(largest, kWarp, [](Real a, Real b) { return larger_magnitude(a, b); });
-    const Real scale = head_scale(largest[0], job_.target.dtype, cache.scale.dtype);
+    reduce_in_warp(largest, kWarpSize, [](Real a, Real b) { return max_abs(a, b); });
+    const Real scale = quantization_scale(largest[0], job_.target.dtype, cache.scale.dtype);
     if (threadIdx.x == 0) store(address, cache.scale.dtype, 0, scale);
     return scale;
   }
 
   __device__ void copy_outside_span(const char* source, char* target) const {
     const int32_t units = size_of(job_.source.dtype) / sizeof(uint16_t), first = job_.outside_span(0) * units;
-    for (int32_t i = threadIdx.x; source != target && i < (job_.width - job_.span.dim) * units; i += kWarp) {
+    for (int32_t i = threadIdx.x; source != target && i < (job_.width - job_.span.dim) * units; i += kWarpSize) {
       reinterpret_cast<uint16_t*>(target)[first + i] = reinterpret_cast<const uint16_t*>(source)[first + i];
     }
   }
@@ -221,20 +223,20 @@ class Heads {
   Real pivot_ = 0;
 };
 
-// With gradients to sum, a task is one slot and its share of the norms that add to them. Otherwise it is one norm.
-__host__ __device__ int64_t norms_per_sum(const Job& job) {
-  return job.backward.sums() ? job.tokens_per_sum() * (job.heads / job.heads_per_norm()) : 1;
+// With gradients to sum, a task is one slot and the norms that add to it. Otherwise it is one norm.
+__host__ __device__ int64_t norms_per_gradient(const Job& job) {
+  return job.backward.sums() ? job.tokens_per_gradient() * (job.heads / job.heads_per_norm()) : 1;
 }
 
 __host__ __device__ int64_t count_tasks(const Job& job) {
-  return job.tokens() * (job.heads / job.heads_per_norm()) / norms_per_sum(job) * job.backward.slots.count();
+  return job.tokens() * (job.heads / job.heads_per_norm()) / norms_per_gradient(job) * job.backward.slots.count();
 }
 
 template <class Real>
 __device__ void clear(const Job& job, const View& sums, const Token& token, int64_t slot_offset) {
   for (int32_t head = 0; sums && head < (sums.varies_by_head() ? job.heads : 1); ++head) {
     Real* row = reinterpret_cast<Real*>(sums.at(token, job.head(head)) + slot_offset);
-    for (int32_t c = threadIdx.x; c < job.width; c += kWarp) row[c] = 0;
+    for (int32_t c = threadIdx.x; c < job.width; c += kWarpSize) row[c] = 0;
   }
   __syncwarp();
 }
@@ -242,16 +244,16 @@ __device__ void clear(const Job& job, const View& sums, const Token& token, int6
 }  // namespace
 
 template <class Real>
-__global__ void __launch_bounds__(kWarp* kWarpsPerBlock) general(const __grid_constant__ Jobs jobs) {
+__global__ void __launch_bounds__(kWarpSize* kWarpsPerBlock) general(const __grid_constant__ Jobs jobs) {
   const Job& job = jobs.each[blockIdx.y];
-  const int64_t tasks = count_tasks(job), norms = norms_per_sum(job), slots = job.backward.slots.count();
+  const int64_t tasks = count_tasks(job), norms = norms_per_gradient(job), slots = job.backward.slots.count();
   for (int64_t task = blockIdx.x * kWarpsPerBlock + threadIdx.y; task < tasks; task += gridDim.x * kWarpsPerBlock) {
     if (!job.backward) {
       Heads<Real>(job, task).forward();
       continue;
     }
     const int64_t first = task / slots * norms, slot = task % slots, slot_offset = job.backward.slots.offset(slot);
-    const Token token = token_number(first * job.heads_per_norm() / job.heads, job.extent);
+    const Token token = unravel_token(first * job.heads_per_norm() / job.heads, job.extent);
     clear<Real>(job, job.backward.weight_sums, token, slot_offset);
     clear<Real>(job, job.backward.bias_sums, token, slot_offset);
     for (int64_t number = slot; number < norms; number += slots) Heads<Real>(job, first + number).backward(slot_offset);
@@ -266,7 +268,7 @@ cudaError_t launch_general(const std::vector<Job>& jobs, cudaStream_t stream) {
     int64_t tasks = 0;
     for (uint32_t i = 0; i < count; ++i) tasks = std::max(tasks, count_tasks(some.each[i] = jobs[first + i]));
     const dim3 blocks(std::min(ceil_div<int64_t>(tasks, kWarpsPerBlock), kMaxBlocks), count);
-    kernel<<<blocks, dim3(kWarp, kWarpsPerBlock), 0, stream>>>(some);
+    kernel<<<blocks, dim3(kWarpSize, kWarpsPerBlock), 0, stream>>>(some);
     if (const cudaError_t error = cudaGetLastError()) return error;
   }
   return cudaSuccess;

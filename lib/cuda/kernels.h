@@ -5,25 +5,28 @@
 
 #include <vector>
 
-#include "cuda/preload.h"
-#include "plan/position_problems.h"
+#include "cuda/device.h"
+#include "plan/positions.h"
 #include "plan/rotate/launch.h"
 
 namespace jax_rope::cuda {
 
-// Chooses among the kernels below, and gives jobs that can share a launch to one.
+// Groups the jobs into launches, and runs each with one of the three kernels below.
 cudaError_t rotate(const Work& work, cudaStream_t stream);
 
 using TiledKernel = void (*)(Launch);
-TiledKernel forward_kernel(const KernelShape& shape);
-TiledKernel backward_kernel(const KernelShape& shape);
+TiledKernel forward_kernel(const LaunchConfig& config);
+TiledKernel backward_kernel(const LaunchConfig& config);
 
 // Takes jobs of any kind that share a dtype.
 cudaError_t launch_general(const std::vector<Job>& jobs, cudaStream_t stream);
 
-cudaError_t add_up(const std::vector<Total>& totals, cudaStream_t stream);
+cudaError_t sum_slots(const std::vector<GradientTotal>& totals, cudaStream_t stream);
 
-cudaError_t packed_positions(const PackedProblem& problem, cudaStream_t stream);
-cudaError_t grid_positions(const GridProblem& problem, cudaStream_t stream);
+cudaError_t packed_positions(const PackedPositions& problem, cudaStream_t stream);
+cudaError_t grid_positions(const GridPositions& problem, cudaStream_t stream);
+
+// The fused projection. It is compiled only for Hopper, and throws on any other GPU.
+cudaError_t project(const Work& work, cudaStream_t stream);
 
 }  // namespace jax_rope::cuda

@@ -1,9 +1,9 @@
+// The Python module `jax_rope._cuda`.
 #include <nanobind/stl/string.h>
 
 #include <future>
 
-#include "cuda/preload.h"
-#include "cuda/probe.h"
+#include "cuda/device.h"
 #include "ffi/exports.h"
 
 namespace {

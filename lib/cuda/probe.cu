@@ -1,4 +1,5 @@
-#include "cuda/probe.h"
+// Tells whether the kernels can run on a device. CMake also compiles this file first, to check nvcc.
+#include "cuda/device.h"
 
 namespace jax_rope::cuda {
 namespace {

@@ -1,6 +1,6 @@
-#include "cuda/device.h"
+// Runs a rotation's `Work` on the GPU: plans each launch, and enqueues it.
 #include "cuda/kernels.h"
-#include "plan/rotate/tiling.h"
+#include "plan/rotate/plan.h"
 
 namespace jax_rope::cuda {
 namespace {
@@ -13,18 +13,18 @@ Gpu current_gpu() {
 
 cudaError_t launch_together(const std::vector<Job>& jobs, const Gpu& gpu, cudaStream_t stream) {
   Launch launch;
-  const KernelShape shape = plan_launch(jobs, gpu, launch);
-  if (shape.kernel == Kernel::kGeneral) return launch_general(jobs, stream);
-  const void* kernel =
-      reinterpret_cast<const void*>(shape.kernel == Kernel::kBackward ? backward_kernel(shape) : forward_kernel(shape));
+  const LaunchConfig config = plan_launch(jobs, gpu, launch);
+  if (config.kernel == Kernel::kGeneral) return launch_general(jobs, stream);
+  const void* kernel = reinterpret_cast<const void*>(config.kernel == Kernel::kBackward ? backward_kernel(config)
+                                                                                        : forward_kernel(config));
   // Always the same limit, so that launches from several threads cannot lower each other's.
   constexpr uint32_t kDefaultSharedLimit = 48 << 10;
-  if (shape.shared_bytes > kDefaultSharedLimit) {
-    cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared_limit);
+  if (config.shared_bytes > kDefaultSharedLimit) {
+    cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, gpu.block_shared_bytes);
   }
   void* parameters[] = {&launch};
-  cudaLaunchKernel(kernel, dim3(shape.grid[0], shape.grid[1], shape.grid[2]), shape.threads, parameters,
-                   shape.shared_bytes, stream);
+  cudaLaunchKernel(kernel, dim3(config.grid[0], config.grid[1], config.grid[2]), config.threads, parameters,
+                   config.shared_bytes, stream);
   return cudaGetLastError();
 }
 
@@ -39,7 +39,7 @@ cudaError_t rotate(const Work& work, cudaStream_t stream) {
   for (const std::vector<Job>& jobs : group_into_launches(work.jobs)) {
     if (const cudaError_t error = launch_together(jobs, gpu, stream)) return error;
   }
-  return add_up(work.totals, stream);
+  return sum_slots(work.totals, stream);
 }
 
 }  // namespace jax_rope::cuda

@@ -1,4 +1,5 @@
-// A thread's place in a launch: its tile, its job, its lane and its heads.
+// What one thread of a tiled kernel works on: its tile, its job, its lane and its fragment of each head.
+// `plan/rotate/launch.h` defines the terms.
 #pragma once
 
 #include "cuda/vector.cuh"
@@ -8,41 +9,28 @@ namespace jax_rope::cuda {
 
 extern __shared__ float4 shared_memory[];
 
-// Calls `body` with a value of the shape's vector type, and its features as a constant.
-template <const auto& kBuilds, size_t kNumber = 0, class Body>
-void with_build(const KernelShape& shape, const Body& body) {
-  if constexpr (kNumber < std::size(kBuilds)) {
-    if (shape.features != kBuilds[kNumber].features) return with_build<kBuilds, kNumber + 1>(shape, body);
-    with_vector(shape.dtype, shape.vector_bytes, [&](auto vector) {
-      if constexpr (decltype(vector)::kBytes >= kBuilds[kNumber].narrowest_vector) {
-        body(vector, std::integral_constant<Features, kBuilds[kNumber].features>{});
-      }
-    });
-  }
-}
-
 struct Tile {
-  Index first;
+  Index3 first;
   uint32_t tokens, head_tile;
 
-  // Along dimension 0, `place` counts tiles.
-  __device__ __forceinline__ Tile(const Launch& launch, Index place, uint32_t head_tile)
-      : first(place), head_tile(head_tile) {
+  // Along dimension 0, `index` counts tiles.
+  __device__ __forceinline__ Tile(const Launch& launch, Index3 index, uint32_t head_tile)
+      : first(index), head_tile(head_tile) {
     first.along[0] *= launch.tile_tokens;
     tokens = min(launch.tile_tokens, launch.extent - first.along[0]);
   }
 
-  __device__ __forceinline__ uint32_t offset(const Index& stride, uint32_t token) const {
-    return Index{{first.along[0] + token, first.along[1], first.along[2]}}.dot(stride);
+  __device__ __forceinline__ uint32_t offset(const Index3& stride, uint32_t token) const {
+    return Index3{{first.along[0] + token, first.along[1], first.along[2]}}.dot(stride);
   }
 };
 
-// For a value on which a warp's threads agree. The shuffle shows the compiler that they do, so it uses uniform
-// registers and spares branches the bookkeeping of divergence. Nor does it work the value out again at every use.
-__device__ __forceinline__ uint32_t uniform(uint32_t value) { return __shfl_sync(~0u, value, 0); }
+// For a value on which a warp's threads agree. The shuffle proves that to the compiler, which then uses uniform
+// registers, emits no code for divergence, and does not recompute the value at every use.
+__device__ __forceinline__ uint32_t warp_uniform(uint32_t value) { return __shfl_sync(~0u, value, 0); }
 
-// Keeps a value in a register. The compiler would otherwise work it out again at every use, from slow sources.
-__device__ __forceinline__ uint32_t pinned(uint32_t value) {
+// Keeps a value in a register. The compiler would otherwise recompute it at every use, from slow constant loads.
+__device__ __forceinline__ uint32_t in_register(uint32_t value) {
   asm volatile("" : "+r"(value));
   return value;
 }
@@ -53,48 +41,46 @@ __device__ __forceinline__ uint32_t job_of_thread(const Launch& launch) {
 }
 
 struct Lane {
-  uint32_t token, head_row;  // Within the tile.
-  uint32_t a, b;             // Its two vectors, within a head.
-  uint32_t in_order;         // Where its vectors would start, if lanes took them two by two in memory order.
-  uint32_t coefficients;     // Where the first's are, within a row of them.
+  uint32_t token, head_index;  // Within the tile.
+  uint32_t a, b;               // Its two vectors, within a head.
+  uint32_t linear_offset;      // For prefetches: where its vectors would start if the lanes were in memory order.
+  uint32_t coefficients;       // Where the coefficients of `a` are, in vectors within a row.
   bool is_first, in_span, has_a, has_b;
 
   Lane() = default;
 
   __device__ __forceinline__ Lane(const Launch& launch, const TiledJob& job) {
     token = threadIdx.x - job.first_thread;
-    const uint32_t lane = job.lanes.take(token), other = lane - job.span_lanes;
-    head_row = job.head_rows.take(token);
-    const uint32_t span_start = job.span_start, other_start = job.other_start;
-    const uint32_t other_lanes = job.other_lanes, other_vectors = job.other_vectors;
+    const uint32_t lane = job.lanes.divmod(token), rest = lane - job.span_lanes;
+    head_index = job.parallel_heads.divmod(token);
+    const uint32_t span_start = job.span_start, rest_start = job.rest_start;
+    const uint32_t rest_lanes = job.rest_lanes, rest_vectors = job.rest_vectors;
     const uint32_t in_span_a = lane + launch.distance.divide(lane) * launch.distance.value;
     is_first = lane == 0;
     in_span = lane < job.span_lanes;
-    in_order = 2 * lane + (other_vectors ? 0 : span_start);
-    has_a = in_span | (other < other_lanes);
-    has_b = in_span | (other + other_lanes < other_vectors);
-    a = in_span ? span_start + in_span_a : other_start + other;
-    b = a + (in_span ? launch.distance.value : has_b ? other_lanes : 0);  // A lone vector is simply read twice.
+    linear_offset = 2 * lane + (rest_vectors ? 0 : span_start);
+    has_a = in_span | (rest < rest_lanes);
+    has_b = in_span | (rest + rest_lanes < rest_vectors);
+    a = in_span ? span_start + in_span_a : rest_start + rest;
+    b = a + (in_span ? launch.distance.value : has_b ? rest_lanes : 0);  // A lone vector is simply read twice.
     coefficients = job.first_coefficient + (in_span ? in_span_a : lane + job.span_lanes);
   }
 };
 
 // A thread's head `i` of `count`.
-struct OwnHead : Head {
+struct ThreadHead : Head {
   bool exists;
 
-  OwnHead() = default;
-
-  __device__ __forceinline__ OwnHead(const TiledJob& job, const Tile& tile, const Lane& lane, int i, int count) {
-    number = (tile.head_tile * count + i) * job.head_rows.value + lane.head_row;
+  __device__ __forceinline__ ThreadHead(const TiledJob& job, const Tile& tile, const Lane& lane, int i, int count) {
+    number = (tile.head_tile * count + i) * job.parallel_heads.value + lane.head_index;
     group = job.heads_in_group.divide(number);
     exists = (i < count) & (number < job.heads) & lane.has_a & (lane.token < tile.tokens);
   }
 };
 
-// What a thread holds of one head.
+// A fragment is what one thread holds of one head.
 template <class Vec>
-struct Share {
+struct Fragment {
   Vec a = {}, b = {};
 
   __device__ __forceinline__ void load(const char* data, uint32_t head, const Lane& lane) {
@@ -108,26 +94,26 @@ struct Share {
   }
 };
 
-// The same, widened.
+// A fragment in float32.
 template <int kSize>
-struct Floats {
+struct FloatFragment {
   static constexpr int kWords = kSize / 2;
   float2 a[kWords] = {}, b[kWords] = {};
 
-  Floats() = default;
+  FloatFragment() = default;
 
   template <class Vec>
-  __device__ __forceinline__ explicit Floats(const Share<Vec>& share) {
+  __device__ __forceinline__ explicit FloatFragment(const Fragment<Vec>& fragment) {
 #pragma unroll
-    for (int w = 0; w < kWords; ++w) a[w] = share.a.words[w].unpack(), b[w] = share.b.words[w].unpack();
+    for (int w = 0; w < kWords; ++w) a[w] = fragment.a.words[w].unpack(), b[w] = fragment.b.words[w].unpack();
   }
 
   template <class Vec>
-  __device__ __forceinline__ Share<Vec> narrowed() const {
-    Share<Vec> share;
+  __device__ __forceinline__ Fragment<Vec> cast() const {
+    Fragment<Vec> fragment;
 #pragma unroll
-    for (int w = 0; w < kWords; ++w) share.a.words[w].pack(a[w]), share.b.words[w].pack(b[w]);
-    return share;
+    for (int w = 0; w < kWords; ++w) fragment.a.words[w].pack(a[w]), fragment.b.words[w].pack(b[w]);
+    return fragment;
   }
 
   // Calls `body` with each channel, and with the same channel of the others.

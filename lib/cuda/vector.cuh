@@ -1,4 +1,5 @@
-// Channels as a thread holds them: vectors that move in one instruction, made of words of two channels.
+// Channels as a thread holds them. A vector moves in one load or store. It is made of words, which are two adjacent
+// channels, as in `__half2`.
 #pragma once
 
 #include <type_traits>
@@ -89,22 +90,9 @@ struct Vector {
   }
 };
 
-// Calls `body` with a value of the vector type that has this dtype and width.
-template <int kBytes = 16, class Body>
-void with_vector(DType dtype, int bytes, const Body& body) {
-  if constexpr (kBytes > 4) {
-    if (bytes < kBytes) return with_vector<kBytes / 2>(dtype, bytes, body);
-  }
-  if (dtype == DType::kBF16) body(Vector<DType::kBF16, kBytes / 2>{});
-  if (dtype == DType::kF16) body(Vector<DType::kF16, kBytes / 2>{});
-  if constexpr (kBytes >= 8) {
-    if (dtype == DType::kF32) body(Vector<DType::kF32, kBytes / 4>{});
-  }
-}
-
-// Likewise in a kernel, for a vector of this many channels. Each dtype gets its own copy of the body.
+// Calls `body` with a value of the `Vector` type of this dtype. Each dtype gets its own copy of the body.
 template <int kChannels, class Body>
-__device__ __forceinline__ void with_floats(DType dtype, const Body& body) {
+__device__ __forceinline__ void with_float_vector(DType dtype, const Body& body) {
   if (dtype == DType::kBF16) {
     body(Vector<DType::kBF16, kChannels>{});
   } else if (dtype == DType::kF32) {

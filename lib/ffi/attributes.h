@@ -1,21 +1,22 @@
-// Reads a dictionary of attributes by name, and remembers which names were asked for.
+// Reads an FFI call's attributes by name, and remembers which were read, so that the others can be refused.
 #pragma once
 
 #include <algorithm>
 #include <string_view>
 #include <vector>
 
-#include "ffi/errors.h"
+#include "plan/require.h"
+#include "xla/ffi/api/ffi.h"
 
 namespace jax_rope {
+
+namespace ffi = xla::ffi;
 
 using Integers = ffi::Span<const int64_t>;
 
 class Attributes {
  public:
   explicit Attributes(ffi::Dictionary values) : values_(values) { known_.reserve(values.size()); }
-
-  size_t size() const { return values_.size(); }
 
   template <class T>
   T required(std::string_view name) {

@@ -1,3 +1,4 @@
+// Checks the calls that compute positions. `ffi/position_calls.h` gives their shapes.
 #include "ffi/position_calls.h"
 
 namespace jax_rope {
@@ -20,32 +21,32 @@ int64_t checked_batch(const Call& call, const Buffer& first, const Buffer& resul
 
 }  // namespace
 
-PackedProblem read_packed_call(Call& call) {
-  const Buffer bounds = call.arg(0, "cu_seqlens", {DType::kS32});
+PackedPositions read_packed_call(Call& call) {
+  const Buffer cu_seqlens = call.arg(0, "cu_seqlens", {DType::kS32});
   const Buffer result = call.result(0, "positions", {DType::kS32});
-  PackedProblem problem{};
-  problem.batch = checked_batch(call, bounds, result);
-  problem.sequences = std::max<int64_t>(bounds.size(-1) - 1, 0);
+  PackedPositions problem{};
+  problem.batch = checked_batch(call, cu_seqlens, result);
+  problem.sequences = std::max<int64_t>(cu_seqlens.size(-1) - 1, 0);
   problem.tokens = result.size(-1);
-  require_shape(bounds, bounds, 1, problem.sequences + 1);
-  require_shape(result, bounds, 1, problem.tokens);
-  problem.bounds = reinterpret_cast<const int32_t*>(bounds.data);
+  require_shape(cu_seqlens, cu_seqlens, 1, problem.sequences + 1);
+  require_shape(result, cu_seqlens, 1, problem.tokens);
+  problem.cu_seqlens = reinterpret_cast<const int32_t*>(cu_seqlens.data);
   problem.positions = reinterpret_cast<int32_t*>(result.data);
   if (call.args.size() == 2) {
     const Buffer offsets = call.arg(1, "offsets", {DType::kS32});
-    require_shape(offsets, bounds, 1, problem.sequences);
+    require_shape(offsets, cu_seqlens, 1, problem.sequences);
     problem.offsets = reinterpret_cast<const int32_t*>(offsets.data);
   }
   return problem;
 }
 
-GridProblem read_grid_call(Call& call) {
+GridPositions read_grid_call(Call& call) {
   const bool angles = call.args.size() == 2;
   const Buffer grids = call.arg(0, "grid_thw", {DType::kS32});
   const Buffer result = call.result(0, "the result", {angles ? DType::kF32 : DType::kS32});
   const int64_t merge = call.attributes.required<int64_t>("merge");
   require(merge >= 1 && merge <= INT32_MAX / merge, "merge must be positive and its square fit int32, got ", merge);
-  GridProblem problem{};
+  GridPositions problem{};
   problem.batch = checked_batch(call, grids, result);
   problem.grids = grids.size(-2);
   problem.tokens = result.size(angles ? -2 : -1);

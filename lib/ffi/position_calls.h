@@ -2,15 +2,15 @@
 // Every buffer has the same leading dimensions, then two of its own.
 #pragma once
 
-#include "ffi/buffers.h"
-#include "plan/position_problems.h"
+#include "ffi/call.h"
+#include "plan/positions.h"
 
 namespace jax_rope {
 
 // cu_seqlens [1, N + 1] and optionally offsets [1, N], to positions [1, T].
-PackedProblem read_packed_call(Call& call);
+PackedPositions read_packed_call(Call& call);
 
 // Grids [G, 3] to rows and columns [2, N] or, with frequencies [1, F], to angles [N, 2F]. Attribute: merge.
-GridProblem read_grid_call(Call& call);
+GridPositions read_grid_call(Call& call);
 
 }  // namespace jax_rope

@@ -15,8 +15,8 @@ class Translator {
     Attributes& from = call_.attributes;
     head_dim_ = from.required<int64_t>("head_dim");
     require(x_.rank() == 3 && !x_.empty() && head_dim_ > 0, x_, " must have 3 dimensions, and 'head_dim' be positive");
-    call_.forms.resize(call_.buffer_count());
-    spec_.sequence_row = 1, spec_.head_row = 2;
+    call_.layouts.resize(call_.buffer_count());
+    spec_.sequence_dim = 1, spec_.group_dim = 2;
     shared_.buffers[kSource] = 0;
     reshape(0, {1, x_.size(0), x_.size(1), 1, 1, x_.size(2)});
     from.section("rotation", [&](Attributes& inner) { read_rotation(inner); });
@@ -29,7 +29,7 @@ class Translator {
   // `number` counts the operands and then the results.
   void reshape(size_t number, std::vector<int64_t> shape) {
     shapes_[number] = std::move(shape);
-    call_.forms[number].shape = {shapes_[number].data(), shapes_[number].size()};
+    call_.layouts[number].shape = {shapes_[number].data(), shapes_[number].size()};
   }
 
   int64_t operand(Attributes& from, const char* name, int64_t hidden = 1) {

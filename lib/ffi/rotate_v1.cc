@@ -1,11 +1,11 @@
 // Translates a call of `jax_rope_rotate_v1`, which stored programs hold. Its meaning is fixed: add nothing here.
 //
 //   angles    i64[6]     the operands positions, offset, frequencies, cos, sin and axes, or -1
-//   streams   i64[13 n]  for each slice, the fields of `Stream`
+//   streams   i64[13 n]  for each slice, the fields of `SliceV1`
 //   norms     f64[2 n]   for each slice, eps and weight_offset
 //   shapes    i64[]      optional: another shape for each operand and then each result, all of one rank
 //
-// The rest are single values, which `ffi/call_spec.h` and `plan/job.h` describe.
+// The rest are single values, which `ffi/call_spec.h` and `plan/job.h` describe. This version calls a slice a stream.
 #include <set>
 
 #include "ffi/call_spec.h"
@@ -13,18 +13,18 @@
 namespace jax_rope {
 namespace {
 
-struct Stream {
-  int64_t source, source_head, target, target_head, heads, turns, normed, weight;
+struct SliceV1 {
+  int64_t source, source_head, target, target_head, heads, rotates, normed, weight;
   int64_t norm_input, weight_gradient, weight_total, cache_index, cache_scale;
 };
 
-constexpr size_t kStreamFields = sizeof(Stream) / sizeof(int64_t);
+constexpr size_t kSliceFields = sizeof(SliceV1) / sizeof(int64_t);
 
-void read_forms(Call& call) {
+void read_layouts(Call& call) {
   const Integers shapes = call.attributes.optional<Integers>("shapes");
   const size_t count = call.buffer_count(), rank = shapes.size() / std::max<size_t>(count, 1);
   require(shapes.size() == count * rank, "'shapes' needs equally many sizes for each buffer");
-  for (size_t i = 0; rank && i < count; ++i) call.forms.push_back({{shapes.begin() + i * rank, rank}, {}});
+  for (size_t i = 0; rank && i < count; ++i) call.layouts.push_back({{shapes.begin() + i * rank, rank}, {}});
 }
 
 // Returns a slice that has only the angles.
@@ -33,8 +33,8 @@ SliceSpec read_rotation(Attributes& from, CallSpec& spec) {
   require(numbers.size() == 6, "'angles' must have 6 entries");
   spec.dim = from.required<int64_t>("dim");
   spec.pair_distance = from.required<int64_t>("half");
-  spec.sequence_row = from.required<int64_t>("seq_row");
-  spec.head_row = from.required<int64_t>("head_row");
+  spec.sequence_dim = from.required<int64_t>("seq_row");
+  spec.group_dim = from.required<int64_t>("head_row");
   SliceSpec slice;
   Angles& angles = slice.job.angles;
   angles.scale = from.required<double>("scale");
@@ -66,7 +66,7 @@ std::vector<int64_t> unnamed_operands(const Call& call, const CallSpec& spec) {
 }  // namespace
 
 Work read_rotate_v1(Call& call) {
-  read_forms(call);
+  read_layouts(call);
   Attributes& from = call.attributes;
   CallSpec spec;
   const SliceSpec with_angles = read_rotation(from, spec);
@@ -75,30 +75,30 @@ Work read_rotate_v1(Call& call) {
   const bool consecutive = from.required<bool>("consecutive");
   const Integers numbers = from.required<Integers>("streams");
   const auto norms = from.required<ffi::Span<const double>>("norms");
-  const size_t count = numbers.size() / kStreamFields;
-  require(count && numbers.size() == count * kStreamFields && norms.size() == count * 2, "'streams' must have ",
-          kStreamFields, " entries for each stream, and 'norms' 2");
+  const size_t count = numbers.size() / kSliceFields;
+  require(count && numbers.size() == count * kSliceFields && norms.size() == count * 2, "'streams' must have ",
+          kSliceFields, " entries for each stream, and 'norms' 2");
 
   for (size_t i = 0; i < count; ++i) {
-    Stream stream;
-    memcpy(&stream, numbers.begin() + i * kStreamFields, sizeof(stream));
+    SliceV1 given;
+    memcpy(&given, numbers.begin() + i * kSliceFields, sizeof(given));
     SliceSpec& slice = spec.slices.emplace_back(with_angles);
-    slice.buffers[kSource] = stream.source, slice.source.first_head = stream.source_head;
-    slice.buffers[kTarget] = stream.target, slice.target.first_head = stream.target_head;
-    slice.heads = stream.heads, slice.rotates = stream.turns, slice.span_at_back = back;
-    require(stream.normed || (stream.weight == kAbsent && stream.norm_input == kAbsent),
+    slice.buffers[kSource] = given.source, slice.source.first_head = given.source_head;
+    slice.buffers[kTarget] = given.target, slice.target.first_head = given.target_head;
+    slice.heads = given.heads, slice.rotates = given.rotates, slice.span_at_back = back;
+    require(given.normed || (given.weight == kAbsent && given.norm_input == kAbsent),
             "a stream without a norm takes no weight or norm input");
-    if (stream.normed) {
+    if (given.normed) {
       Norm& norm = slice.job.norm;
       norm.width = kAbsent, norm.eps = norms[2 * i], norm.weight_offset = norms[2 * i + 1];
-      slice.buffers[kWeight] = stream.weight, slice.buffers[kNormInput] = stream.norm_input;
-      slice.buffers[kWeightSums] = stream.weight_gradient;
+      slice.buffers[kWeight] = given.weight, slice.buffers[kNormInput] = given.norm_input;
+      slice.buffers[kWeightSums] = given.weight_gradient;
     }
-    if (stream.weight_total != kAbsent) spec.totals.push_back({stream.weight_gradient, stream.weight_total});
-    require(stream.cache_index != kAbsent || stream.cache_scale == kAbsent, "a cache scale needs a cache index");
-    if (stream.cache_index != kAbsent) {
+    if (given.weight_total != kAbsent) spec.totals.push_back({given.weight_gradient, given.weight_total});
+    require(given.cache_index != kAbsent || given.cache_scale == kAbsent, "a cache scale needs a cache index");
+    if (given.cache_index != kAbsent) {
       slice.cache = {paged ? "1psghd" : "1bsghd", 0, consecutive};
-      slice.buffers[kCacheIndex] = stream.cache_index, slice.buffers[kCacheScale] = stream.cache_scale;
+      slice.buffers[kCacheIndex] = given.cache_index, slice.buffers[kCacheScale] = given.cache_scale;
     }
   }
   spec.updated = unnamed_operands(call, spec);

@@ -1,5 +1,5 @@
-#include "ffi/slice_reader.h"
-
+// Checks each buffer of one slice against its source, so that no kernel reaches outside one, and collects the strides.
+#include "ffi/call_spec.h"
 #include "math/norm_math.h"
 
 namespace jax_rope {
@@ -10,20 +10,20 @@ constexpr Fields kByHead = set_of({kFrequencies, kCos, kSin, kWeight, kBias, kCa
 
 class SliceReader {
  public:
-  SliceReader(const Call& call, const CallSpec& spec, const SliceSpec& slice, const SlicePlace& place)
+  SliceReader(const Call& call, const CallSpec& spec, const SliceSpec& slice, const SliceContext& context)
       : call_(call),
         spec_(spec),
         slice_(slice),
-        place_(place),
+        context_(context),
         source_(call.arg(slice.buffers[kSource], "x", kFloats)),
         heads_(slice.has(kMatmulWeight) ? call.arg(slice.buffers[kMatmulWeight], "the weight", {source_.dtype})
                                         : source_),
         job_(slice.job) {
-    require(source_.rank() >= kRank && source_.rank() < 64 && source_.size(kPositionAxis) == 1, source_,
+    require(source_.rank() >= kRank && source_.rank() < 64 && source_.size(kAxesDim) == 1, source_,
             " must be [..., 1, row, row, row, heads, width]");
     require(heads_.rank() == source_.rank(), heads_, " must have the rank of ", source_);
-    const int64_t width = slice.width == kAbsent ? heads_.size(kLast) : slice.width;
-    require(width >= 0 && width <= kWidestHead, source_, " is too wide");
+    const int64_t width = slice.width == kAbsent ? heads_.size(kLastDim) : slice.width;
+    require(width >= 0 && width <= kMaxHeadDim, source_, " is too wide");
     job_.width = static_cast<int32_t>(width);
     dimensions_.resize(source_.rank() - 1);
     for (int d = 0; d <= inner(); ++d) {
@@ -36,9 +36,9 @@ class SliceReader {
     slice_.cache ? read_cache(*slice_.cache) : read_target();
     slice_.has(kMatmulWeight) ? read_matmul() : attach_heads(kSource, source_, slice_.source);
     require(source_.empty() || dimensions_[groups()].size * slice_.heads <= INT32_MAX, source_, " has too many heads");
-    // The sizes of the parameters follow from these two.
-    rotates() ? place_span() : void(job_.angles = {});
-    if (job_.norm.width) place_norm();
+    // The parameters' sizes follow from the span and the norm's width, so those come first.
+    rotates() ? read_span() : void(job_.angles = {});
+    if (job_.norm.width) read_norm_width();
     attach_parameters();
     if (rotates()) read_angles();
     if (slice_.job.norm.width) read_norm();
@@ -47,11 +47,11 @@ class SliceReader {
 
  private:
   int dim(int axis) const { return source_.rank() + axis; }
-  int row(int64_t number) const { return dim(kFirstRow) + static_cast<int>(number); }
-  int sequence() const { return row(spec_.sequence_row); }
-  int groups() const { return row(spec_.head_row); }
-  int batch() const { return row(3 - spec_.sequence_row - spec_.head_row); }
-  int inner() const { return dim(kInner); }
+  int row(int64_t number) const { return dim(kLayoutDims) + static_cast<int>(number); }
+  int sequence() const { return row(spec_.sequence_dim); }
+  int groups() const { return row(spec_.group_dim); }
+  int batch() const { return row(3 - spec_.sequence_dim - spec_.group_dim); }
+  int inner() const { return dim(kHeadsDim); }
   uint64_t bit(int axis) const { return uint64_t{1} << dim(axis); }
   DType compute_dtype() const { return source_.dtype == DType::kF64 ? DType::kF64 : DType::kF32; }
 
@@ -61,55 +61,55 @@ class SliceReader {
     return spec_.broadcast_dims.size() && spec_.broadcast_dims[buffer] >> d & 1;
   }
 
-  void point(Field view, const Buffer& buffer) {
+  void set_data(Field view, const Buffer& buffer) {
     view_of(job_, view).data = buffer.data;
     view_of(job_, view).dtype = buffer.dtype;
   }
 
   void attach(Field view, const Buffer& buffer, int64_t last, bool may_be_wider = false) {
-    require(buffer.rank() == source_.rank() && (may_be_wider || buffer.size(kLast) == last), buffer,
+    require(buffer.rank() == source_.rank() && (may_be_wider || buffer.size(kLastDim) == last), buffer,
             " must have the rank of ", source_, " and end in ", last);
-    point(view, buffer);
+    set_data(view, buffer);
   }
 
   void set_stride(Field view, int d, int64_t bytes) {
     dimensions_[d].stride[view] = dimensions_[d].size == 1 ? 0 : bytes;
   }
 
-  // Steps along dimension `d` of the buffer, if it has one entry for each of the slice's or of the joined sequence.
-  bool follow(Field view, const Buffer& buffer, int d) {
+  // Takes the stride of dimension `d`, and returns whether its size is the slice's, or covers the joined sequence.
+  bool match_dimension(Field view, const Buffer& buffer, int d) {
     const int64_t spare = buffer.size(d) - dimensions_[d].size;
     set_stride(view, d, buffer.stride(d));
     if (spare == 0) return true;
-    if (!place_.joined || d != sequence() || spare < place_.first_token) return false;
-    view_of(job_, view).data += place_.first_token * buffer.stride(d);
+    if (!context_.joined || d != sequence() || spare < context_.first_token) return false;
+    view_of(job_, view).data += context_.first_token * buffer.stride(d);
     return true;
   }
 
   // For a buffer with channels for every head. It may have size 1 along `shared_dims`, and any size along `free_dims`.
-  void attach_heads(Field view, const Buffer& buffer, const Window& window, uint64_t shared_dims = 0,
+  void attach_heads(Field view, const Buffer& buffer, const HeadRange& range, uint64_t shared_dims = 0,
                     uint64_t free_dims = 0) {
     attach(view, buffer, job_.width, view == kSource);
-    const int64_t first = window.first_head, held = buffer.size(kInner);
-    require(first >= 0 && first < held && slice_.heads >= 1 && window.head_step >= 1 && window.head_step <= held &&
-                slice_.heads - 1 <= (held - 1 - first) / window.head_step,
+    const int64_t first = range.first_head, held = buffer.size(kHeadsDim);
+    require(first >= 0 && first < held && slice_.heads >= 1 && range.head_step >= 1 && range.head_step <= held &&
+                slice_.heads - 1 <= (held - 1 - first) / range.head_step,
             buffer, " does not have ", slice_.heads, " heads from head ", first);
-    require(window.first_channel >= 0 && window.first_channel <= buffer.size(kLast) - job_.width, buffer,
-            " does not have ", job_.width, " channels from channel ", window.first_channel);
+    require(range.first_channel >= 0 && range.first_channel <= buffer.size(kLastDim) - job_.width, buffer,
+            " does not have ", job_.width, " channels from channel ", range.first_channel);
     for (int d = 0; d < inner(); ++d) {
       if (free_dims >> d & 1 || (shared_dims >> d & 1 && buffer.size(d) == 1)) continue;
-      require(follow(view, buffer, d), buffer, " does not match ", source_);
+      require(match_dimension(view, buffer, d), buffer, " does not match ", source_);
     }
-    set_stride(view, inner(), window.head_step * buffer.stride(kInner));
+    set_stride(view, inner(), range.head_step * buffer.stride(kHeadsDim));
     if (!buffer.empty())
-      view_of(job_, view).data += first * buffer.stride(kInner) + window.first_channel * buffer.stride(kLast);
+      view_of(job_, view).data += first * buffer.stride(kHeadsDim) + range.first_channel * buffer.stride(kLastDim);
   }
 
   // Positions and tables have dimensions that are not the slice's: one for the position axes, and one for rows.
   uint64_t own_dims(Field view) const {
     const bool is_table = contains(set_of({kCos, kSin, kColumnCos, kColumnSin}), view);
     const bool has_axes = contains(set_of({kPositions, kCos, kSin}), view);
-    return (has_axes ? bit(kPositionAxis) : 0) | (is_table && job_.angles.lookup ? bit(kInner) : 0);
+    return (has_axes ? bit(kAxesDim) : 0) | (is_table && job_.angles.lookup ? bit(kHeadsDim) : 0);
   }
 
   void attach_parameter(Field view, int64_t number, DTypes dtypes, int64_t last) {
@@ -119,7 +119,7 @@ class SliceReader {
     require(!buffer.empty() || source_.empty(), buffer, " is empty");
     for (int d = 0; d <= inner(); ++d) {
       if (own_dims(view) >> d & 1 || buffer.size(d) == 1 || is_broadcast(number, d)) continue;
-      require(follow(view, buffer, d), buffer, " does not broadcast to ", source_);
+      require(match_dimension(view, buffer, d), buffer, " does not broadcast to ", source_);
     }
     require(contains(kByHead, view) || !varies_by_head(view), buffer, " must not vary by head");
   }
@@ -131,7 +131,7 @@ class SliceReader {
 #undef X
   }
 
-  // One that must be there, in one of these dtypes.
+  // A parameter that must be present, in one of these dtypes.
   Buffer parameter(Field view, DTypes dtypes) const {
     return call_.arg(slice_.buffers[view], kFieldNames[view], dtypes);
   }
@@ -142,7 +142,7 @@ class SliceReader {
 
   void read_target() {
     const Buffer target = call_.result(slice_.buffers[kTarget], "the result", {source_.dtype});
-    if (place_.joined && target.rank() == source_.rank()) {
+    if (context_.joined && target.rank() == source_.rank()) {
       dimensions_[sequence()].size = std::min(source_.size(sequence()), target.size(sequence()));
     }
     attach_heads(kTarget, target, slice_.target);
@@ -153,11 +153,11 @@ class SliceReader {
     require(slice_.target.first_head == 0 && slice_.target.head_step == 1 && slice_.target.first_channel == 0,
             "a cache is written whole heads at a time");
     CacheWrite& cache = job_.cache;
-    const Buffer values = call_.result(slice_.buffers[kTarget], "the cache", kStorable);
+    const Buffer values = call_.result(slice_.buffers[kTarget], "the cache", kResultDTypes);
     cache.strides = attach_cache(kTarget, values, spec, job_.width);
     const auto size = [&](char letter) {
       const size_t at = spec.layout.find(letter);
-      return at == spec.layout.npos ? 1 : values.size(dim(kPositionAxis) + static_cast<int>(at));
+      return at == spec.layout.npos ? 1 : values.size(dim(kAxesDim) + static_cast<int>(at));
     };
     cache.layers = size('l'), cache.rows = size('p') * size('s');
     require(slice_.has(kCacheIndex), "a cache needs an index");
@@ -177,12 +177,12 @@ class SliceReader {
 
   CacheStrides attach_cache(Field view, const Buffer& buffer, const CacheSpec& spec, int64_t width) {
     const std::string_view layout = spec.layout;
-    const int mapped = dim(kPositionAxis);
+    const int mapped = dim(kAxesDim);
     const auto has = [&](char letter) { return layout.find(letter) != layout.npos; };
     const int64_t heads = dimensions_[groups()].size * slice_.heads;
     bool fits = buffer.rank() == mapped + static_cast<int64_t>(layout.size()) && has('s') && layout.back() == 'd' &&
                 (has('h') || heads == 1) && (has('2') || spec.member == 0) && has('l') == slice_.has(kCacheLayer);
-    point(view, buffer);
+    set_data(view, buffer);
     CacheStrides strides;
     for (int d = 0; fits && d < buffer.rank(); ++d) {
       const char letter = d < mapped ? 0 : layout[d - mapped];
@@ -207,20 +207,20 @@ class SliceReader {
   }
 
   void read_matmul() {
-    require(heads_.size(kPositionAxis) == source_.size(kLast), heads_, " does not have the hidden width of ", source_);
-    require(source_.size(groups()) == 1 && source_.size(kInner) == 1, source_, " must have no heads");
-    point(kSource, source_);
+    require(heads_.size(kAxesDim) == source_.size(kLastDim), heads_, " does not have the hidden width of ", source_);
+    require(source_.size(groups()) == 1 && source_.size(kHeadsDim) == 1, source_, " must have no heads");
+    set_data(kSource, source_);
     for (int d = 0; d < inner(); ++d) set_stride(kSource, d, d == groups() ? 0 : source_.stride(d));
-    job_.matmul.hidden = source_.size(kLast), job_.matmul.weight_row_stride = heads_.stride(kPositionAxis);
+    job_.matmul.hidden = source_.size(kLastDim), job_.matmul.weight_row_stride = heads_.stride(kAxesDim);
     const uint64_t token_dims = ~(uint64_t{1} << groups());
-    attach_heads(kMatmulWeight, heads_, slice_.source, token_dims, bit(kPositionAxis));
+    attach_heads(kMatmulWeight, heads_, slice_.source, token_dims, bit(kAxesDim));
     if (slice_.has(kMatmulBias)) attach_heads(kMatmulBias, parameter(kMatmulBias, kFloats), slice_.source, token_dims);
     if (!slice_.has(kSavedProduct)) return;
     const Buffer saved = call_.result(slice_.buffers[kSavedProduct], "the saved product", {source_.dtype});
-    attach_heads(kSavedProduct, saved, slice_.saved_window());
+    attach_heads(kSavedProduct, saved, slice_.saved_range());
   }
 
-  void place_span() {
+  void read_span() {
     require(spec_.dim <= job_.width, "a span of dim=", spec_.dim, " does not fit ", source_);
     const auto dim = static_cast<int32_t>(spec_.dim);
     job_.span = {slice_.span_at_back ? job_.width - dim : 0, dim, static_cast<int32_t>(spec_.pair_distance)};
@@ -243,7 +243,7 @@ class SliceReader {
     if (angles.grid_width || slice_.has(kColumnCos) || slice_.has(kColumnSin)) read_grid();
     if (spec_.axes == kAbsent) return require(angles.axis_count == 1, "several position axes need the operand axes");
     const Buffer axes = call_.arg(spec_.axes, "axes", {DType::kS32});
-    require(axes.rank() > 0 && axes.size(kLast) == angles.columns && !axes.empty(), axes, " must end in ",
+    require(axes.rank() > 0 && axes.size(kLastDim) == angles.columns && !axes.empty(), axes, " must end in ",
             angles.columns);
     angles.axes = reinterpret_cast<const int32_t*>(axes.data);
   }
@@ -253,14 +253,14 @@ class SliceReader {
     if (slice_.has(kOffset)) parameter(kOffset, dtypes);
     if (!slice_.has(kPositions)) {
       job_.angles.positions.dtype = DType::kS64;  // That of the sequence index.
-      job_.angles.first_index = static_cast<int32_t>(place_.first_token);
+      job_.angles.first_index = static_cast<int32_t>(context_.first_token);
       set_stride(kSequenceIndex, sequence(), 1);
       return 1;
     }
     const Buffer positions = parameter(kPositions, dtypes);
-    require(positions.size(kPositionAxis) <= INT32_MAX, positions, " has too many axes");
-    job_.angles.position_axis_stride = positions.size(kPositionAxis) == 1 ? 0 : positions.stride(kPositionAxis);
-    return static_cast<int32_t>(positions.size(kPositionAxis));
+    require(positions.size(kAxesDim) <= INT32_MAX, positions, " has too many axes");
+    job_.angles.position_axis_stride = positions.size(kAxesDim) == 1 ? 0 : positions.stride(kAxesDim);
+    return static_cast<int32_t>(positions.size(kAxesDim));
   }
 
   void read_tables() {
@@ -273,17 +273,17 @@ class SliceReader {
     }
     const Buffer cos = parameter(kCos, kFloats), sin = angles.has_one_table() ? cos : parameter(kSin, kFloats);
     const auto step = [](const Buffer& table) {
-      return table.size(kPositionAxis) == 1 ? 0 : table.stride(kPositionAxis) / size_of(table.dtype);
+      return table.size(kAxesDim) == 1 ? 0 : table.stride(kAxesDim) / size_of(table.dtype);
     };
-    require(cos.size(kPositionAxis) == sin.size(kPositionAxis) && step(cos) == step(sin) &&
-                (!angles.lookup || cos.size(kInner) == sin.size(kInner)),
+    require(cos.size(kAxesDim) == sin.size(kAxesDim) && step(cos) == step(sin) &&
+                (!angles.lookup || cos.size(kHeadsDim) == sin.size(kHeadsDim)),
             cos, " does not match ", sin);
-    require(cos.size(kPositionAxis) <= INT32_MAX, cos, " has too many axes");
-    angles.axis_count = static_cast<int32_t>(cos.size(kPositionAxis));
+    require(cos.size(kAxesDim) <= INT32_MAX, cos, " has too many axes");
+    angles.axis_count = static_cast<int32_t>(cos.size(kAxesDim));
     angles.table_axis_stride = step(cos);
     if (!angles.lookup) return;
     require(cos.is_in_order() && sin.is_in_order(), "tables that are looked up take no order");
-    angles.table_rows = cos.size(kInner);
+    angles.table_rows = cos.size(kHeadsDim);
     const int32_t position_axes = read_positions(kIntegers);
     require(position_axes == 1 || position_axes == angles.axis_count, "positions and ", cos, " differ in their axes");
   }
@@ -296,13 +296,13 @@ class SliceReader {
     require(angles.grid_width > 0 && angles.table_rows <= INT64_MAX / angles.grid_width,
             "grid_width must be positive, got ", angles.grid_width);
     for (const Buffer& table : {parameter(kColumnCos, {angles.cos.dtype}), parameter(kColumnSin, {angles.sin.dtype})}) {
-      require(table.is_in_order() && table.size(kInner) >= angles.grid_width, table,
+      require(table.is_in_order() && table.size(kHeadsDim) >= angles.grid_width, table,
               " must have a row for each of the grid's ", angles.grid_width, " columns");
     }
     angles.table_rows *= angles.grid_width;
   }
 
-  void place_norm() {
+  void read_norm_width() {
     Norm& norm = job_.norm;
     require(norm.width == kAbsent || (norm.width == job_.span.start && !norm.after_rope && !slice_.has(kNormInput)),
             "a norm over part of a head is a forward pass over all that comes before the span");
@@ -328,23 +328,24 @@ class SliceReader {
   void read_sums(Field view, const char* name) {
     const int64_t number = slice_.buffers[view];
     const Buffer sums = call_.result(number, name, {compute_dtype()});
-    const bool by_inner_head = sums.rank() > 0 && sums.size(kLast) != job_.width;
+    const bool by_inner_head = sums.rank() > 0 && sums.size(kLastDim) != job_.width;
     attach(view, sums, job_.width * (by_inner_head ? slice_.heads : 1));
-    require(!sums.empty() && !source_.empty() && sums.size(kInner) % place_.shares == 0, name,
+    require(!sums.empty() && !source_.empty() && sums.size(kHeadsDim) % context_.slot_parts == 0, name,
             " needs tokens and slots");
-    const int64_t own_slots = sums.size(kInner) / place_.shares;
-    view_of(job_, view).data += place_.share * own_slots * sums.stride(kInner);
+    const int64_t own_slots = sums.size(kHeadsDim) / context_.slot_parts;
+    view_of(job_, view).data += context_.slot_part * own_slots * sums.stride(kHeadsDim);
     set_stride(view, inner(), by_inner_head ? job_.width * size_of(sums.dtype) : 0);
 
     Slots slots;
     int slot_dims = 0;
     int64_t count = 1;
     for (int d = 0; d <= inner(); ++d) {
-      if (d == inner() || (d >= dim(kFirstRow) && (sums.size(d) == 1 || is_broadcast(call_.args.size() + number, d)))) {
+      if (d == inner() ||
+          (d >= dim(kLayoutDims) && (sums.size(d) == 1 || is_broadcast(call_.args.size() + number, d)))) {
         const int64_t size = d == inner() ? own_slots : sums.size(d);
         require((count *= size) <= INT32_MAX, sums, " has too many slots");
         slots.extent[slot_dims] = static_cast<int32_t>(size);
-        slots.places.stride[slot_dims++] = sums.stride(d);
+        slots.layout.stride[slot_dims++] = sums.stride(d);
       } else {
         require(sums.size(d) == dimensions_[d].size, sums, " does not match ", source_);
         set_stride(view, d, sums.stride(d));
@@ -370,16 +371,16 @@ class SliceReader {
   const Call& call_;
   const CallSpec& spec_;
   const SliceSpec& slice_;
-  const SlicePlace& place_;
-  const Buffer source_, heads_;  // The second gives the heads their number and width: the source, or a matmul's weight.
+  const SliceContext& context_;
+  const Buffer source_, heads_;  // `heads_` gives the heads' count and width: the source, or a matmul's weight.
   Job job_;
   std::vector<Dimension> dimensions_;
 };
 
 }  // namespace
 
-StridedSlice read_slice(const Call& call, const CallSpec& spec, const SliceSpec& slice, const SlicePlace& place) {
-  return SliceReader(call, spec, slice, place).read();
+StridedSlice read_slice(const Call& call, const CallSpec& spec, const SliceSpec& slice, const SliceContext& context) {
+  return SliceReader(call, spec, slice, context).read();
 }
 
 }  // namespace jax_rope

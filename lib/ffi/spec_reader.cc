@@ -14,7 +14,7 @@ class Reader {
 
   CallSpec read() {
     Attributes& from = call_.attributes;
-    read_forms(from);
+    read_layouts(from);
     CallSpec spec;
     spec.broadcast_dims = from.optional<Integers>("widened");
     SliceSpec with_angles;
@@ -47,16 +47,17 @@ class Reader {
   }
 
   // Each holds, for every operand and then every result, a count and that many numbers.
-  void read_forms(Attributes& from) {
-    for (const auto& [key, field] : {std::pair{"shapes", &Form::shape}, std::pair{"orders", &Form::order}}) {
+  void read_layouts(Attributes& from) {
+    for (const auto& [key, field] :
+         {std::pair{"shapes", &BufferLayout::shape}, std::pair{"orders", &BufferLayout::order}}) {
       const Integers numbers = from.optional<Integers>(key);
       if (numbers.size() == 0) continue;
-      call_.forms.resize(call_.buffer_count());
+      call_.layouts.resize(call_.buffer_count());
       size_t next = 0;
-      for (Form& form : call_.forms) {
+      for (BufferLayout& layout : call_.layouts) {
         require(next < numbers.size() && static_cast<size_t>(numbers[next]) < numbers.size() - next, "'", key,
                 "' needs an entry for each buffer");
-        form.*field = {numbers.begin() + next + 1, static_cast<size_t>(numbers[next])};
+        layout.*field = {numbers.begin() + next + 1, static_cast<size_t>(numbers[next])};
         next += 1 + numbers[next];
       }
       require(next == numbers.size(), "'", key, "' has more entries than there are buffers");
@@ -89,23 +90,23 @@ class Reader {
   void read_rotation(Attributes& from, CallSpec& spec, SliceSpec& slice) {
     spec.dim = from.required<int64_t>("dim");
     spec.pair_distance = from.required<int64_t>("pair_distance");
-    spec.sequence_row = from.required<int64_t>("sequence_row");
-    spec.head_row = from.required<int64_t>("head_row");
+    spec.sequence_dim = from.required<int64_t>("sequence_row");
+    spec.group_dim = from.required<int64_t>("head_row");
     spec.axes = operand(from, "axes");
     read_fields(from, "rotation", slice);
   }
 
   // Returns the number of its buffer.
-  static int64_t read_window(Attributes& from, Window& window) {
-    read_option(from, "first_head", window.first_head);
-    read_option(from, "head_step", window.head_step);
-    read_option(from, "first_channel", window.first_channel);
+  static int64_t read_range(Attributes& from, HeadRange& range) {
+    read_option(from, "first_head", range.first_head);
+    read_option(from, "head_step", range.head_step);
+    read_option(from, "first_channel", range.first_channel);
     return from.required<int64_t>("buffer");
   }
 
   void read_slice(Attributes& from, SliceSpec& slice) {
-    from.section("source", [&](Attributes& inner) { slice.buffers[kSource] = name(read_window(inner, slice.source)); });
-    from.section("target", [&](Attributes& inner) { slice.buffers[kTarget] = read_window(inner, slice.target); });
+    from.section("source", [&](Attributes& inner) { slice.buffers[kSource] = name(read_range(inner, slice.source)); });
+    from.section("target", [&](Attributes& inner) { slice.buffers[kTarget] = read_range(inner, slice.target); });
     slice.heads = from.required<int64_t>("heads");
     read_option(from, "width", slice.width);
     read_option(from, "rotates", slice.rotates);

@@ -48,13 +48,13 @@ JAX_ROPE_INLINE constexpr T ceil_div(T a, T b) {
 }
 
 template <class T>
-JAX_ROPE_INLINE constexpr T smaller(T a, T b) {
+JAX_ROPE_INLINE constexpr T minimum(T a, T b) {
   return b < a ? b : a;
 }
 
 // The host conversions have no branches, so that loops over them vectorise. All round to nearest, ties to even.
 
-JAX_ROPE_INLINE uint32_t choose(bool condition, uint32_t if_true, uint32_t if_false) {
+JAX_ROPE_INLINE uint32_t select_bits(bool condition, uint32_t if_true, uint32_t if_false) {
   const uint32_t mask = 0u - condition;
   return (if_true & mask) | (if_false & ~mask);
 }
@@ -68,7 +68,7 @@ JAX_ROPE_INLINE uint32_t round_magnitude(uint32_t bits) {
   const uint32_t subnormal = bit_cast<uint32_t>(bit_cast<float>(bits) + bit_cast<float>(kAligner)) - kAligner;
   const uint32_t rounded = bits + (1u << (kDropped - 1)) - 1 + ((bits >> kDropped) & 1);
   const uint32_t normal = (rounded >> kDropped) - (uint32_t{127 - kBias} << kMantissa);
-  return choose(bits < uint32_t{127 - kBias + 1} << 23, subnormal, normal);
+  return select_bits(bits < uint32_t{127 - kBias + 1} << 23, subnormal, normal);
 }
 
 constexpr uint32_t kFloatInfinity = 0x7F800000;
@@ -90,8 +90,8 @@ JAX_ROPE_INLINE float from_f16(uint16_t bits) {
 #else
   const uint32_t magnitude = bits & 0x7FFFu, moved = magnitude << 13;
   const uint32_t subnormal = bit_cast<uint32_t>(static_cast<float>(static_cast<int32_t>(magnitude)) * 0x1p-24f);
-  const uint32_t finite = choose(magnitude < 0x0400, subnormal, moved + ((127u - 15) << 23));
-  return bit_cast<float>(choose(magnitude < 0x7C00, finite, moved | kFloatInfinity) | (bits & 0x8000u) << 16);
+  const uint32_t finite = select_bits(magnitude < 0x0400, subnormal, moved + ((127u - 15) << 23));
+  return bit_cast<float>(select_bits(magnitude < 0x7C00, finite, moved | kFloatInfinity) | (bits & 0x8000u) << 16);
 #endif
 }
 
@@ -100,16 +100,16 @@ JAX_ROPE_INLINE uint16_t to_f16(float value) {
   return __half_as_ushort(__float2half_rn(value));
 #else
   const uint32_t bits = bit_cast<uint32_t>(value), magnitude = bits & 0x7FFFFFFF;
-  const uint32_t rounded = smaller(round_magnitude<10, 15>(magnitude), 0x7C00u);
-  return choose(magnitude > kFloatInfinity, 0x7E00, rounded) | (bits >> 16 & 0x8000);
+  const uint32_t rounded = minimum(round_magnitude<10, 15>(magnitude), 0x7C00u);
+  return select_bits(magnitude > kFloatInfinity, 0x7E00, rounded) | (bits >> 16 & 0x8000);
 #endif
 }
 
 // float8_e4m3fn, saturating.
 JAX_ROPE_INLINE uint8_t to_f8(float value) {
   const uint32_t bits = bit_cast<uint32_t>(value), magnitude = bits & 0x7FFFFFFF;
-  const uint32_t rounded = smaller(round_magnitude<3, 7>(magnitude), 0x7Eu);
-  return choose(magnitude > kFloatInfinity, 0x7F, rounded) | (bits >> 24 & 0x80);
+  const uint32_t rounded = minimum(round_magnitude<3, 7>(magnitude), 0x7Eu);
+  return select_bits(magnitude > kFloatInfinity, 0x7F, rounded) | (bits >> 24 & 0x80);
 }
 
 // Within ±127, and 0 for NaN.
@@ -121,8 +121,8 @@ JAX_ROPE_INLINE int8_t to_s8(Real value) {
   return static_cast<int8_t>(bit_cast<BitsOf<Real>>(clamped + kRounder));
 }
 
-// Returns the bits of one element.
-JAX_ROPE_INLINE uint64_t fetch(const char* address, DType dtype) {
+// Returns the bits of one element of 2, 4 or 8 bytes.
+JAX_ROPE_INLINE uint64_t load_bits(const char* address, DType dtype) {
   uint64_t bits = 0;
   if (size_of(dtype) == 4) bits = *reinterpret_cast<const uint32_t*>(address);
   if (size_of(dtype) == 2) bits = *reinterpret_cast<const uint16_t*>(address);
@@ -134,18 +134,18 @@ JAX_ROPE_INLINE int64_t decode_integer(uint64_t bits, DType dtype) {
   return dtype == DType::kS32 ? static_cast<int32_t>(bits) : static_cast<int64_t>(bits);
 }
 
-// An integer, float32 or float64.
-JAX_ROPE_INLINE double decode_wide(uint64_t bits, DType dtype) {
+// Takes the bits of an integer, a float32 or a float64.
+JAX_ROPE_INLINE double decode_double(uint64_t bits, DType dtype) {
   if (dtype == DType::kF32) return bit_cast<float>(static_cast<uint32_t>(bits));
   return dtype == DType::kF64 ? bit_cast<double>(bits) : static_cast<double>(decode_integer(bits, dtype));
 }
 
 template <class Real>
 JAX_ROPE_INLINE Real load(const char* array, DType dtype, int64_t i) {
-  const uint64_t bits = fetch(array + i * size_of(dtype), dtype);
+  const uint64_t bits = load_bits(array + i * size_of(dtype), dtype);
   if (dtype == DType::kF64) return static_cast<Real>(bit_cast<double>(bits));
-  const float narrow = dtype == DType::kF16 ? from_f16(bits) : from_bf16(bits);
-  return dtype == DType::kF32 ? bit_cast<float>(static_cast<uint32_t>(bits)) : narrow;
+  const float half = dtype == DType::kF16 ? from_f16(bits) : from_bf16(bits);
+  return dtype == DType::kF32 ? bit_cast<float>(static_cast<uint32_t>(bits)) : half;
 }
 
 template <class Real>

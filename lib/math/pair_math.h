@@ -1,4 +1,4 @@
-// The arithmetic of one pair of channels, shared by the CPU and CUDA kernels.
+// The angle and the rotation of one pair of channels, shared by the CPU and CUDA kernels. A "turn" is 2 pi radians.
 #pragma once
 
 #include "math/numbers.h"
@@ -10,7 +10,7 @@ struct CosSin {
   Real cos, sin;
 };
 
-// The sum over k from kFrom up to kLast, in steps of 2, of (-square)^((k - kFrom) / 2) / k!, given 1 / kFrom!.
+// The Taylor series of cos or sin: the sum over k = kFrom, kFrom + 2, ..., kLast of (-square)^((k - kFrom) / 2) / k!.
 template <int kFrom, int kLast, class Real>
 JAX_ROPE_INLINE Real alternating_series(Real square, double coefficient = 1.0) {
   if constexpr (kFrom == kLast) {
@@ -21,7 +21,7 @@ JAX_ROPE_INLINE Real alternating_series(Real square, double coefficient = 1.0) {
   }
 }
 
-// Of `quarters` quarter turns, plus an angle within an eighth of a turn.
+// The angle is `quarters` quarter turns plus `angle`, which is within an eighth of a turn.
 template <class Real>
 JAX_ROPE_INLINE CosSin<Real> reduced_cos_sin(uint32_t quarters, Real angle) {
   constexpr int kOrder = sizeof(Real) == 4 ? 10 : 18;
@@ -31,7 +31,7 @@ JAX_ROPE_INLINE CosSin<Real> reduced_cos_sin(uint32_t quarters, Real angle) {
   return {quarters & 2 ? -x : x, quarters & 2 ? -y : y};
 }
 
-// In radians. Whole turns cannot be removed from a larger angle, so it gives NaN.
+// In radians. Range reduction is not exact for a larger angle, so that gives NaN.
 constexpr float kLargestAngle = 0x1p50;
 
 // For the position `high * 2^32 + low`.
@@ -39,8 +39,8 @@ JAX_ROPE_INLINE bool is_in_range(int32_t low, int32_t high, float frequency) {
   return fabsf(fmaf(high, 0x1p32f, low) * frequency) < kLargestAngle;
 }
 
-// Of the exact product: its rounding error is recovered, and whole quarter turns are removed in double precision. There
-// are no branches or library calls, so a loop over this vectorises.
+// cos and sin of the unrounded product: an FMA recovers its rounding error, and range reduction is in double precision.
+// There are no branches or library calls, so a loop over this vectorises.
 template <class Real>
 JAX_ROPE_INLINE CosSin<Real> exact_cos_sin(double position, double frequency) {
   constexpr double kQuarterHigh = 0x1.921fb54442d18p+0, kQuarterLow = 0x1.1a62633145c07p-54;
@@ -56,30 +56,30 @@ JAX_ROPE_INLINE CosSin<Real> exact_cos_sin(double position, double frequency) {
 enum class Trig { kSeries, kHardware };
 
 #ifdef __CUDACC__
-// The phase counts 2^32 to a turn.
+// `phase` is in units of 2^-32 turns.
 __device__ __forceinline__ CosSin<float> hardware_cos_sin(float phase) {
   constexpr float kRadians = 0x1.921fb54442d18p+2 * 0x1p-32;
   return {__cosf(phase * kRadians), __sinf(phase * kRadians)};
 }
 #endif
 
-// A frequency in turns, as a 64-bit binary fraction. Its product with an integer wraps, which removes whole turns
-// exactly. That needs no float64, which many GPUs run at a thirtieth of their usual rate or less.
-class Turns {
+// A frequency in turns per position, as a 64-bit binary fraction. Its product with an integer wraps around, which is an
+// exact range reduction. That needs no float64, which many GPUs run at a thirtieth of their usual rate or less.
+class FixedPointFrequency {
  public:
-  Turns() = default;
+  FixedPointFrequency() = default;
 
-  JAX_ROPE_INLINE explicit Turns(float frequency) : frequency_(frequency) {
-    using Wide = unsigned __int128;
-    constexpr Wide kPerRadian = Wide{0x28BE60DB} << 64 | 0x9391054A7F09D5F4;  // 2^96 / 2 pi.
+  JAX_ROPE_INLINE explicit FixedPointFrequency(float frequency) : frequency_(frequency) {
+    using Uint128 = unsigned __int128;
+    constexpr Uint128 kPerRadian = Uint128{0x28BE60DB} << 64 | 0x9391054A7F09D5F4;  // 2^96 / 2 pi.
     const uint32_t bits = bit_cast<uint32_t>(frequency), mantissa = (bits & 0x7FFFFF) | 0x800000;
     const uint32_t shift = 96 - 64 + 127 + 23 - (bits >> 23 & 0xFF);
-    const uint64_t magnitude = kPerRadian * mantissa >> smaller(shift, 127u);
+    const uint64_t magnitude = kPerRadian * mantissa >> minimum(shift, 127u);
     fraction_ = frequency < 0 ? -magnitude : magnitude;
   }
 
   // Beyond these positions, the fraction's own rounding would show.
-  JAX_ROPE_INLINE static bool reaches(int64_t position) { return (position >> 34) + uint64_t{1} < 2; }
+  JAX_ROPE_INLINE static bool is_exact_at(int64_t position) { return (position >> 34) + uint64_t{1} < 2; }
 
   JAX_ROPE_INLINE uint64_t fraction() const { return fraction_; }
 
@@ -102,30 +102,32 @@ class Turns {
   float frequency_ = 0;
 };
 
-// An element of 4 or 8 bytes, as `fetch` gives it.
-struct Number {
+// An element of 4 or 8 bytes, as `load_bits` gives it.
+struct RawScalar {
   uint64_t bits;
   DType dtype;
 
   JAX_ROPE_INLINE bool is_integer() const { return dtype != DType::kF32 && dtype != DType::kF64; }
-  JAX_ROPE_INLINE double value() const { return decode_wide(bits, dtype); }
+  JAX_ROPE_INLINE double value() const { return decode_double(bits, dtype); }
 };
 
-// Of (position + offset) * frequency, with no float64 where the dtypes allow.
+// cos and sin of (position + offset) * frequency, with no float64 where the dtypes allow.
 template <class Real, Trig kTrig = Trig::kSeries>
-JAX_ROPE_INLINE CosSin<Real> cos_sin_of(Number position, Number offset, Number frequency) {
+JAX_ROPE_INLINE CosSin<Real> cos_sin_of(RawScalar position, RawScalar offset, RawScalar frequency) {
   if constexpr (std::is_same_v<Real, float>) {
     const int64_t first = decode_integer(position.bits, position.dtype),
                   second = decode_integer(offset.bits, offset.dtype);
-    const bool whole = position.is_integer() && (offset.is_integer() || offset.bits == 0);
-    if (whole && frequency.dtype == DType::kF32 && Turns::reaches(first) && Turns::reaches(second)) {
-      return Turns(bit_cast<float>(static_cast<uint32_t>(frequency.bits))).template at<kTrig>(first + second);
+    const bool integers = position.is_integer() && (offset.is_integer() || offset.bits == 0);
+    if (integers && frequency.dtype == DType::kF32 && FixedPointFrequency::is_exact_at(first) &&
+        FixedPointFrequency::is_exact_at(second)) {
+      return FixedPointFrequency(bit_cast<float>(static_cast<uint32_t>(frequency.bits)))
+          .template at<kTrig>(first + second);
     }
   }
   return exact_cos_sin<Real>(position.value() + offset.value(), frequency.value());
 }
 
-// Those of a pair's two channels.
+// A pair's two channels are called a and b. With tables, they may have different angles.
 template <class Real>
 struct PairAngles {
   CosSin<Real> a, b;
@@ -134,7 +136,7 @@ struct PairAngles {
 template <class Real>
 JAX_ROPE_INLINE CosSin<Real> cos_sin_of(Real angle) {
 #ifdef __CUDA_ARCH__
-  if constexpr (std::is_same_v<Real, float>) return Turns(angle).at(1);
+  if constexpr (std::is_same_v<Real, float>) return FixedPointFrequency(angle).at(1);
 #endif
   return exact_cos_sin<Real>(1, angle);
 }
@@ -146,7 +148,7 @@ JAX_ROPE_INLINE PairAngles<Real> decode_pair(bool are_angles, Real a, Real b) {
   return {cos_sin_of(a), cos_sin_of(b)};
 }
 
-// A channel's result is own * itself + other * its partner.
+// A rotated channel is own * itself + other * its partner.
 template <class Real>
 struct Coefficients {
   Real own, other;

@@ -1,5 +1,4 @@
-// Every operand and option of a `Job`, each declared once. The reader, the strides and the planners all go by these
-// rows.
+// Every operand and option of a `Job`, each declared once. The FFI readers and the planners all go by these tables.
 //
 // The CPU kernels and the general CUDA kernel handle every field but the matmul's. Each faster kernel lists those that
 // it accepts, so a new field never reaches one that would ignore it.
@@ -11,19 +10,19 @@
 
 // clang-format off
 
-// Operands that have size 1 wherever they do not vary.
-//  field         member of `Job`       attribute                  dtypes       size of the last dimension
+// Parameters: operands that broadcast against the source, with size 1 wherever they do not vary.
+//  field         member of `Job`       section and attribute      dtypes       size of the last dimension
 #define JAX_ROPE_PARAMETERS(X)                                                                      \
   X(kPositions,   angles.positions,     "rotation", "positions",   kNumbers,    1)                  \
   X(kOffset,      angles.offset,        "rotation", "offset",      kNumbers,    1)                  \
-  X(kFrequencies, angles.frequencies,   "rotation", "frequencies", kWideFloats, job.angles.columns) \
+  X(kFrequencies, angles.frequencies,   "rotation", "frequencies", kF32OrF64,   job.angles.columns) \
   X(kCos,         angles.cos,           "rotation", "cos",         kFloats,     job.angles.columns) \
   X(kSin,         angles.sin,           "rotation", "sin",         kFloats,     job.angles.columns) \
   X(kColumnCos,   angles.column_cos,    "rotation", "column_cos",  kFloats,     job.angles.columns) \
   X(kColumnSin,   angles.column_sin,    "rotation", "column_sin",  kFloats,     job.angles.columns) \
   X(kWeight,      norm.weight,          "norm",     "weight",      kFloats,     job.norm.width)     \
   X(kBias,        norm.bias,            "norm",     "bias",        kFloats,     job.norm.width)     \
-  X(kNormMoments, norm.moments,         "norm",     "moments",     kWideFloats, kMoments)           \
+  X(kNormMoments, norm.moments,         "norm",     "moments",     kF32OrF64,   kMoments)           \
   X(kMultiplier,  multiplier.per_token, "slice",    "multiplier",  kFloats,     1)                  \
   X(kCacheIndex,  cache.index,          "cache",    "index",       kIntegers,   1)                  \
   X(kCacheLayer,  cache.layer,          "cache",    "layer",       kIntegers,   1)                  \

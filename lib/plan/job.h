@@ -1,5 +1,5 @@
-// The one problem that every kernel solves: for each token and head, read or compute its channels, perhaps normalise
-// them, rotate its span, and write them. Layouts, packed projections and caches differ only in strides.
+// The one problem that every kernel solves. A job is one run of heads, such as q's: for each token and head, read the
+// channels, perhaps normalise them, rotate them, and write them. Layouts and KV caches differ only in strides.
 #pragma once
 
 #include <vector>
@@ -9,7 +9,7 @@
 
 namespace jax_rope {
 
-// The channels that turn. There are none in v.
+// The span is the part of a head that is rotated. It lies at one end of the head, and is empty in v.
 struct Span {
   int32_t start = 0, dim = 0;
   int32_t pair_distance = 1;  // From a channel to its partner.
@@ -23,19 +23,19 @@ struct TableRows {
 struct Angles {
   View frequencies, cos, sin;
   View positions, offset;
-  View sequence_index;  // With `first_index`, counts the tokens of a sequence. It stands in for absent positions.
+  View sequence_index;  // Plus `first_index`, a token's index in its sequence. It is the default position.
   int32_t first_index = 0, axis_count = 1;
   const int32_t* axes = nullptr;  // The position axis of each column.
-  int32_t columns = 0;  // One for each pair, or each channel if `per_channel`. A grid's tables have half each.
+  int32_t columns = 0;  // Of the frequencies or a table: one per pair, or per channel. A grid's have half each.
   bool transposed = false, per_channel = false;
-  bool lookup = false;  // Whether the tables have rows, to be read at the positions.
-  // With one of these, `cos` is the only table. It holds each channel's angle, and zeros at row -1; or else each pair's
-  // cosine at its first channel, and its sine at the second.
+  bool lookup = false;  // Whether the positions index the tables' rows. If not, each token has its own row.
+  // With either of these, `cos` is the only table. With the first it holds each channel's angle, and row -1 reads as
+  // zeros. With the second it holds each pair's cosine at its first channel, and its sine at the second.
   bool holds_angles = false, holds_cos_then_sin = false;
   double scale = 1;
   int64_t position_axis_stride = 0, table_axis_stride = 0, table_rows = 0;  // The tables' stride is in elements.
-  // With a width, positions count a grid's cells row by row. The span's first half reads `cos` and `sin` at a cell's
-  // row, and its second half reads these at the cell's column. `table_rows` then counts the cells.
+  // For images: with a `grid_width`, positions count a grid's cells row by row. The span's first half reads `cos` and
+  // `sin` at a cell's row, and its second half reads these at the cell's column. `table_rows` then counts the cells.
   View column_cos, column_sin;
   int32_t grid_width = 0;
 
@@ -45,22 +45,22 @@ struct Angles {
 
   JAX_ROPE_INLINE bool has_one_table() const { return holds_angles || holds_cos_then_sin; }
 
-  // The axes are in device memory, so no handler has checked them.
+  // Clamped, since the axes are in device memory, where no handler can check them.
   JAX_ROPE_INLINE int32_t axis_of(int32_t column) const {
-    return axes ? smaller<uint32_t>(axes[column], axis_count - 1) : 0;
+    return axes ? minimum<uint32_t>(axes[column], axis_count - 1) : 0;
   }
 
   JAX_ROPE_INLINE double position(const Token& token, int32_t axis) const {
-    const double value = decode_wide(position_bits(token, axis), positions.dtype);
-    return offset ? value + decode_wide(fetch(offset.at(token), offset.dtype), offset.dtype) : value;
+    const double value = decode_double(position_bits(token, axis), positions.dtype);
+    return offset ? value + decode_double(load_bits(offset.at(token), offset.dtype), offset.dtype) : value;
   }
 
   template <class Real>
   JAX_ROPE_INLINE CosSin<Real> cos_sin(const Token& token, Head head, int32_t pair) const {
     const DType dtype = frequencies.dtype;
     return cos_sin_of<Real>({position_bits(token, axis_of(pair)), positions.dtype},
-                            {offset ? fetch(offset.at(token), offset.dtype) : 0, offset.dtype},
-                            {fetch(frequencies.at(token, head) + pair * size_of(dtype), dtype), dtype});
+                            {offset ? load_bits(offset.at(token), offset.dtype) : 0, offset.dtype},
+                            {load_bits(frequencies.at(token, head) + pair * size_of(dtype), dtype), dtype});
   }
 
   JAX_ROPE_INLINE bool inside_table(const Token& token) const {
@@ -71,7 +71,7 @@ struct Angles {
     return inside;
   }
 
-  // What a token that is not inside reads.
+  // What a token reads if its position is outside the table.
   JAX_ROPE_INLINE float outside_entry(const Token& token) const {
     return holds_angles && table_row(token, 0) == ~uint64_t{0} ? 0 : NAN;
   }
@@ -88,7 +88,7 @@ struct Angles {
  private:
   JAX_ROPE_INLINE uint64_t position_bits(const Token& token, int32_t axis) const {
     if (!positions) return first_index + sequence_index.offset(token);
-    return fetch(positions.at(token) + axis * position_axis_stride, positions.dtype);
+    return load_bits(positions.at(token) + axis * position_axis_stride, positions.dtype);
   }
 
   JAX_ROPE_INLINE uint64_t table_row(const Token& token, int32_t axis) const {
@@ -97,16 +97,16 @@ struct Angles {
 };
 
 struct Norm {
-  int32_t width = 0;  // It covers this many of a head's first channels. With none, there is no norm.
+  int32_t width = 0;  // The norm covers this many of a head's first channels. With 0, there is no norm.
   bool centered = false, all_heads = false, after_rope = false;
   double eps = 0, weight_offset = 0;
   View weight, bias;
-  View moments;  // If present, each token's `Moments`, which cover heads that other devices hold too.
+  View moments;  // If present, each token's `Moments`, computed outside because the heads are sharded.
 
   JAX_ROPE_INLINE explicit operator bool() const { return width > 0; }
 };
 
-// Scales every channel last.
+// Scales every channel, after the norm and the rotation.
 struct Multiplier {
   double constant = 1;
   View per_token;
@@ -123,7 +123,7 @@ struct CacheStrides {
   int64_t layer = 0, page = 0, row = 0;
 };
 
-struct CachePlace {
+struct CacheLocation {
   bool exists = true;
   uint64_t layer = 0, page = 0, row = 0;
 
@@ -132,61 +132,64 @@ struct CachePlace {
   }
 };
 
-// With an index, the target is a cache, and each token goes to the row that it names.
+// With an `index`, the target is a KV cache, and each token is written to the row that its index names. A token whose
+// row or layer is out of range is dropped.
 struct CacheWrite {
   View index, layer;
-  View step;  // Counts the tokens of a sequence, where the index is only that of its first.
+  View step;  // Where `index` is that of a sequence's first token: each token's distance from it.
   int64_t layers = 1, rows = 0;
   int64_t page_size = 0;  // 0 where rows are evenly spaced, even across pages.
   CacheStrides strides, scale_strides;
-  View scale;  // What an 8-bit cache divides by: given, or else worked out and written here.
+  View scale;  // What an 8-bit cache divides by: an operand or, with `writes_scale`, a result.
   bool writes_scale = false;
 
   JAX_ROPE_INLINE explicit operator bool() const { return static_cast<bool>(index); }
 
-  JAX_ROPE_INLINE CachePlace place(const Token& token) const {
+  JAX_ROPE_INLINE CacheLocation locate(const Token& token) const {
     if (!index) return {};
     const uint64_t number = layer.integer(token), first = index.integer(token), row = first + step.offset(token);
     const bool exists = number < static_cast<uint64_t>(layers) && first < static_cast<uint64_t>(rows) &&
                         row < static_cast<uint64_t>(rows);
     if (!exists) return {false};
-    return page_size ? CachePlace{true, number, row / page_size, row % page_size} : CachePlace{true, number, 0, row};
+    return page_size ? CacheLocation{true, number, row / page_size, row % page_size}
+                     : CacheLocation{true, number, 0, row};
   }
 };
 
-// The slots that one sum is spread over, so that its terms can be added in a fixed order with no atomics.
+// A weight's gradient is a sum over tokens. Each block or thread writes its partial sum to a slot of its own, and the
+// slots are added afterwards in a fixed order. So there are no atomics, and every run gives the same bits.
 struct Slots {
   int32_t extent[kTokenDims] = {1, 1, 1, 1};
-  View places;
+  View layout;
 
   JAX_ROPE_INLINE int32_t count() const { return extent[0] * extent[1] * extent[2] * extent[3]; }
-  JAX_ROPE_INLINE int64_t offset(uint32_t slot) const { return places.offset(token_number(slot, extent)); }
+  JAX_ROPE_INLINE int64_t offset(uint32_t slot) const { return layout.offset(unravel_token(slot, extent)); }
 };
 
-// With an input, the job is a norm's backward pass: its source is a cotangent, and its target the input's.
+// With an `input`, the job is a norm's backward pass: its source is the result's cotangent, and its target the input's.
 struct Backward {
   View input;
-  // The first slot of the gradients that a token and head add to. Both are laid out alike.
+  // The partial sums of the gradients, at slot 0. Both are laid out alike.
   View weight_sums, bias_sums;
   Slots slots;
-  int32_t summed_dims = 0;  // Tokens that differ only along this many first dimensions add to the same sums.
+  int32_t summed_dims = 0;  // A gradient sums over this many first token dimensions. `vmap` may add others.
 
   JAX_ROPE_INLINE explicit operator bool() const { return static_cast<bool>(input); }
   JAX_ROPE_INLINE const View& sums() const { return weight_sums ? weight_sums : bias_sums; }
 };
 
-// With a weight, the job's source is x, and its heads are x @ weight + bias. Only the fused projection takes such jobs.
+// With a `weight`, the job's source is x, and its heads are x @ weight + bias. Only the fused projection takes this.
 struct Matmul {
   View weight, bias;
-  View saved;  // If present, it gets the product, for the backward pass.
+  View saved;  // If present, the product is stored here too, for the backward pass.
   int64_t hidden = 0, weight_row_stride = 0;
 
   JAX_ROPE_INLINE explicit operator bool() const { return static_cast<bool>(weight); }
 };
 
 struct Job {
-  int32_t extent[kTokenDims] = {};
-  int32_t heads = 0, heads_in_group = 0, width = 0;
+  int32_t extent[kTokenDims] = {};                   // The sizes of the token dimensions.
+  int32_t heads = 0, heads_in_group = 0, width = 0;  // `width` is the head dimension.
   View source, target;
   Matmul matmul;
   Span span;
@@ -199,30 +202,30 @@ struct Job {
   JAX_ROPE_INLINE int64_t tokens() const { return int64_t{extent[0]} * extent[1] * extent[2] * extent[3]; }
   JAX_ROPE_INLINE Head head(uint32_t number) const { return {number, number / heads_in_group}; }
 
-  // How many heads a kernel must see together, to take their moments.
+  // How many heads a kernel must see together to compute their moments.
   JAX_ROPE_INLINE int32_t heads_per_norm() const { return norm.all_heads && !norm.moments ? heads : 1; }
-  JAX_ROPE_INLINE double norm_per_count() const { return 1.0 / (1.0 * norm.width * heads_per_norm()); }
+  JAX_ROPE_INLINE double norm_inverse_count() const { return 1.0 / (1.0 * norm.width * heads_per_norm()); }
 
-  JAX_ROPE_INLINE int64_t tokens_per_sum() const {
+  JAX_ROPE_INLINE int64_t tokens_per_gradient() const {
     int64_t count = 1;
     for (int d = 0; d < backward.summed_dims; ++d) count *= extent[d];
     return count;
   }
 
-  JAX_ROPE_INLINE int64_t sum_count() const { return tokens() / tokens_per_sum(); }
+  JAX_ROPE_INLINE int64_t gradient_count() const { return tokens() / tokens_per_gradient(); }
 
   // If so, the channels outside the span are copied bit for bit.
   JAX_ROPE_INLINE bool changes_only_span() const { return !norm && !multiplier && source.dtype == target.dtype; }
 
-  // In place, they are already where they belong.
+  // If so, the job runs in place and can skip the channels outside the span.
   JAX_ROPE_INLINE bool touches_only_span() const { return source.data == target.data && changes_only_span(); }
 
   // The channel that is number `i` of those outside the span.
   JAX_ROPE_INLINE int32_t outside_span(int32_t i) const { return span.start ? i : span.dim + i; }
 };
 
-// Adds up partial sums `[count, slots, width]` into `[count, width]`.
-struct Total {
+// Adds up a gradient's partial sums, from `[count, slots, width]` to `[count, width]`.
+struct GradientTotal {
   const char* sums;
   char* result;
   int64_t count, slots, width;
@@ -235,11 +238,11 @@ struct Copy {
   size_t bytes;
 };
 
-// All that one call asks for, in order.
+// All that one FFI call asks for, in the order in which it runs.
 struct Work {
   std::vector<Copy> copies;
   std::vector<Job> jobs;
-  std::vector<Total> totals;
+  std::vector<GradientTotal> totals;
 };
 
 }  // namespace jax_rope

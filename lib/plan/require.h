@@ -1,3 +1,4 @@
+// The input check of the readers and the planners.
 #pragma once
 
 #include <sstream>

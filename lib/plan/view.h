@@ -1,4 +1,5 @@
-// Tokens and heads, and where an operand keeps its values for each.
+// How a kernel finds an operand's values for a token and a head. A token is an index over all the dimensions that are
+// neither heads nor channels: batch, sequence and those of `vmap`.
 #pragma once
 
 #include "math/numbers.h"
@@ -13,7 +14,7 @@ struct Token {
 };
 
 template <class Integer>
-JAX_ROPE_INLINE Token token_number(Integer number, const int32_t (&extent)[kTokenDims]) {
+JAX_ROPE_INLINE Token unravel_token(Integer number, const int32_t (&extent)[kTokenDims]) {
   Token token;
   for (int d = 0; d < kTokenDims; ++d) {
     token.index[d] = static_cast<int32_t>(number % extent[d]);
@@ -22,12 +23,12 @@ JAX_ROPE_INLINE Token token_number(Integer number, const int32_t (&extent)[kToke
   return token;
 }
 
-// Heads are numbered right through their groups.
+// Heads come in equal groups, such as the q heads of one KV head. `number` counts across the groups.
 struct Head {
   uint32_t number = 0, group = 0;
 };
 
-// Strides are in bytes, and 0 where tokens share their values. A view with no data is absent, or is only a counter.
+// Strides are in bytes, and 0 where it broadcasts. A view with no data is absent, or only counts tokens by `offset`.
 struct View {
   char* data = nullptr;
   int64_t stride[kTokenDims] = {};
@@ -49,7 +50,7 @@ struct View {
 
   // For a view of one integer for each token. An absent one reads as 0.
   JAX_ROPE_INLINE int64_t integer(const Token& token) const {
-    return data ? decode_integer(fetch(at(token), dtype), dtype) : 0;
+    return data ? decode_integer(load_bits(at(token), dtype), dtype) : 0;
   }
 };
 

@@ -1,5 +1,5 @@
-// The epilogue's sources of angles. Each gives `at(pair, row, scale)`: the rotation of a pair of one of a thread's two
-// tokens, by the exact product of its position and frequency. The whole warp must call it.
+// The epilogue's sources of angles. Each has `at(pair, row, scale)`, which gives a pair's coefficients for one of the
+// thread's two tokens, from the exact product of position and frequency. The whole warp must call it.
 #pragma once
 
 #include "cuda/projection/fragment.cuh"
@@ -7,16 +7,16 @@
 
 namespace jax_rope::projection {
 
-// `Turns` as two halves, for 32-bit multiplies.
-struct alignas(8) SplitTurns {
+// A `FixedPointFrequency` in two halves, for 32-bit multiplies.
+struct alignas(8) SplitFrequency {
   int32_t low, high;  // `low` is signed too, so that negative positions need no correction.
 
-  __device__ __forceinline__ static SplitTurns of(float frequency) {
-    const uint64_t fraction = Turns(frequency).fraction();
+  __device__ __forceinline__ static SplitFrequency of(float frequency) {
+    const uint64_t fraction = FixedPointFrequency(frequency).fraction();
     return {static_cast<int32_t>(fraction), static_cast<int32_t>((fraction + (1u << 31)) >> 32)};
   }
 
-  // Counts 2^32 to a turn.
+  // In units of 2^-32 turns.
   __device__ __forceinline__ int32_t phase(int32_t position) const {
     return static_cast<uint32_t>(position) * high + __mulhi(position, low);
   }
@@ -32,10 +32,10 @@ struct alignas(4) ChannelPair {
   uint8_t pair, partner, in_span, is_second;
 };
 
-// What a block works out once about the rope, in shared memory.
+// What a block computes once about the rotation, in shared memory.
 template <int kHeadDim>
 struct alignas(16) PairTable {
-  SplitTurns turns[kHeadDim / 2];
+  SplitFrequency frequencies[kHeadDim / 2];
   ChannelPair of_channel[kHeadDim / 2];
   uint8_t axes[kHeadDim / 2];
   uint32_t may_leave_range;  // Whether some int32 position gives an angle that is NaN or too large.
@@ -45,10 +45,10 @@ struct alignas(16) PairTable {
     if (thread >= kHeadDim / 2) return;
     const bool is_pair = 2 * thread < rotation.dim;
     const float frequency = is_pair ? rotation.frequencies[thread] : 0;
-    turns[thread] = SplitTurns::of(frequency);
+    frequencies[thread] = SplitFrequency::of(frequency);
     if (!(fabsf(frequency) * 0x1p31f < kLargestAngle)) atomicOr(&may_leave_range, 1);
-    // The axes are in device memory, so no handler has checked them.
-    axes[thread] = is_pair && rotation.axes ? smaller<uint32_t>(rotation.axes[thread], rotation.axis_count - 1) : 0;
+    // Clamped, since the axes are in device memory, where no handler can check them.
+    axes[thread] = is_pair && rotation.axes ? minimum<uint32_t>(rotation.axes[thread], rotation.axis_count - 1) : 0;
 
     const uint32_t channel = 2 * thread, inside = channel - rotation.start, distance = rotation.pair_distance;
     ChannelPair own{};
@@ -65,8 +65,8 @@ struct alignas(16) PairTable {
 // The position plus offset of one of a thread's two tokens. Lane a of each quad reads that on axis a.
 __device__ __forceinline__ int64_t read_position(const Problem& problem, int32_t first_token, int row) {
   const Rotation& rotation = problem.rotation;
-  const int32_t axis = smaller(lane_in_quad(), rotation.axis_count - 1);
-  const uint32_t token = smaller(first_token + fragment_token(row), problem.tokens - 1);
+  const int32_t axis = minimum(lane_in_quad(), rotation.axis_count - 1);
+  const uint32_t token = minimum(first_token + fragment_token(row), problem.tokens - 1);
   const int32_t outer = token / rotation.inner_tokens, inner = token % rotation.inner_tokens;
   const auto value = [&](const TokenValues& values) -> int64_t {
     const int32_t index = axis * values.axis_stride + outer * values.outer_stride + inner * values.inner_stride;
@@ -75,10 +75,10 @@ __device__ __forceinline__ int64_t read_position(const Problem& problem, int32_t
   return value(rotation.positions) + value(rotation.offset);
 }
 
-// Those of a thread's two tokens, read before the matmul ends and kept in two registers.
+// The positions of a thread's two tokens, read before the matmul ends so that their latency is hidden.
 struct Positions {
-  // Stands for any position that `FastAngles` cannot take. No register is free for a flag.
-  static constexpr int32_t kUnusual = INT32_MIN;
+  // Stands for any position that needs `CheckedAngles`. No register is free for a flag.
+  static constexpr int32_t kNeedsCheck = INT32_MIN;
 
   int32_t of_row[2];
 
@@ -86,13 +86,13 @@ struct Positions {
     Positions positions;
     unrolled<2>([&](int row) {
       const int64_t position = read_position(problem, first_token, row);
-      positions.of_row[row] = may_leave_range || position != static_cast<int32_t>(position) ? kUnusual : position;
+      positions.of_row[row] = may_leave_range || position != static_cast<int32_t>(position) ? kNeedsCheck : position;
     });
     return positions;
   }
 
-  __device__ __forceinline__ bool any_unusual_in_warp() const {
-    return __any_sync(~0u, smaller(of_row[0], of_row[1]) == kUnusual);
+  __device__ __forceinline__ bool any_needs_check() const {
+    return __any_sync(~0u, minimum(of_row[0], of_row[1]) == kNeedsCheck);
   }
 };
 
@@ -105,11 +105,11 @@ struct FastAngles {
   __device__ __forceinline__ PairCoefficients<float> at(int pair, int row, float scale) const {
     const int32_t own = positions.of_row[row];
     const int32_t position = kHasAxes ? __shfl_sync(~0u, own, table.axes[pair], kQuad) : own;
-    return coefficients_at(table.turns[pair].phase(position), scale);
+    return coefficients_at(table.frequencies[pair].phase(position), scale);
   }
 };
 
-// For any position plus offset and any frequency. As in `Turns::at`, an angle out of range makes its own pair NaN.
+// For any position plus offset and any frequency. An angle out of range makes its own pair NaN.
 template <int kHeadDim>
 struct CheckedAngles {
   const PairTable<kHeadDim>& table;
@@ -120,9 +120,9 @@ struct CheckedAngles {
   __device__ __forceinline__ PairCoefficients<float> at(int pair, int row, float scale) const {
     const int64_t position = __shfl_sync(~0u, positions[row], table.axes[pair], kQuad);
     const int32_t low = position, high = (position - low) >> 32;
-    const SplitTurns turns = table.turns[pair];
-    const int32_t phase = turns.phase(low) + static_cast<uint32_t>(high) * turns.low;
-    const float frequency = __ldg(problem.rotation.frequencies + smaller(pair, problem.rotation.dim / 2 - 1));
+    const SplitFrequency split = table.frequencies[pair];
+    const int32_t phase = split.phase(low) + static_cast<uint32_t>(high) * split.low;
+    const float frequency = __ldg(problem.rotation.frequencies + minimum(pair, problem.rotation.dim / 2 - 1));
     return coefficients_at(is_in_range(low, high, frequency) ? phase : NAN, scale);
   }
 };

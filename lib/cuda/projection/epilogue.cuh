@@ -1,8 +1,8 @@
-// What happens to a fragment between the matmul and its store. Any kernel that holds whole heads in a `Fragment` can
-// run it, with a `Destination` of its own:
+// The matmul's epilogue: bias, norm and rotation. Any kernel that holds whole heads in a `Fragment` can run it, with a
+// `Destination` of its own:
 //
 //   start_saving(values), finish_saving()   keep the product for the backward pass, with the norm in between
-//   scratch()                               returns an `Exchange` in shared memory that the warp may overwrite
+//   scratch()                               returns an `PartnerScratch` in shared memory that the warp may overwrite
 //   finish(values)                          takes the results; what it returns is returned from here
 //
 // Every instruction here takes about a cycle from the tensor cores, even while another warpgroup feeds them.
@@ -20,7 +20,7 @@ __device__ __forceinline__ auto run_epilogue(const HeadSteps<kDType, kColumns, k
                                              const Positions& positions, Destination destination) {
   const Projection& projection = heads.projection;
   const Rotation& rotation = problem.rotation;
-  // Where all of a head turns, the rope's scale costs nothing as part of the norm's factor.
+  // Where the whole head is rotated, the rope's scale costs nothing as part of the norm's factor.
   const bool whole_head = projection.rotates && 2 * rotation.pair_distance == kHeadDim;
 
   if (projection.bias.data) heads.add_bias();
@@ -28,20 +28,20 @@ __device__ __forceinline__ auto run_epilogue(const HeadSteps<kDType, kColumns, k
   heads.normalise_and_scale(projection.multiplier * (whole_head ? rotation.scale : 1));
   destination.finish_saving();
 
-  using Turn = Rotator<kColumns, kHeadDim>;
-  const bool usual = !positions.any_unusual_in_warp();
-  if (whole_head && !rotation.axes && usual) {
-    Turn{heads.fragment, rotation, 1}.template halves<kHeadDim / 2>(FastAngles<kHeadDim, false>{table, positions});
-    return destination.finish(
-        heads.fragment.values);  // Before the paths join, which moves every value to its register.
+  using Rotate = Rotator<kColumns, kHeadDim>;
+  const bool fast = !positions.any_needs_check();
+  if (whole_head && !rotation.axes && fast) {
+    Rotate{heads.fragment, rotation, 1}.template halves<kHeadDim / 2>(FastAngles<kHeadDim, false>{table, positions});
+    // Finishing here spares the register moves that the compiler adds where the branches meet.
+    return destination.finish(heads.fragment.values);
   }
-  if (projection.rotates && !usual) {
+  if (projection.rotates && !fast) {
     const CheckedAngles<kHeadDim> angles{table, problem, token};
-    Turn{heads.fragment, rotation, whole_head ? 1 : rotation.scale}.any_span(angles, destination);
+    Rotate{heads.fragment, rotation, whole_head ? 1 : rotation.scale}.any_span(angles, destination);
   } else if (whole_head) {
-    Turn{heads.fragment, rotation, 1}.template halves<kHeadDim / 2>(FastAngles<kHeadDim, true>{table, positions});
+    Rotate{heads.fragment, rotation, 1}.template halves<kHeadDim / 2>(FastAngles<kHeadDim, true>{table, positions});
   } else if (projection.rotates) {
-    Turn{heads.fragment, rotation, rotation.scale}.quickest(table, positions, destination);
+    Rotate{heads.fragment, rotation, rotation.scale}.dispatch(table, positions, destination);
   }
   return destination.finish(heads.fragment.values);
 }

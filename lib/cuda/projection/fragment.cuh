@@ -1,16 +1,17 @@
-// A thread's share of a warp's 16 tokens, as the tensor cores leave it.
+// A fragment is one thread's accumulators, in wgmma's layout. A warp holds 16 tokens.
 //
-// The four lanes of a quad hold two tokens, 8 apart. Of every octet of columns, each lane has two neighbours.
+// A quad is four adjacent lanes, and holds two tokens that are 8 apart: rows 0 and 1. An octet is 8 adjacent columns,
+// of which each lane of the quad holds two: sides 0 and 1.
 #pragma once
 
 #include "cuda/projection/ptx.cuh"
-#include "plan/project/tiling.h"
+#include "plan/project/plan.h"
 
 namespace jax_rope::projection {
 
 constexpr int kQuad = 4, kOctet = 8;
 
-__device__ __forceinline__ int lane_id() { return threadIdx.x % kWarp; }
+__device__ __forceinline__ int lane_id() { return threadIdx.x % kWarpSize; }
 __device__ __forceinline__ int lane_in_quad() { return threadIdx.x % kQuad; }
 __device__ __forceinline__ int fragment_token(int row) { return lane_id() / kQuad + row * kWarpRows / 2; }
 
@@ -26,9 +27,9 @@ struct Fragment {
   }
 };
 
-// Shared memory for one value of each octet of each lane.
+// Shared memory through which lanes swap partner channels: one value for each octet of each lane.
 template <int kColumns>
-using Exchange = float[kColumns / kOctet][kWarp];
+using PartnerScratch = float[kColumns / kOctet][kWarpSize];
 
 // Calls `body(0)` to `body(kCount - 1)` in straight-line code, so that what they index stays in registers.
 template <int kCount, class Body>

@@ -1,4 +1,5 @@
-// The fused projection: persistent clusters, in whose blocks one warpgroup loads and two compute.
+// The fused projection's kernel: a persistent, warp-specialised matmul. In each block one producer warpgroup loads by
+// TMA, and two consumers multiply and run the epilogue. `plan/project/plan.h` defines the terms.
 #pragma once
 
 #include "cuda/projection/epilogue.cuh"
@@ -7,20 +8,20 @@
 
 namespace jax_rope::projection {
 
-constexpr int kWarps = kWarpgroup / kWarp;
+constexpr int kWarps = kWarpgroup / kWarpSize;
 constexpr int kThreads = (kConsumers + 1) * kWarpgroup, kConsumerThreads = kConsumers * kWarpgroup;
 
 // The swizzled parts come first, since they must start at multiples of 1024 bytes.
 template <int kHeadDim, class Tiling>
 struct SharedMemory {
   Ring<Tiling> ring;
-  Staging<Tiling> staging[kConsumerThreads / kWarp];
+  Staging<Tiling> staging[kConsumerThreads / kWarpSize];
   PairTable<kHeadDim> table;
   RingBarriers<Tiling> barriers;
 };
 
-// Barrier 0 is that of `__syncthreads`. Each warpgroup has one for its turn.
-enum NamedBarrier : uint32_t { kTableFilled = 1, kTurn };
+// Barrier 0 is that of `__syncthreads`. `kOrder` and the next one keep the two consumers' main loops in order.
+enum NamedBarrier : uint32_t { kTableFilled = 1, kOrder };
 
 struct Cluster {
   int32_t rank = blockIdx.x % kClusterBlocks, index = blockIdx.x / kClusterBlocks, count = gridDim.x / kClusterBlocks;
@@ -48,7 +49,7 @@ __device__ __forceinline__ PendingStores<Tiling> finish_slab(float (&accumulator
                       TmaDestination<kDType, Tiling>{launch, tile, writer, token});
 }
 
-// Each warpgroup takes every other tile, and finishes it while the other multiplies the next.
+// Each warpgroup takes every other tile, and runs its epilogue while the other multiplies the next.
 template <DType kDType, int kHeadDim>
 __device__ __forceinline__ void consume(const Launch& launch, Pipeline<PingPong> pipeline,
                                         SharedMemory<kHeadDim, PingPong>& shared, int warp) {
@@ -67,11 +68,11 @@ __device__ __forceinline__ void consume(const Launch& launch, Pipeline<PingPong>
     });
 
     float accumulators[kSlabs][PingPong::kColumns / 2];
-    const auto pass_turn = [&] {
-      if (number + cluster.count < tiles) arrive_at_named_barrier<kConsumerThreads>(kTurn + 1 - warpgroup);
+    const auto signal_order = [&] {
+      if (number + cluster.count < tiles) arrive_at_named_barrier<kConsumerThreads>(kOrder + 1 - warpgroup);
     };
-    if (number != cluster.index) sync_named_barrier<kConsumerThreads>(kTurn + warpgroup);
-    pipeline.multiply_tile<kDType>(accumulators, 0, tile.slabs, [](int32_t) {}, pass_turn);
+    if (number != cluster.index) sync_named_barrier<kConsumerThreads>(kOrder + warpgroup);
+    pipeline.multiply_tile<kDType>(accumulators, 0, tile.slabs, [](int32_t) {}, signal_order);
     pipeline.skip_tile();
 
     // Moving each slab into the first's registers keeps one copy of the epilogue in the instruction cache.
@@ -92,40 +93,40 @@ __device__ __forceinline__ void consume(const Launch& launch, Pipeline<PingPong>
   writer.wait();
 }
 
-// Each warpgroup takes one slab of every tile. So that the tensor cores seldom wait for both at once, the first runs
-// ahead through a tile's last steps, and whatever can wait is done during the next product, by one at a time.
+// Each warpgroup takes one slab of every tile. So that the tensor cores seldom wait for both at once, warpgroup 0 runs
+// ahead through the last k-tiles, and each defers its stores to a different point of the next tile's main loop.
 template <DType kDType, int kHeadDim>
 __device__ __forceinline__ void consume(const Launch& launch, Pipeline<Cooperative> pipeline,
                                         SharedMemory<kHeadDim, Cooperative>& shared, int warp) {
   static_assert(Cooperative::kSlabs == 2, "with two, every piece is as high as `max_height` says");
   const Cluster cluster;
   const int32_t slab = warp / kWarps;
-  const auto own_step = [&](int32_t step) { return smaller(step + 2 * slab, pipeline.steps - 1); };
-  const int32_t first_store = own_step(2), second_store = own_step(6), locate = own_step(9);
-  // Warpgroup 1 pauses at this step, so that the two epilogues do not coincide. It holds one stage meanwhile, and
-  // warpgroup 0 runs through the others. A shorter tile has no pause, as warpgroup 0 could reach the barrier twice.
-  const int32_t pause = pipeline.steps - Cooperative::kStages;
+  const auto staggered = [&](int32_t k_tile) { return minimum(k_tile + 2 * slab, pipeline.k_tiles - 1); };
+  const int32_t first_store = staggered(2), second_store = staggered(6), find_tile = staggered(9);
+  // Warpgroup 1 pauses at this k-tile, so that the two epilogues do not coincide. It holds one stage meanwhile, and
+  // warpgroup 0 runs through the others. With fewer k-tiles there is no pause, as warpgroup 0 could arrive twice.
+  const int32_t pause = pipeline.k_tiles - Cooperative::kStages;
   const TmaWriter<Cooperative> writer{shared.staging[warp]};
   PendingStores<Cooperative> results;
   for (int32_t number = cluster.index; number < launch.plan.schedule.tiles(); number += cluster.count) {
     BlockTile tile;
     Positions positions;
-    const auto meanwhile = [&](int32_t step) {
-      if (step == first_store) writer.store(results.first);
-      if (step == second_store) writer.store(results.second);
-      if (step == locate) {
+    const auto after_k_tile = [&](int32_t k_tile) {
+      if (k_tile == first_store) writer.store(results.first);
+      if (k_tile == second_store) writer.store(results.second);
+      if (k_tile == find_tile) {
         tile = block_tile<Cooperative>(launch.plan, number, cluster.rank);
         tile.token += slab * kSlabRows + warp % kWarps * kWarpRows;
         positions = Positions::read(launch.plan.problem, tile.token, shared.table.may_leave_range);
       }
-      if (slab && step == pause) sync_named_barrier<kConsumerThreads>(kTurn);
+      if (slab && k_tile == pause) sync_named_barrier<kConsumerThreads>(kOrder);
     };
-    const auto pass_turn = [&] {
-      if (!slab && pause > 0) arrive_at_named_barrier<kConsumerThreads>(kTurn);
+    const auto signal_order = [&] {
+      if (!slab && pause > 0) arrive_at_named_barrier<kConsumerThreads>(kOrder);
     };
     const bool has_slab = slab < launch.plan.schedule.max_height(number);
     float accumulators[1][Cooperative::kColumns / 2];
-    pipeline.multiply_tile<kDType>(accumulators, slab, has_slab, meanwhile, pass_turn);
+    pipeline.multiply_tile<kDType>(accumulators, slab, has_slab, after_k_tile, signal_order);
     results = has_slab ? finish_slab<kDType>(accumulators[0], launch, tile, shared.table, writer, tile.token, positions)
                        : PendingStores<Cooperative>{};
   }
@@ -139,15 +140,15 @@ __global__ void __cluster_dims__(kClusterBlocks, 1, 1) __launch_bounds__(kThread
     project_kernel(const __grid_constant__ Launch launch) {
   extern __shared__ __align__(1024) char bytes[];
   auto& shared = *reinterpret_cast<SharedMemory<kHeadDim, Tiling>*>(bytes);
-  const Pipeline<Tiling> pipeline{shared.ring, shared.barriers, count_steps(launch.plan.problem)};
-  const int warp = __shfl_sync(~0u, threadIdx.x / kWarp, 0);  // Tells the compiler that the lanes agree on it.
+  const Pipeline<Tiling> pipeline{shared.ring, shared.barriers, count_k_tiles(launch.plan.problem)};
+  const int warp = __shfl_sync(~0u, threadIdx.x / kWarpSize, 0);  // Tells the compiler that the lanes agree on it.
 
   if (threadIdx.x == 0) shared.barriers.init(), shared.table.may_leave_range = 0;
   __syncthreads();
   sync_cluster();
-  if (warp >= kConsumerThreads / kWarp) {
+  if (warp >= kConsumerThreads / kWarpSize) {
     shrink_registers<24>();
-    if (warp == kConsumerThreads / kWarp && elect_one()) produce(launch, pipeline);
+    if (warp == kConsumerThreads / kWarpSize && elect_one()) produce(launch, pipeline);
   } else {
     grow_registers<240>();
     shared.table.fill(launch.plan.problem.rotation, threadIdx.x);

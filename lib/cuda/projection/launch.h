@@ -1,12 +1,12 @@
+// The parameter of the fused projection's kernel: the plan, and a TMA descriptor for each of its matrices.
 #pragma once
 
 #include <cuda.h>
 
-#include "plan/project/tiling.h"
+#include "plan/project/plan.h"
 
 namespace jax_rope::projection {
 
-// The kernel's parameter: the plan, and its matrices as TMA describes them.
 struct Launch {
   CUtensorMap x, weights[kMaxProjections], results[kMaxProjections], saved[kMaxProjections];
   Plan plan;

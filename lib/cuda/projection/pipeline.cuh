@@ -1,4 +1,5 @@
-// The main loop: one thread fills a ring of stages by TMA, and the computing warpgroups multiply out of it.
+// The matmul's main loop. The producer fills a ring buffer of stages by TMA, each with one k-tile of x and of the
+// weight, and the consumers multiply out of it.
 #pragma once
 
 #include "cuda/projection/launch.h"
@@ -12,8 +13,8 @@ struct Ring {
   static constexpr int kPanels = Tiling::kColumns / kPanelColumns;
 
   struct Stage {
-    uint16_t x[Tiling::kSlabs][kSlabRows][kStepDepth];
-    uint16_t weight[kPanels][kStepDepth][kPanelColumns];
+    uint16_t x[Tiling::kSlabs][kSlabRows][kTileK];
+    uint16_t weight[kPanels][kTileK][kPanelColumns];
   };
 
   Stage stages[Tiling::kStages];
@@ -25,7 +26,7 @@ struct RingBarriers {
 
   // Either block writes into both, so a stage is empty once every warp that reads it, in both, has said so.
   __device__ __forceinline__ void init() {
-    constexpr int kReaders = kClusterBlocks * (Tiling::kPingPong ? 1 : kConsumers) * kWarpgroup / kWarp;
+    constexpr int kReaders = kClusterBlocks * (Tiling::kPingPong ? 1 : kConsumers) * kWarpgroup / kWarpSize;
     for (int stage = 0; stage < Tiling::kStages; ++stage) {
       full[stage].init(1);
       empty[stage].init(kReaders);
@@ -34,7 +35,7 @@ struct RingBarriers {
   }
 };
 
-// One side's place in the ring.
+// The producer's or a consumer's position in the ring.
 template <class Tiling>
 struct Pipeline {
   using Stage = typename Ring<Tiling>::Stage;
@@ -42,7 +43,7 @@ struct Pipeline {
 
   Ring<Tiling>& ring;
   RingBarriers<Tiling>& barriers;
-  const int32_t steps;  // In each tile.
+  const int32_t k_tiles;  // In each tile.
   uint32_t index = 0, parity = 0;
 
   __device__ __forceinline__ void advance() {
@@ -50,11 +51,11 @@ struct Pipeline {
   }
 
   __device__ __forceinline__ void skip_tile() {
-    parity ^= (index + steps) / Tiling::kStages % 2;
-    index = (index + steps) % Tiling::kStages;
+    parity ^= (index + k_tiles) / Tiling::kStages % 2;
+    index = (index + k_tiles) % Tiling::kStages;
   }
 
-  // Each block loads half of the operand that they share, and sends it to both.
+  // Each block loads half of the operand that they share, and multicasts it to both.
   __device__ __forceinline__ void load_tile(const Launch& launch, const BlockTile& tile, int rank) {
     constexpr int kOwnPanels = Tiling::kPingPong ? kPanels : kPanels / kClusterBlocks;
     const int first_panel = Tiling::kPingPong ? 0 : rank * kOwnPanels;
@@ -68,19 +69,19 @@ struct Pipeline {
           launch.plan.problem.projections[tile.projection].columns[tile.column + (first_panel + i) * kPanelColumns];
     }
 #pragma unroll 1
-    for (int32_t depth = 0; depth < steps * kStepDepth; depth += kStepDepth, advance()) {
+    for (int32_t k = 0; k < k_tiles * kTileK; k += kTileK, advance()) {
       Stage& stage = ring.stages[index];
       Mbarrier& full = barriers.full[index];
       barriers.empty[index].wait(parity ^ 1);
       full.arrive_expecting(tile.slabs * sizeof(stage.x[0]) + sizeof(stage.weight));
 #pragma unroll
       for (int i = 0; i < kOwnPanels; ++i) {
-        load_weight(stage.weight[first_panel + i], launch.weights[tile.projection], depth, columns[i], full);
+        load_weight(stage.weight[first_panel + i], launch.weights[tile.projection], k, columns[i], full);
       }
 #pragma unroll
       for (int slab = 0; slab < Tiling::kSlabs; ++slab) {
         const int32_t token = tile.token + slab * kSlabRows + first_row;
-        if (slab < tile.slabs) load_x(stage.x[slab][first_row], launch.x, token, depth, full);
+        if (slab < tile.slabs) load_x(stage.x[slab][first_row], launch.x, token, k, full);
       }
     }
   }
@@ -91,25 +92,26 @@ struct Pipeline {
     for (int stage = 0; stage < Tiling::kStages; ++stage, advance()) barriers.empty[index].wait(parity ^ 1);
   }
 
-  // Multiplies `slabs` slabs of a tile, from `first_slab`. While the tensor cores work, it calls `after_step` on each
-  // step but the first, and `issued` after the last.
+  // Multiplies `slabs` slabs of a tile, from `first_slab`. While the tensor cores work, it calls `after_k_tile` for
+  // each k-tile but the first, and `issued` once the last wgmma has been issued.
   template <DType kDType, int kSlabs = Tiling::kWarpgroupSlabs, class Accumulators, class Callback, class Issued>
   __device__ __forceinline__ void multiply_tile(Accumulators& accumulators, int first_slab, int slabs,
-                                                const Callback& after_step, const Issued& issued) {
+                                                const Callback& after_k_tile, const Issued& issued) {
     if constexpr (kSlabs > (Tiling::kPingPong ? 1 : 0)) {  // A branch between the instructions would serialise them.
-      if (slabs < kSlabs) return multiply_tile<kDType, kSlabs - 1>(accumulators, first_slab, slabs, after_step, issued);
+      if (slabs < kSlabs)
+        return multiply_tile<kDType, kSlabs - 1>(accumulators, first_slab, slabs, after_k_tile, issued);
     }
     barriers.full[index].wait(parity);
     multiply_stage<kDType, kSlabs>(accumulators, ring.stages[index], first_slab, false);
     uint32_t previous = index;
     advance();
 #pragma unroll 1
-    for (int32_t step = 1; step < steps; ++step, previous = index, advance()) {
+    for (int32_t k_tile = 1; k_tile < k_tiles; ++k_tile, previous = index, advance()) {
       barriers.full[index].wait(parity);
       multiply_stage<kDType, kSlabs>(accumulators, ring.stages[index], first_slab, true);
       wgmma_wait<1>();
       release(previous);
-      after_step(step);
+      after_k_tile(k_tile);
     }
     issued();
     wgmma_wait<0>();
@@ -128,23 +130,23 @@ struct Pipeline {
   template <DType kDType, int kSlabs, class Accumulators>
   __device__ __forceinline__ static void multiply_stage(Accumulators& accumulators, Stage& stage, int first_slab,
                                                         bool accumulate) {
-    constexpr int kDepth = 16;
+    constexpr int kWgmmaK = 16;
     const uint64_t x = matrix_descriptor(shared_address(stage.x[first_slab]), 0);
     const uint64_t weight = matrix_descriptor(shared_address(stage.weight), sizeof(stage.weight[0]));
     wgmma_fence();
 #pragma unroll
-    for (int depth = 0; depth < kStepDepth; depth += kDepth) {
+    for (int k = 0; k < kTileK; k += kWgmmaK) {
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
-        wgmma<kDType>(accumulators[slab], advance_descriptor(x, slab * sizeof(stage.x[0]) + depth * sizeof(uint16_t)),
-                      advance_descriptor(weight, depth * sizeof(stage.weight[0][0])), accumulate || depth > 0);
+        wgmma<kDType>(accumulators[slab], advance_descriptor(x, slab * sizeof(stage.x[0]) + k * sizeof(uint16_t)),
+                      advance_descriptor(weight, k * sizeof(stage.weight[0][0])), accumulate || k > 0);
       }
     }
     wgmma_commit();
   }
 
   __device__ __forceinline__ void release(uint32_t stage) {
-    const uint32_t lane = threadIdx.x % kWarp;
+    const uint32_t lane = threadIdx.x % kWarpSize;
     if (lane < kClusterBlocks) barriers.empty[stage].arrive_in(lane);
   }
 };

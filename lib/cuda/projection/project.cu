@@ -1,11 +1,7 @@
-#include <stdexcept>
-#include <string>
-
-#include "cuda/device.h"
-#include "cuda/preload.h"
+// Launches the fused projection: describes its matrices to TMA, and picks the build of the kernel.
+#include "cuda/kernels.h"
 #include "cuda/projection/kernel.cuh"
-#include "cuda/projection/project.h"
-#include "plan/project/plan.h"
+#include "plan/require.h"
 
 namespace jax_rope::projection {
 namespace {
@@ -43,7 +39,7 @@ cudaError_t launch_build(const Plan& plan, cudaStream_t stream) {
   launch.x = tensor_map(problem.x, problem.tokens, kSlabRows / (Tiling::kPingPong ? kClusterBlocks : 1));
   for (int i = 0; i < problem.count; ++i) {
     const Projection& projection = problem.projections[i];
-    launch.weights[i] = tensor_map(projection.weight, problem.x.width, kStepDepth);
+    launch.weights[i] = tensor_map(projection.weight, problem.x.width, kTileK);
     launch.results[i] = tensor_map(projection.result, problem.tokens, kWarpRows);
     if (projection.saved.data) launch.saved[i] = tensor_map(projection.saved, problem.tokens, kWarpRows);
   }
@@ -67,22 +63,18 @@ auto launcher_for(const Plan& plan) {
 }
 
 }  // namespace
+}  // namespace jax_rope::projection
 
-cudaError_t project(const Work& work, cudaStream_t stream) {
-  const int major = cuda::device_attribute(cudaDevAttrComputeCapabilityMajor);
+cudaError_t jax_rope::cuda::project(const Work& work, cudaStream_t stream) {
+  using namespace projection;
+  const int major = device_attribute(cudaDevAttrComputeCapabilityMajor);
   if (const cudaError_t error = cudaGetLastError()) return error;
-  if (major != 9) {
-    throw std::invalid_argument(
-        "this program was made with fuse_matmul=True, which needs a Hopper GPU, and this one has "
-        "compute capability " +
-        std::to_string(major) + ".x. Make it again with fuse_matmul=None");
-  }
-  for (const Plan& plan : plan_launches(work.jobs, cuda::device_attribute(cudaDevAttrMultiProcessorCount))) {
-    const auto launch =
-        plan.problem.dtype == DType::kBF16 ? launcher_for<DType::kBF16>(plan) : launcher_for<DType::kF16>(plan);
+  require(major == 9, "this program was made with fuse_matmul=True, which needs a Hopper GPU, and this one has ",
+          "compute capability ", major, ".x. Make it again with fuse_matmul=None");
+  for (const Plan& plan : plan_launches(work.jobs, device_attribute(cudaDevAttrMultiProcessorCount))) {
+    const bool bf16 = plan.problem.dtype == DType::kBF16;
+    const auto launch = bf16 ? launcher_for<DType::kBF16>(plan) : launcher_for<DType::kF16>(plan);
     if (const cudaError_t error = launch(plan, stream)) return error;
   }
   return cudaSuccess;
 }
-
-}  // namespace jax_rope::projection

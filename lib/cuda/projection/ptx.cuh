@@ -1,4 +1,4 @@
-// Hopper's barriers, TMA copies and register moves. Addresses of 32 bits are in shared memory.
+// Wrappers for Hopper's mbarrier, TMA and `setmaxnreg` instructions. Addresses of 32 bits are in shared memory.
 #pragma once
 
 #include <cuda.h>

@@ -1,4 +1,4 @@
-// The rotation of a fragment, by where a channel's partner is. `Angles` is a source from `angles.cuh`.
+// Rotates a fragment. The method depends on which thread holds a channel's partner. `Angles` comes from `angles.cuh`.
 #pragma once
 
 #include "cuda/projection/angles.cuh"
@@ -14,16 +14,15 @@ struct Rotator {
   const Rotation& rotation;
   float scale;
 
-  // Takes the quickest way for the span. Models that turn a part of each head nearly all turn its first half or
-  // quarter.
+  // Picks the fastest method. Models that rotate part of each head nearly all take its first half or quarter.
   template <class Destination>
-  __device__ __forceinline__ void quickest(const PairTable<kHeadDim>& table, const Positions& positions,
+  __device__ __forceinline__ void dispatch(const PairTable<kHeadDim>& table, const Positions& positions,
                                            const Destination& destination) const {
     const FastAngles<kHeadDim, true> angles{table, positions};
     const int32_t distance = rotation.pair_distance;
     const bool front_halves = rotation.start == 0 && rotation.dim == 2 * distance;
     if (distance == 1 && !rotation.axes) {
-      neighbours(FastAngles<kHeadDim, false>{table, positions});
+      interleaved(FastAngles<kHeadDim, false>{table, positions});
     } else if (front_halves && distance == kHeadDim / 4) {
       halves<kHeadDim / 4>(angles);
     } else if (front_halves && distance == kHeadDim / 8) {
@@ -35,7 +34,7 @@ struct Rotator {
 
   template <class Angles, class Destination>
   __device__ __forceinline__ void any_span(const Angles& angles, const Destination& destination) const {
-    rotation.pair_distance == 1 ? neighbours(angles) : by_exchange(angles, destination.scratch());
+    rotation.pair_distance == 1 ? interleaved(angles) : through_shared_memory(angles, destination.scratch());
   }
 
   // Half pairing over the first 2 * kDistance channels: a thread holds both partners.
@@ -44,32 +43,33 @@ struct Rotator {
     unrolled<kDistance / kOctet>([&](int octet) {
       unrolled<4>([&](int i) {
         const int side = i / 2, row = i % 2;
-        const PairCoefficients<float> turn = angles.at(kOctet * octet + 2 * lane_in_quad() + side, row, scale);
+        const PairCoefficients<float> rotate = angles.at(kOctet * octet + 2 * lane_in_quad() + side, row, scale);
         unrolled<kHeads>([&](int head) {
-          apply(turn, fragment(head, octet, row, side), fragment(head, octet + kDistance / kOctet, row, side));
+          apply(rotate, fragment(head, octet, row, side), fragment(head, octet + kDistance / kOctet, row, side));
         });
       });
     });
   }
 
  private:
-  // Interleaved pairing: a thread's two neighbours are partners.
+  // Interleaved pairing: a thread's two adjacent channels are partners.
   template <class Angles>
-  __device__ __forceinline__ void neighbours(const Angles& angles) const {
+  __device__ __forceinline__ void interleaved(const Angles& angles) const {
     near_span([&](int octet) {
       const uint32_t pair = kQuad * octet + lane_in_quad() - rotation.start / 2;
       unrolled<2>([&](int row) {
-        const PairCoefficients<float> turn = angles.at(pair % (kHeadDim / 2), row, scale);
+        const PairCoefficients<float> rotate = angles.at(pair % (kHeadDim / 2), row, scale);
         unrolled<kHeads>([&](int head) {
-          apply(turn, fragment(head, octet, row, 0), fragment(head, octet, row, 1), pair < rotation.dim / 2);
+          apply(rotate, fragment(head, octet, row, 0), fragment(head, octet, row, 1), pair < rotation.dim / 2);
         });
       });
     });
   }
 
-  // Any other half pairing. Registers cannot be chosen at run time, so partners meet in shared memory.
+  // Any other half pairing. Registers cannot be indexed at run time, so partners are swapped through shared memory.
   template <class Angles>
-  __device__ __forceinline__ void by_exchange(const Angles& angles, Exchange<kColumns>& exchange) const {
+  __device__ __forceinline__ void through_shared_memory(const Angles& angles,
+                                                        PartnerScratch<kColumns>& exchange) const {
     unrolled<4>([&](int i) {
       const int row = i / 2, side = i % 2;
       near_span([&](int octet) {
@@ -80,8 +80,8 @@ struct Rotator {
       near_span([&](int octet) {
         const ChannelPair found = angles.table.of_channel[kQuad * octet + lane_in_quad()];
         const int holder = lane_id() - lane_in_quad() + found.partner % kOctet / 2;
-        const PairCoefficients<float> turn = angles.at(found.pair + side, row, scale);
-        const Coefficients<float> own = found.is_second ? turn.b : turn.a;
+        const PairCoefficients<float> rotate = angles.at(found.pair + side, row, scale);
+        const Coefficients<float> own = found.is_second ? rotate.b : rotate.a;
         unrolled<kHeads>([&](int head) {
           float& value = fragment(head, octet, row, side);
           const float partner = exchange[head * kHeadOctets + found.partner / kOctet][holder];
@@ -92,9 +92,9 @@ struct Rotator {
     });
   }
 
-  __device__ __forceinline__ static void apply(const PairCoefficients<float>& turn, float& a, float& b,
+  __device__ __forceinline__ static void apply(const PairCoefficients<float>& rotate, float& a, float& b,
                                                bool in_span = true) {
-    const float first = turn.a(a, b), second = turn.b(b, a);
+    const float first = rotate.a(a, b), second = rotate.b(b, a);
     a = select(in_span, first, a);
     b = select(in_span, second, b);
   }

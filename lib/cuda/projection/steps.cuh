@@ -1,5 +1,4 @@
-// The epilogue's steps before the rotation. Each changes a fragment in place, and knows nothing of the matmul that made
-// it.
+// The epilogue's steps before the rotation: bias and norm. Each changes a fragment in place, whatever matmul made it.
 #pragma once
 
 #include "cuda/projection/fragment.cuh"
@@ -52,14 +51,14 @@ struct HeadSteps {
   }
 
  private:
-  // Heads past the last are never stored, and borrow its bias and weight.
+  // Heads past the last are never stored. They read the last one's bias and weight, to stay inside the buffers.
   __device__ __forceinline__ int32_t head_column(int head) const {
-    return smaller(first_column + head * kHeadDim, projection.result.width - kHeadDim);
+    return minimum(first_column + head * kHeadDim, projection.result.width - kHeadDim);
   }
 
-  // Calls `body` with a function that reads a vector's entries for this lane's two channels, in an octet from `first`.
+  // Calls `body` with `read(first, octet)`, which gives this lane's two entries of that octet, counted from `first`.
   template <class Body>
-  __device__ __forceinline__ static void with_reader(const Vector& vector, const Body& body) {
+  __device__ __forceinline__ static void with_reader(const ChannelArray& vector, const Body& body) {
     const auto load = [&](auto pair, uint32_t first, int octet) {
       return __ldg(reinterpret_cast<const decltype(pair)*>(vector.data) + (first / 2 + lane_in_quad()) + kQuad * octet);
     };
@@ -89,7 +88,7 @@ struct HeadSteps {
     float sum = sides[0] + sides[1];
     sum += __shfl_xor_sync(~0u, sum, 1);
     sum += __shfl_xor_sync(~0u, sum, 2);
-    return Normaliser<float>({0, 0, sum * (1.0f / kHeadDim)}, projection.norm.eps).unit(1.f);
+    return Normaliser<float>({0, 0, sum * (1.0f / kHeadDim)}, projection.norm.eps).normalised(1.f);
   }
 };
 

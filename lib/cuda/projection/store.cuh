@@ -1,4 +1,4 @@
-// A fragment's way to global memory: rounded, laid out in rows in shared memory, and stored from there by TMA.
+// Stores a fragment: rounds it to 16 bits, stages it in shared memory by `stmatrix`, and writes it from there by TMA.
 #pragma once
 
 #include "cuda/projection/fragment.cuh"
@@ -12,7 +12,7 @@ union Staging {
   static constexpr int kBoxes = Tiling::kColumns / kPanelColumns / 2;
 
   uint4 boxes[kBoxes][kWarpRows][kPanelColumns / kOctet];
-  Exchange<Tiling::kColumns> exchange;
+  PartnerScratch<Tiling::kColumns> exchange;
 };
 
 // Half of a rounded fragment, still in registers, and where it goes. With no matrix it is empty.
@@ -71,7 +71,7 @@ struct TmaDestination {
   PendingStores<Tiling> saved{};
 
   __device__ __forceinline__ void start_saving(const Values& values) {
-    const Columns& columns = launch.plan.problem.projections[tile.projection].columns;
+    const ColumnMap& columns = launch.plan.problem.projections[tile.projection].columns;
     saved = round(values, launch.saved[tile.projection], [&](int32_t column) { return columns[column]; });
     writer.store(saved.first);
     if (Tiling::kPingPong) writer.store(saved.second);  // There are no registers to hold it.
@@ -81,7 +81,7 @@ struct TmaDestination {
     if (!Tiling::kPingPong) writer.store(saved.second);
   }
 
-  __device__ __forceinline__ Exchange<Tiling::kColumns>& scratch() const {
+  __device__ __forceinline__ PartnerScratch<Tiling::kColumns>& scratch() const {
     writer.wait();
     return writer.staging.exchange;
   }
@@ -96,7 +96,7 @@ struct TmaDestination {
     return bit_cast<uint32_t>(__floats2half2_rn(low, high));
   }
 
-  // `place` gives a result's column's place in the matrix.
+  // `place` maps a column of the result to one of the matrix.
   template <class Place>
   __device__ __forceinline__ PendingStores<Tiling> round(const Values& values, const CUtensorMap& matrix,
                                                          const Place& place) const {

@@ -1,4 +1,4 @@
-// The tensor cores' asynchronous product, which the four warps of a warpgroup issue together.
+// Wrappers for wgmma, Hopper's asynchronous matmul instruction, which the four warps of a warpgroup issue together.
 #pragma once
 
 #include "math/numbers.h"

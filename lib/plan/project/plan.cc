@@ -1,3 +1,4 @@
+// Checks that the fused projection can run some jobs, converts them to a `Problem`, and picks the faster tiling.
 #include "plan/project/plan.h"
 
 #include <algorithm>
@@ -37,7 +38,7 @@ Matrix row_for_each_token(const Job& job, const View& view, int64_t width) {
   return matrix(view, width, job.extent[0] == 1 ? width * kElementBytes : view.stride[0]);
 }
 
-Columns columns_of(const Job& job, const View& view) {
+ColumnMap columns_of(const Job& job, const View& view) {
   const int64_t size = size_of(view.dtype), step = job.heads_in_group == 1 ? job.width : view.head_stride / size;
   const int64_t run = int64_t{job.heads_in_group} * job.width;
   if (step == job.width) return {checked_size(run), checked_size(run + view.group_gap / size)};
@@ -45,9 +46,9 @@ Columns columns_of(const Job& job, const View& view) {
   return {job.width, checked_size(step)};
 }
 
-bool is_dense(const Columns& columns) { return columns.run == columns.stride; }
+bool is_dense(const ColumnMap& columns) { return columns.run == columns.stride; }
 
-Vector vector_of(const Job& job, const View& view) {
+ChannelArray channel_array(const Job& job, const View& view) {
   accept(!view || view.dtype == DType::kF32 || view.dtype == job.source.dtype,
          "weights and biases in float32 or x's dtype");
   accept(is_aligned(view, 2 * size_of(view.dtype)), "aligned weights and biases");
@@ -58,15 +59,15 @@ Projection projection_of(const Job& job) {
   const auto& [weight, bias, saved, hidden, weight_row_stride] = job.matmul;
   const Norm& norm = job.norm;
   Projection projection{};
-  const Columns columns = projection.columns = columns_of(job, weight);
+  const ColumnMap columns = projection.columns = columns_of(job, weight);
   for (const View* view : {&bias, &saved}) {
-    const Columns own = *view ? columns_of(job, *view) : columns;
+    const ColumnMap own = *view ? columns_of(job, *view) : columns;
     accept(own.run == columns.run && own.stride == columns.stride, "a bias and a saved product laid out as the weight");
   }
   const int64_t extent = weight.head_offset(job.head(job.heads - 1)) / kElementBytes + job.width;
   projection.weight = matrix(weight, extent, weight_row_stride);
   if (saved) projection.saved = row_for_each_token(job, saved, extent);
-  projection.bias = vector_of(job, bias);
+  projection.bias = channel_array(job, bias);
   accept(is_dense(columns_of(job, job.target)), "results whose heads lie side by side");
   projection.result = row_for_each_token(job, job.target, int64_t{job.heads} * job.width);
 
@@ -74,7 +75,7 @@ Projection projection_of(const Job& job) {
   accept(!norm || norm.width == job.width, "a norm over whole heads");
   accept(!weight_per_head || is_dense(columns_of(job, norm.weight)), "norm weights that lie side by side");
   projection.norm = {static_cast<bool>(norm), weight_per_head, static_cast<float>(norm.eps),
-                     static_cast<float>(norm.weight_offset), vector_of(job, norm.weight)};
+                     static_cast<float>(norm.weight_offset), channel_array(job, norm.weight)};
   projection.rotates = job.span.dim > 0;
   projection.multiplier = job.multiplier.constant;
   return projection;
@@ -112,9 +113,9 @@ void add_job(const Job& job, Problem& problem) {
   accept(size_of(job.source.dtype) == kElementBytes, "bfloat16 and float16");
   accept(job.width == 64 || job.width == 128 || job.width == 256, "heads of 64, 128 or 256");
   const int32_t tokens = checked_size(job.tokens());
-  accept(
-      !problem.count || (problem.count < kMaxProjections && problem.head_dim == job.width && problem.tokens == tokens),
-      "up to four slices of one head width for each x");
+  const bool alike = problem.head_dim == job.width && problem.tokens == tokens;
+  accept(!problem.count || (alike && problem.count < kMaxProjections),
+         "up to four slices of one head width for each x");
   problem.dtype = job.source.dtype, problem.head_dim = job.width, problem.tokens = tokens;
   problem.x = row_for_each_token(job, job.source, job.matmul.hidden);
   problem.rotation.inner_tokens = job.extent[0];
@@ -122,7 +123,7 @@ void add_job(const Job& job, Problem& problem) {
   problem.projections[problem.count++] = projection_of(job);
 }
 
-// Returns it with its time in microseconds.
+// Returns the plan with its estimated time, in microseconds.
 template <class Tiling>
 std::pair<Plan, double> plan_with(const Problem& problem, int32_t clusters) {
   constexpr int32_t kBandTokens = 2048;
@@ -136,8 +137,8 @@ std::pair<Plan, double> plan_with(const Problem& problem, int32_t clusters) {
   const auto [schedule, waves] =
       fastest_schedule(ceil_div(problem.tokens, Tiling::kCellRows), ceil_div(tiles, Tiling::kCellTiles), Tiling::kSlabs,
                        clusters, kBandTokens / Tiling::kCellRows);
-  plan.schedule = schedule, plan.clusters = smaller(clusters, schedule.tiles());
-  return {plan, waves * (Tiling::kStepTime * count_steps(problem) + Tiling::kTileTime) + Tiling::kLaunchTime};
+  plan.schedule = schedule, plan.clusters = minimum(clusters, schedule.tiles());
+  return {plan, waves * (Tiling::kTimePerKTile * count_k_tiles(problem) + Tiling::kTimePerTile) + Tiling::kLaunchTime};
 }
 
 }  // namespace

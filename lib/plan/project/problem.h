@@ -1,5 +1,5 @@
-// Jobs with a matmul, in the form that the fused projection takes: x times each weight, plus its bias, normalised and
-// rotated. Fields that are not described mean what they do in `Job`.
+// Jobs with a matmul, as the fused projection's kernel takes them: x times each weight, plus its bias, normalised and
+// rotated. Fields with no comment are as in `Job`.
 #pragma once
 
 #include "math/numbers.h"
@@ -17,13 +17,13 @@ struct Matrix {
 };
 
 // A bias or a norm's weight, in float32 or in x's dtype. It is absent if it has no data.
-struct Vector {
+struct ChannelArray {
   const char* data = nullptr;
   bool is_float32 = false;
 };
 
-// Where a result's columns lie among those of a packed weight: in runs of `run` that start `stride` apart.
-struct Columns {
+// Maps a result's columns to a weight's, which may hold q, k and v together: in runs of `run`, `stride` apart.
+struct ColumnMap {
   int32_t run, stride;
 
   JAX_ROPE_INLINE int32_t operator[](uint32_t column) const { return column / run * stride + column % run; }
@@ -32,14 +32,14 @@ struct Columns {
 struct RmsNorm {
   bool present = false, weight_per_head = false;
   float eps = 0, weight_offset = 0;
-  Vector weight;
+  ChannelArray weight;
 };
 
 // One job: q, k, v or a gate.
 struct Projection {
   Matrix weight, saved;  // Each starts at the job's first column, and ends after its last.
-  Vector bias;
-  Columns columns;  // Of those three.
+  ChannelArray bias;
+  ColumnMap columns;  // Of `weight`, `saved` and `bias`.
   RmsNorm norm;
   bool rotates;
   float multiplier;

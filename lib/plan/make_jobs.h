@@ -1,4 +1,5 @@
-// Reduces slices, whose buffers may have any number of dimensions, to jobs of at most `kTokenDims`.
+// Turns slices, whose buffers may have any rank, into jobs. It decides which dimensions count as heads, and coalesces
+// the others into at most `kTokenDims` token dimensions.
 #pragma once
 
 #include <array>

@@ -1,4 +1,5 @@
-// Reads small operands of any dtype in two steps, so that a thread starts all its loads before it waits for any.
+// Reads single elements of any dtype. Loading and decoding are separate, so that a thread can start all its loads
+// before it waits for any.
 #pragma once
 
 #include "cuda/tile.cuh"
@@ -7,7 +8,7 @@
 namespace jax_rope::cuda {
 
 // An element of 4 or 8 bytes.
-struct Wide {
+struct ScalarBits {
   uint32_t low = 0, high = 0;
 
   __device__ __forceinline__ void fetch(const char* data, DType dtype, uint32_t offset) {
@@ -23,9 +24,9 @@ struct Wide {
   __device__ __forceinline__ bool below(uint32_t limit) const { return (high == 0) & (low < limit); }
 };
 
-// A float of 2 or 4 bytes. Tiled operands hold an even number, so the aligned word around one is always inside the
-// buffer.
-struct Narrow {
+// A float of 2 or 4 bytes, loaded as the aligned 32 bits around it. The tiled kernels' operands hold an even number of
+// elements, so those bits are always inside the buffer.
+struct FloatBits {
   uint32_t word = 0, offset = 0;
 
   __device__ __forceinline__ static uint32_t word_at(const char* data, uint32_t at) {
@@ -47,7 +48,7 @@ struct Narrow {
 
 // One channel of a weight that all heads share. A missing weight reads as 0, and its offset is then 1.
 struct Weight {
-  Narrow bits;
+  FloatBits bits;
 
   __device__ __forceinline__ void fetch(const TiledNorm& norm, const Tile& tile, uint32_t channel) {
     bits.fetch(norm.weight.data, tile.offset(norm.weight.stride, 0) + channel * size_of(norm.weight.dtype));

@@ -1,4 +1,5 @@
-#include "plan/strided.h"
+// Reduces a call's dimensions to heads and at most `kTokenDims` token dimensions.
+#include "plan/make_jobs.h"
 
 #include <algorithm>
 #include <utility>
@@ -9,7 +10,7 @@ namespace {
 // Kernels take several tokens at a time along dimension 0, so it should be at least this long.
 constexpr int64_t kShortDimension = 16;
 
-// Fewer heads than this do not repay the angles that they share.
+// With fewer heads than this, computing their shared angles takes too much of the time.
 constexpr int64_t kEnoughHeads = 4;
 
 constexpr Fields kParameters = ~set_of({kSource, kTarget, kNormInput, kCacheScale});
@@ -32,13 +33,13 @@ bool any_norm(const Slices& slices) {
   return std::any_of(slices.begin(), slices.end(), [](const auto& slice) { return static_cast<bool>(slice.job.norm); });
 }
 
-// Heads gain from sharing their angles. Those that share none count as tokens, unless a norm may tie them together.
+// Heads gain from sharing their angles. Those that share none count as tokens, unless a norm may cover several.
 bool holds_heads(const Slices& slices, int d) {
   return any_norm(slices) ||
          for_all(slices, [&](const auto& dimensions) { return is_constant(dimensions[d], kAngleViews); });
 }
 
-// A job's gradients are summed over all its heads or none. Groups that each keep a sum of their heads count as tokens.
+// A job's gradient sums over all its heads or none. So groups that each have a gradient of their own count as tokens.
 bool groups_keep_sums(const Slices& slices, int groups, int inner) {
   return !for_all(slices, [&](const auto& dimensions) {
     return is_summed(dimensions[groups]) || !is_summed(dimensions[inner]) || dimensions[inner].size == 1;
@@ -58,16 +59,16 @@ void set_heads(Job& job, Dimension outer, Dimension within) {
 
 // A batch whose sequences share their angles may count as groups of heads. That pays where heads are few and sequences
 // long, and for a short batch just outside the heads, as in "sbhd", where tokens would be read with gaps.
-bool joins_heads(const Slices& slices, int batch, int heads, int unused) {
+bool batch_counts_as_heads(const Slices& slices, int batch, int heads, int unused) {
   return std::all_of(slices.begin(), slices.end(), [&](const StridedSlice& slice) {
     const std::vector<Dimension>& dimensions = slice.dimensions;
     const int64_t sequences = dimensions[batch].size, count = dimensions[heads].size;
     const auto is_longer = [&](const Dimension& other) { return other.size > sequences; };
     const bool few = count < kEnoughHeads && std::any_of(dimensions.begin(), dimensions.end(), is_longer);
-    const bool just_outside = sequences < kShortDimension && batch + 1 == heads && heads + 1 == unused;
+    const bool adjacent = sequences < kShortDimension && batch + 1 == heads && heads + 1 == unused;
     return !slice.job.matmul && !slice.job.norm.all_heads && is_constant(dimensions[batch], kParameters) &&
            is_constant(dimensions[heads], kParameters) && dimensions[unused].size == 1 && sequences > 1 &&
-           count < INT32_MAX / sequences && (few || just_outside);
+           count < INT32_MAX / sequences && (few || adjacent);
   });
 }
 
@@ -76,14 +77,14 @@ std::pair<int, int> head_dimensions(const Slices& slices, int groups) {
   const int inner = static_cast<int>(slices[0].dimensions.size()) - 1;
   for (int batch = inner - 1; batch >= 0; --batch) {
     if (batch == groups) continue;
-    if (joins_heads(slices, batch, groups, inner)) return {batch, groups};
-    if (joins_heads(slices, batch, inner, groups)) return {batch, inner};
+    if (batch_counts_as_heads(slices, batch, groups, inner)) return {batch, groups};
+    if (batch_counts_as_heads(slices, batch, inner, groups)) return {batch, inner};
   }
   return {groups, inner};
 }
 
-void take_heads(Slices& slices, int head_row) {
-  const auto [groups, inner] = head_dimensions(slices, head_row);
+void extract_heads(Slices& slices, int group_dim) {
+  const auto [groups, inner] = head_dimensions(slices, group_dim);
   const bool take_groups = holds_heads(slices, groups) && !groups_keep_sums(slices, groups, inner);
   const bool take_inner = holds_heads(slices, inner);
   for (auto& [job, dimensions] : slices) {
@@ -92,19 +93,19 @@ void take_heads(Slices& slices, int head_row) {
   }
 }
 
-bool continues(const Dimension& inner, const Dimension& outer) {
+bool can_coalesce(const Dimension& inner, const Dimension& outer) {
   for (const Field field : kViews) {
     if (outer.stride[field] != inner.stride[field] * inner.size) return false;
   }
   return outer.size <= INT32_MAX / inner.size;
 }
 
-// Folds dimensions into their inner neighbours, and returns the numbers of those that are left, innermost first.
-std::vector<int> merge(Slices& slices) {
+// Merges dimensions into their inner neighbours, and returns the numbers of those that are left, innermost first.
+std::vector<int> coalesce(Slices& slices) {
   std::vector<int> left;
   for (int d = static_cast<int>(slices[0].dimensions.size()) - 1; d >= 0; --d) {
     if (for_all(slices, [&](const auto& dimensions) { return dimensions[d].size == 1; })) continue;
-    if (!left.empty() && for_all(slices, [&](const auto& all) { return continues(all[left.back()], all[d]); })) {
+    if (!left.empty() && for_all(slices, [&](const auto& all) { return can_coalesce(all[left.back()], all[d]); })) {
       for (StridedSlice& slice : slices) slice.dimensions[left.back()].size *= slice.dimensions[d].size;
     } else {
       left.push_back(d);
@@ -138,11 +139,11 @@ size_t count_matmul_dims(const Slices& slices, const std::vector<int>& order) {
 }
 
 // Dimensions beyond the first `kept` come from `vmap` alone. Each of their indices gets its own job.
-void append_each(Job job, const std::vector<Dimension>& dimensions, size_t kept, size_t rank, std::vector<Job>& jobs) {
+void append_jobs(Job job, const std::vector<Dimension>& dimensions, size_t kept, size_t rank, std::vector<Job>& jobs) {
   if (rank == kept) return jobs.push_back(job);
   const Dimension& outermost = dimensions[rank - 1];
   for (int64_t i = 0; i < outermost.size; ++i) {
-    append_each(job, dimensions, kept, rank - 1, jobs);
+    append_jobs(job, dimensions, kept, rank - 1, jobs);
     for (const Field field : kViews) view_of(job, field).data += outermost.stride[field];
   }
 }
@@ -152,8 +153,8 @@ void append_each(Job job, const std::vector<Dimension>& dimensions, size_t kept,
 std::vector<Job> make_jobs(Slices slices, int groups) {
   std::vector<Job> jobs;
   if (slices.empty()) return jobs;
-  take_heads(slices, groups);
-  std::vector<int> order = merge(slices);
+  extract_heads(slices, groups);
+  std::vector<int> order = coalesce(slices);
   const bool is_matmul = static_cast<bool>(slices[0].job.matmul);
   const int summed_dims = is_matmul ? 0 : put_summed_first(slices, order);
   const size_t kept = is_matmul ? count_matmul_dims(slices, order) : kTokenDims;
@@ -168,7 +169,7 @@ std::vector<Job> make_jobs(Slices slices, int groups) {
       job.extent[d] = static_cast<int32_t>(ordered[d].size);
       for (const Field field : kViews) view_of(job, field).stride[d] = ordered[d].stride[field];
     }
-    append_each(job, ordered, kept, ordered.size(), jobs);
+    append_jobs(job, ordered, kept, ordered.size(), jobs);
   }
   return jobs;
 }

@@ -1,4 +1,4 @@
-// Adds up the partial sums of gradients, in a fixed order.
+// Adds up the slots of partial sums that the backward kernels leave, in a fixed order.
 #include <algorithm>
 
 #include "cuda/kernels.h"
@@ -9,13 +9,13 @@ namespace {
 constexpr int kThreads = 1024, kLoads = 16, kTotalsPerLaunch = 16;
 
 struct Totals {
-  Total each[kTotalsPerLaunch];
+  GradientTotal each[kTotalsPerLaunch];
 };
 
 // A block takes `kChannels` channels, and spreads the slots over the rest of its threads.
 template <class Real, int kChannels>
-__device__ __forceinline__ void add_up_slots(const Total& total, Real* sums) {
-  constexpr int kSlotRows = kThreads / kChannels, kAdders = kChannels < kWarp ? kWarp : kChannels;
+__device__ __forceinline__ void sum_channels(const GradientTotal& total, Real* sums) {
+  constexpr int kSlotRows = kThreads / kChannels, kAdders = kChannels < kWarpSize ? kWarpSize : kChannels;
   const int32_t column = threadIdx.x % kChannels, row = threadIdx.x / kChannels;
   const int64_t channel = int64_t{blockIdx.x} * kChannels + column, step = kSlotRows * total.width;
   if (channel - column >= total.width) return;
@@ -32,7 +32,7 @@ __device__ __forceinline__ void add_up_slots(const Total& total, Real* sums) {
       for (Real value : values) sum += value;
     }
 #pragma unroll
-    for (int distance = kChannels; distance < kWarp; distance *= 2) sum += __shfl_xor_sync(~0u, sum, distance);
+    for (int distance = kChannels; distance < kWarpSize; distance *= 2) sum += __shfl_xor_sync(~0u, sum, distance);
     __syncthreads();
     sums[threadIdx.x] = sum;
     __syncthreads();
@@ -46,27 +46,28 @@ __device__ __forceinline__ void add_up_slots(const Total& total, Real* sums) {
 }  // namespace
 
 template <int kChannels>
-__global__ void __launch_bounds__(kThreads) slot_sums(const __grid_constant__ Totals totals) {
+__global__ void __launch_bounds__(kThreads) sum_slots_kernel(const __grid_constant__ Totals totals) {
   __shared__ double sums[kThreads];
-  const Total& total = totals.each[blockIdx.z];
-  if (total.sums_dtype == DType::kF64) return add_up_slots<double, kChannels>(total, sums);
-  add_up_slots<float, kChannels>(total, reinterpret_cast<float*>(sums));
+  const GradientTotal& total = totals.each[blockIdx.z];
+  if (total.sums_dtype == DType::kF64) return sum_channels<double, kChannels>(total, sums);
+  sum_channels<float, kChannels>(total, reinterpret_cast<float*>(sums));
 }
 
-cudaError_t add_up(const std::vector<Total>& totals, cudaStream_t stream) {
+cudaError_t sum_slots(const std::vector<GradientTotal>& totals, cudaStream_t stream) {
   for (size_t first = 0; first < totals.size(); first += kTotalsPerLaunch) {
     Totals some{};
     const uint32_t count = std::min<size_t>(kTotalsPerLaunch, totals.size() - first);
-    int64_t width = 1, most = 1, channels = 0;
+    int64_t width = 1, max_count = 1, channels = 0;
     for (uint32_t i = 0; i < count; ++i) {
-      const Total& total = some.each[i] = totals[first + i];
-      width = std::max(width, total.width), most = std::max(most, total.count), channels += total.width * total.count;
+      const GradientTotal& total = some.each[i] = totals[first + i];
+      width = std::max(width, total.width), max_count = std::max(max_count, total.count),
+      channels += total.width * total.count;
     }
     // With few channels the time is all latency, so each gets many threads. With many, one wave of blocks is quicker.
-    constexpr int kFew = 8, kMany = 64, kMostNarrowChannels = 2048;
-    const bool narrow = channels <= kMostNarrowChannels;
-    const dim3 grid(ceil_div<int64_t>(width, narrow ? kFew : kMany), std::min<int64_t>(most, 65535), count);
-    const auto kernel = narrow ? preloaded<slot_sums<kFew>>() : preloaded<slot_sums<kMany>>();
+    constexpr int kFew = 8, kMany = 64, kMaxFewChannels = 2048;
+    const bool few = channels <= kMaxFewChannels;
+    const dim3 grid(ceil_div<int64_t>(width, few ? kFew : kMany), std::min<int64_t>(max_count, 65535), count);
+    const auto kernel = few ? preloaded<sum_slots_kernel<kFew>>() : preloaded<sum_slots_kernel<kMany>>();
     kernel<<<grid, kThreads, 0, stream>>>(some);
     if (const cudaError_t error = cudaGetLastError()) return error;
   }

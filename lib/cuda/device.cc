@@ -1,6 +1,5 @@
-#include "cuda/preload.h"
-
-#include <cuda_runtime_api.h>
+// Keeps the list of all kernels, and loads them once on each device.
+#include "cuda/device.h"
 
 #include <map>
 #include <mutex>

@@ -1,14 +1,14 @@
-// The position of one token in packed sequences or vision grids, shared by the CPU and CUDA kernels.
-// The sizes may be traced and so unchecked: whatever they hold, nothing outside the buffers is touched.
+// Computes one token's position in packed sequences or in image grids, for both the CPU and CUDA kernels. The sizes are
+// in device memory and so unchecked: whatever they hold, nothing outside the buffers is touched.
 #pragma once
 
 #include "math/numbers.h"
 
 namespace jax_rope {
 
-// The number of `ends` that are at most `token`.
+// The number of the sorted `ends` that are at most `token`.
 template <class T>
-JAX_ROPE_INLINE int64_t runs_before(const T* ends, int64_t count, int64_t token) {
+JAX_ROPE_INLINE int64_t upper_bound(const T* ends, int64_t count, int64_t token) {
   int64_t low = 0, high = count;
   while (low < high) {
     const int64_t middle = (low + high) / 2;
@@ -21,15 +21,15 @@ JAX_ROPE_INLINE int64_t runs_before(const T* ends, int64_t count, int64_t token)
   return low;
 }
 
-struct PackedProblem {
+struct PackedPositions {
   int64_t batch, sequences, tokens;
-  const int32_t* bounds;   // [batch, sequences + 1]
-  const int32_t* offsets;  // [batch, sequences], or null
-  int32_t* positions;      // [batch, tokens]
+  const int32_t* cu_seqlens;  // [batch, sequences + 1]
+  const int32_t* offsets;     // [batch, sequences], or null
+  int32_t* positions;         // [batch, tokens]
 
   JAX_ROPE_INLINE void write(int64_t item, int64_t token) const {
-    const int32_t* starts = bounds + item * (sequences + 1);
-    const int64_t sequence = runs_before(starts + 1, sequences, token);
+    const int32_t* starts = cu_seqlens + item * (sequences + 1);
+    const int64_t sequence = upper_bound(starts + 1, sequences, token);
     int64_t position = 0;
     if (sequence < sequences && token >= starts[sequence]) {
       position = token - starts[sequence] + (offsets ? offsets[item * sequences + sequence] : 0);
@@ -42,7 +42,8 @@ struct Patch {
   int32_t row = 0, column = 0;
 };
 
-struct GridProblem {
+// Each grid is (frames, height, width) in patches. A frame's patches come in blocks of `merge` by `merge`, row by row.
+struct GridPositions {
   int64_t batch, grids, tokens, frequency_count;
   int32_t merge;
   const int32_t* sizes;      // [batch, grids, 3]
@@ -51,11 +52,11 @@ struct GridProblem {
 
   // Counts stop at the number of tokens, so that none overflows.
   JAX_ROPE_INLINE int64_t area(int64_t item, int64_t grid) const {
-    return smaller(side(item, grid, 1) * side(item, grid, 2), tokens);
+    return minimum(side(item, grid, 1) * side(item, grid, 2), tokens);
   }
 
   JAX_ROPE_INLINE int64_t patches(int64_t item, int64_t grid) const {
-    return smaller(size(item, grid, 0) * area(item, grid), tokens);
+    return minimum(size(item, grid, 0) * area(item, grid), tokens);
   }
 
   JAX_ROPE_INLINE Patch patch(int64_t item, int64_t grid, int64_t number) const {
