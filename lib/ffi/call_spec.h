@@ -1,4 +1,4 @@
-// What a call of the rotation or the projection asks for, before it is checked. `jax_rope/_ops/wire.py` writes it.
+// What a rotation or a projection asks for, before it is checked. `jax_rope/_ops/call_builder.py` writes it.
 //
 // A call is a list of slices. A slice is a run of one buffer's heads, such as q's, with what is done to them. Buffers
 // are named by their number among the operands or the results. All but caches have the shape

@@ -1,4 +1,4 @@
-// What both extension modules offer to `jax_rope/_native.py`.
+// What both extension modules offer to `jax_rope/_native/`.
 #pragma once
 
 #include <nanobind/nanobind.h>
