@@ -16,6 +16,7 @@ nav:
   - drop-in.md
   - models.md
   - families.md
+  - positions.md
   - sharding.md
   - porting.md
   - accuracy.md

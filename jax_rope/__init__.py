@@ -4,6 +4,7 @@ from jax_rope import scaling
 from jax_rope._api.apply import apply_rope, apply_rope_tables
 from jax_rope._api.attention import with_rope
 from jax_rope._api.cache import apply_rope_and_cache
+from jax_rope._api.diffusion import diffusion_positions
 from jax_rope._api.latent import apply_rope_and_cache_latent
 from jax_rope._api.mrope import mrope_positions
 from jax_rope._api.options import qkv_options
@@ -32,6 +33,7 @@ __all__ = [
     "apply_rope_qkv",
     "apply_rope_tables",
     "compat",
+    "diffusion_positions",
     "export_checks",
     "grid_positions",
     "mrope_positions",

@@ -71,6 +71,7 @@ VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
     },
     "molmo2_text": _OLMO_NORM,
     "molmo3_text": _OLMO_NORM,
+    **{name: {"scaled": {"qk_scale_factor": 0.7}} for name in ("muse_glimmer_text", "muse_spark_text")},
     "nanochat": {"yarn": _YARN},
     "olmo_hybrid": {"nope": {"rope_parameters": {"rope_theta": None}}},
     "persimmon": {"plain": {"qk_layernorm": False}},
@@ -130,7 +131,7 @@ def watch(config: transformers.PreTrainedConfig, attention: torch.nn.Module, see
     def replace(path: str) -> Callable:
         def hook(module: torch.nn.Module, args: tuple, output: torch.Tensor) -> torch.Tensor:
             size = output.shape[-1]
-            if re.fullmatch(r"[qkv](_gate)?_proj", path):
+            if re.fullmatch(r"[qkv](_gate)?_proj|query|key|value", path):
                 values, seen["widths"][path[0]] = projected(path[0], size), size
             else:
                 values, kv_size = fused(config, path, size), (size - config.hidden_size) // 2
@@ -140,7 +141,7 @@ def watch(config: transformers.PreTrainedConfig, attention: torch.nn.Module, see
         return hook
 
     for path, module in attention.named_children():
-        if re.fullmatch(r"([qkv]|q_gate|qkv)_proj|Wqkv|query_key_value", path):
+        if re.fullmatch(r"([qkv]|q_gate|qkv)_proj|Wqkv|query_key_value|query|key|value", path):
             module.register_forward_hook(replace(path))
 
 

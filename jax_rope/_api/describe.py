@@ -10,6 +10,7 @@ from jax_rope._api.options import step_options
 from jax_rope._config.family import Layer, Step
 from jax_rope._config.keys import ConfigSource
 from jax_rope._config.model import Model
+from jax_rope._specs.query_scale import QueryScale
 from jax_rope._specs.rope import Rope
 
 
@@ -47,7 +48,10 @@ def describe(source: ConfigSource, ignore: Iterable[str] = ()) -> str:
         lines += _comment(step) if isinstance(step, str) else _function(function, variable, step)
         sections.append("\n".join(lines))
 
-    classes = {type(each).__name__ for _, step in steps for each in (step.norm, step.q_scale) if each is not None}
+    classes = {type(each).__name__ for _, step in steps for each in (step.norm, step.q_multiplier)} - {
+        "NoneType",
+        "float",
+    }
     header = [f"from jax_rope import {', '.join(sorted({'Rope', *classes}))}"]
     if schedules := sorted({type(rope.scaling).__name__ for rope in ropes if rope.scaling}):
         header.append(f"from jax_rope.scaling import {', '.join(schedules)}")
@@ -75,7 +79,7 @@ def _function(name: str, rope: str, step: Step) -> list[str]:
         return _Variable(name + (f".reshape{shape}" if len(shape) > 1 else ""))
 
     options = {**step_options(step, parameter, _Variable("positions")), "rope": _Variable(rope)}
-    parameters += ["positions=None"] if step.q_scale else []
+    parameters += ["positions=None"] if isinstance(step.q_multiplier, QueryScale) else []
     lines = [f"        {key}={_code(value)}," for key, value in options.items() if value not in (None, False)]
     return ["", f"def {name}({', '.join(parameters)}):", "    return dict(", *lines, "    )"]
 

@@ -26,7 +26,8 @@ class QKVOptions(TypedDict):
     k_norm: AnyNorm | None
     v_norm: AnyNorm | None
     gate: bool
-    q_multiplier: NotRequired[QueryScale]
+    q_multiplier: NotRequired[QueryScale | float]
+    scale: NotRequired[float]
 
 
 def qkv_options(
@@ -46,9 +47,12 @@ def qkv_options(
 ) -> QKVOptions:
     """The keyword arguments that make `project_qkv`, `apply_rope_qkv` or `apply_rope_and_cache` do a model's step.
 
-    They are the rope, the whole model's head counts, `head_dim`, the norms and `gate`, and `q_multiplier` for a layer
-    that scales q by position. `packing`, `seq_len` and the softmax's scale stay the caller's. It may be called under
-    `jit`, with traced weights and positions.
+    They are the rope, the whole model's head counts, `head_dim`, the norms and `gate`, and `q_multiplier` or `scale`
+    for a layer that scales q, or q and k. `packing`, `seq_len` and the softmax's scale stay the caller's. It may be
+    called under `jit`, with traced weights and positions.
+
+    A layer that borrows k and v has no `k_norm` or `v_norm`: give `project_qkv` the weights `(wq, None, None)`. In a
+    diffusion transformer the norms are the image stream's; for a text stream's, call this again with its weights.
 
     Args:
         config: As for `Rope.from_config`.
@@ -82,7 +86,7 @@ def qkv_options(
     step = Model(config, overrides, ignore).select_step(layer_type, layer)
     given = {"q_norm_weight": q_norm_weight, "k_norm_weight": k_norm_weight, "v_norm_weight": v_norm_weight}
     given |= {"q_norm_bias": q_norm_bias, "k_norm_bias": k_norm_bias}
-    at = _checked_positions(positions) if step.q_scale and positions is not None else None
+    at = _checked_positions(positions) if isinstance(step.q_multiplier, QueryScale) and positions is not None else None
     step = step.but(norm=step.norm and dataclasses.replace(step.norm, axis_name=axis_name))
     options = step_options(step, lambda name, shape: _checked_parameter(name, given.pop(name), shape), at)
     if spare := [name for name, value in given.items() if value is not None]:
@@ -107,12 +111,16 @@ def step_options(step: Step, parameter: Callable[[str, tuple[int, ...]], object]
         num_kv_heads=step.num_kv_heads,
         head_dim=step.head_dim,
         q_norm=norm("q", step.num_heads),
-        k_norm=norm("k", step.num_kv_heads),
-        v_norm=step.norm if step.norms_v else None,
+        k_norm=None if step.borrows_kv else norm("k", step.num_kv_heads),
+        v_norm=step.norm if step.norms_v and not step.borrows_kv else None,
         gate=step.gate,
     )
-    if step.q_scale:
-        options["q_multiplier"] = dataclasses.replace(step.q_scale, positions=positions)
+    if isinstance(step.q_multiplier, QueryScale):
+        options["q_multiplier"] = dataclasses.replace(step.q_multiplier, positions=positions)
+    elif step.q_multiplier is not None:
+        options["q_multiplier"] = step.q_multiplier
+    if step.scale is not None:
+        options["scale"] = step.scale
     return options
 
 

@@ -9,6 +9,8 @@ MAX_LAYERS = 4096
 MAX_LAYER_TYPES = 16  # with an entry in rope_parameters
 MAX_ROPES = 256  # layers of a config whose settings of the rope differ
 MAX_CHANNELS = 4 * MAX_WIDTH  # in all those ropes together
+MAX_TOKENS = 1 << 24  # in the sequence of a diffusion transformer
+MAX_REFERENCES = 1024  # images beside the one that it makes
 MAX_ENTRIES = 1 << 20  # in a static sequence
 MAX_INTEGER = 2**63 - 1
 # Products and squares of a few such numbers stay within float64.

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from jax_rope._config.keys import Config, Convert, Json, count, hashable, text, width
+from jax_rope._config.layouts import GridLayout, PromptLayout
 from jax_rope._specs.norms import AnyNorm
 from jax_rope._specs.query_scale import QueryScale
 from jax_rope._specs.rope import Rope
@@ -30,7 +31,7 @@ class Layer(NamedTuple):
 Pattern = Callable[[Config, int, int | None], str]
 # From the rotary width and theta to a rope with the family's axes, frequencies and blocks.
 Arrangement = Callable[["LayerConfig", int, float], Rope]
-# Adjusts a step to the config and the layer. It raises `unsupported(...)` where no option of the ops will do.
+# Adjusts a step to the config and the layer. It raises a `Refusal`'s error where no option of the ops will do.
 StepRule = Callable[["LayerConfig", "Step"], "Step"]
 
 
@@ -44,7 +45,9 @@ class Step:
     eps_key: str | tuple[()] = "rms_norm_eps"  # (): the model's code fixes eps
     norms_v: bool = False  # by the same norm, with no weight
     gate: bool = False
-    q_scale: QueryScale | None = None
+    borrows_kv: bool = False  # from another layer, so that only q is projected
+    q_multiplier: QueryScale | float | None = None
+    scale: float | None = None  # of q's and k's span, where it is not the rope's own
     rules: tuple[StepRule, ...] = field(default=(), compare=False)
     # A family's row leaves these out. They are read from the config before the rules run.
     rope: Rope = field(default_factory=Rope.identity)
@@ -56,8 +59,14 @@ class Step:
         return replace(self, rules=self.rules + rules, **fields)
 
 
-def unsupported(what: str, instead: str = "Do that yourself") -> ValueError:
-    return ValueError(f"{what}. {instead}, and call apply_rope with Rope.from_config(config, layer=...)")
+class Refusal(NamedTuple):
+    """In place of a step that no option of the ops states."""
+
+    does: str
+    instead: str = "Make q, k and v yourself, and pass them to apply_rope_qkv"  # It ends in the op that fits.
+
+    def error(self, subject: str) -> ValueError:
+        return ValueError(f"{subject} {self.does}. {self.instead}, with Rope.from_config(config, layer=...)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,8 +99,8 @@ class Family:
     latent: bool = False  # MLA: head_dim is the rotary tail of a wider head
     scales_softmax: bool = False  # by YaRN's mscale_all_dim
     arrange: Arrangement | None = None
-    # In place of a step: what the layer does that no option of the ops states, or None if that has not been checked.
-    step: Step | str | None = field(default_factory=Step)
+    step: Step | Refusal | None = field(default_factory=Step)  # None: it has not been checked
+    positions: GridLayout | PromptLayout | None = None  # likewise. A model with several parts has its own.
 
     # How layers differ.
     layers: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # for each type, the fields that it replaces

@@ -9,7 +9,8 @@ from typing import TypeVar
 from jax_rope._base import limits
 from jax_rope._base.checks import shown, static_integer, static_number
 from jax_rope._config.families.layers import PER_LAYER_LISTS
-from jax_rope._config.family import LINEAR, TOP_LEVEL, Layer, LayerConfig, Step, unsupported
+from jax_rope._config.families.steps import LATENT, UNCHECKED
+from jax_rope._config.family import LINEAR, TOP_LEVEL, Layer, LayerConfig, Step
 from jax_rope._config.identify import identify, require_model
 from jax_rope._config.keys import ConfigSource, Json, as_object, count, hashable, layer_count, list_of, load, text
 from jax_rope._config.parameters import ATTENTION_TYPES, RopeParameters
@@ -125,24 +126,20 @@ class Model:
     def step(self, layer: Layer) -> Step:
         view = self._view(layer)
         name, config, family, row = self.found.name, view.config, view.family, view.family.step
-        if family.latent:
-            raise unsupported(
-                "this model has latent attention, whose q and k come from low-rank projections",
-                "Use apply_rope_and_cache_latent, or project them yourself",
-            )
         if row is None:
-            raise unsupported(f"the attention step of {shown(name)} has not been checked", "Look it up in its code")
-        if isinstance(row, str):
-            raise unsupported(f"{name} {row}, which no option states")
+            raise (LATENT if family.latent else UNCHECKED).error(f"the attention step of {shown(name)}")
+        if not isinstance(row, Step):
+            raise row.error(str(name))
         if layer.type in _TYPES_WITHOUT_ATTENTION:
             raise ValueError(f"a {layer.type} layer has no attention step; pass the layer= of one that has attention")
         heads = view.size("num_attention_heads")
-        default = None if config.is_null("num_key_value_heads") else family.kv_heads
+        kv_keys = family.spellings("num_key_value_heads")
+        default = None if any(map(config.is_null, kv_keys)) else family.kv_heads
         step = row.but(
             norm=row.norm and dataclasses.replace(row.norm, eps=config.read(row.eps_key, static_number, row.norm.eps)),
             rope=self.rope(layer),
             num_heads=heads,
-            num_kv_heads=config.read(family.spellings("num_key_value_heads"), count, default or heads),
+            num_kv_heads=config.read(kv_keys, count, default or heads),
             head_dim=view.head_dim(),
         )
         for rule in row.rules:

@@ -88,6 +88,10 @@ def test_an_unlisted_class_needs_its_axes():
     assert stated == Rope(64, axes=grid.axes, frequencies=grid.frequencies)
 
 
-def test_their_steps_are_not_guessed():
-    with pytest.raises(ValueError, match="has not been checked"):
-        qkv_options(FLUX)
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("Flux3Transformer2DModel", "has not been checked.*project_qkv"), ("SanaVideoTransformer3DModel", "ReLU")],
+)
+def test_steps_are_not_guessed(name, message):
+    with pytest.raises(ValueError, match=message):
+        qkv_options({"_class_name": name, "num_attention_heads": 24})

@@ -95,7 +95,7 @@ def check(case):
 
 def test_every_accepted_family_has_records():
     assert set(CASES) == set(FAMILIES)
-    accepted = {name for name, row in COMPOSITES.items() if row.text not in REFUSED}
+    accepted = {name for name, row in COMPOSITES.items() if row.text in FAMILIES}
     assert {case["config"]["model_type"] for case in PARENTS} == accepted
 
 
@@ -155,7 +155,7 @@ def test_no_family_has_two_rows():
 
 
 def test_the_docs_list_every_family():
-    page = (ROOT / "docs" / "families.md").read_text()
+    page = "".join((ROOT / "docs" / name).read_text() for name in ("families.md", "positions.md"))
     assert not [
         name for name in (*FAMILIES, *REFUSED, *own_code.FAMILIES, *diffusers.FAMILIES) if f"`{name}`" not in page
     ]

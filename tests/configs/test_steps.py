@@ -14,13 +14,13 @@ from recorded import by_family, digest
 from jax_rope import LayerNorm, apply_rope_qkv, qkv_options
 from jax_rope._api.describe import describe
 from jax_rope._config.families.transformers import FAMILIES
-from jax_rope._config.family import Step
+from jax_rope._config.family import Refusal, Step
 from jax_rope._config.model import Model
 
 pytestmark = pytest.mark.filterwarnings("error")
 
 STEPS = [name for name, family in FAMILIES.items() if isinstance(family.step, Step)]
-UNSTATED = [name for name, family in FAMILIES.items() if isinstance(family.step, str)]
+UNSTATED = [name for name, family in FAMILIES.items() if isinstance(family.step, Refusal)]
 RECORDS = by_family("steps.jsonl")
 CASES = {name: {case["variant"]: case for case in cases if "steps" in case} for name, cases in RECORDS.items()}
 
@@ -30,12 +30,12 @@ POSITIONS = np.arange(4, dtype=np.int32)[None]
 
 
 def projections(seen):
-    """q, k and v, each `[1, S, heads * D]`. A layer with no v of its own takes k's projection."""
+    """q, k and v, each `[1, S, heads * D]`, or q alone. A layer with no v of its own takes k's projection."""
     flat = {
         name: np.random.default_rng(ord(name)).normal(0.5, 1, (1, 4, size)) * TOKEN_SIZES[:, None]
         for name, size in seen["widths"].items()
     }
-    return flat["q"], flat["k"], flat.get("v", flat["k"])
+    return (flat["q"], flat["k"], flat.get("v", flat["k"])) if "k" in flat else (flat["q"],)
 
 
 def parameters(seen):
@@ -62,7 +62,7 @@ def positions_for(rope):
 def by_numpy(qkv, options):
     rope, results = options["rope"], []
     fields = {name: getattr(rope, name) for name in ("dim", "pairing", "span", "axes")}
-    for name, flat in zip("qkv", qkv, strict=True):
+    for name, flat in zip("qkv", qkv, strict=False):
         x = flat.reshape(1, 4, options["num_heads" if name == "q" else "num_kv_heads"], -1)
         norm = options[f"{name}_norm"]
         if name == "q" and options["gate"]:
@@ -70,7 +70,8 @@ def by_numpy(qkv, options):
         if norm and not norm.after_rope:
             x = normed(x, norm)
         if name != "v" and rope.dim:
-            x = oracle.rotate(x, positions_for(rope), inv_freq=rope.inv_freq(4), scale=rope.attention_factor, **fields)
+            scale = options.get("scale", rope.attention_factor)
+            x = oracle.rotate(x, positions_for(rope), inv_freq=rope.inv_freq(4), scale=scale, **fields)
         results.append(normed(x, norm) if norm and norm.after_rope else x)
     results[0] = results[0] * oracle.f64(options.get("q_multiplier", 1))[..., None, None]
     return results
@@ -78,10 +79,11 @@ def by_numpy(qkv, options):
 
 def assert_as_recorded(family, seen, options, step=by_numpy):
     assert [options[name] for name in ("num_heads", "num_kv_heads", "head_dim")] == seen["heads"]
-    q, k, v = map(oracle.f64, step(projections(seen), options)[:3])
+    found = dict(zip("qkv", map(oracle.f64, step(projections(seen), options)), strict=False))
+    assert "k" in found or options.get("k_norm") is options.get("v_norm") is None
     if family == "diffllama":  # Its attention takes the halves of v's heads in turn.
-        v = np.tile(np.split(v, 2, axis=2)[0], (1, 1, 2, 1))
-    for name, x in zip("qkv", (q, k, v), strict=True):
+        found["v"] = np.tile(np.split(found["v"], 2, axis=2)[0], (1, 1, 2, 1))
+    for name, x in found.items():
         rows = x.reshape(4, -1) / np.array(seen[name]["sizes"])[:, None]
         np.testing.assert_allclose(np.abs(rows).max(axis=1), 1, rtol=2e-5, err_msg=name)
         np.testing.assert_allclose(digest(rows).ravel(), seen[name]["digest"], atol=1e-5, err_msg=name)
@@ -107,7 +109,7 @@ def test_each_layer_hands_attention_what_it_does_in_transformers(family):
     for variant, case in CASES[family].items():
         checked = []
         for number, seen in layers_of(case):
-            if "k" not in seen["widths"] or (family, number) == ("kolibri1_1", 4):
+            if (family, number) == ("kolibri1_1", 4):
                 with pytest.raises(ValueError, match="borrow"):
                     options_for(case, number, seen)
                 continue
@@ -140,7 +142,10 @@ def test_a_config_without_num_key_value_heads_has_the_default_of_transformers(fa
     ("family", "variant", "number"),
     [
         ("chameleon", "default", 0),
+        ("esm", "default", 0),
         ("gemma4_text", "global_heads", 5),
+        ("muse_glimmer_text", "scaled", 0),
+        ("openai_privacy_filter", "default", 0),
         ("hunyuan_v1_dense", "yarn", 0),
         ("llama4_text", "tuned", 3),
         ("mimo_v2_flash", "default", 1),
@@ -214,6 +219,9 @@ def test_the_records_tell_a_wrong_norm_from_the_right_one(family, variant, wrong
         ("llama4_text", "tuned", 3, "full_attention_options"),
         ("ministral3", "scaled", 0, "options"),
         ("beam", "default", 5, "full_attention_options"),
+        ("gemma3n_text", "shared", 5, "full_attention_5_options"),
+        ("muse_spark_text", "default", 0, "sliding_attention_options"),
+        ("openai_privacy_filter", "default", 0, "options"),
         ("smollm3", "default", 3, "options_3"),
     ],
 )

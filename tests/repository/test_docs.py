@@ -150,23 +150,23 @@ def turn_axes(x, widths, ids):
 def test_the_wan_block(recipes):
     x, wan, ids = normal((2, 12, 32)), recipes.wan, list(np.ndindex(2, 2, 3))
     q, k, v = (f64(x) @ f64(wan[name]) for name in "qkv")
-    q, k = oracle.rms_norm(q, wan["q_norm"].weight), oracle.rms_norm(k, wan["k_norm"].weight)
+    q, k = oracle.rms_norm(q, wan["norm_q"]), oracle.rms_norm(k, wan["norm_k"])
     q, k, v = (y.reshape(2, 12, 2, 128) for y in (q, k, v))
     expected = attend(turn_axes(q, (44, 42, 42), ids), turn_axes(k, (44, 42, 42), ids), v, causal=False)
-    assert_close(recipes.wan_attention(wan, x, recipes.cells), expected, tolerance=TOLERANCE)
+    assert_close(recipes.wan_attention(wan, x, recipes.wan_positions), expected, tolerance=TOLERANCE)
 
 
 def test_the_flux_block(recipes):
-    text, image = normal((2, 4, 32)), normal((2, 6, 32))
-    ids = [(0, 0, 0)] * 4 + list(np.ndindex(1, 2, 3))
+    text, image = normal((2, 4, 32)), normal((2, 8, 32))
+    ids = [(0, 0, 0)] * 4 + list(np.ndindex(1, 2, 3)) + [(1, 0, 0), (1, 0, 1)]
 
     def project(x, stream):
         q, k, v = oracle.split_qkv((f64(x) @ f64(stream["qkv"])).reshape(2, -1, 6, 128), 2, 2)
-        return oracle.rms_norm(q, stream["q_norm"].weight), oracle.rms_norm(k, stream["k_norm"].weight), v
+        return oracle.rms_norm(q, stream["norm_q"]), oracle.rms_norm(k, stream["norm_k"]), v
 
     q, k, v = (np.concatenate(pair, axis=1) for pair in zip(*map(project, (text, image), recipes.streams), strict=True))
     expected = attend(turn_axes(q, (16, 56, 56), ids), turn_axes(k, (16, 56, 56), ids), v, causal=False)
-    found = recipes.flux_attention(recipes.streams, text, image, recipes.flux_positions(4, 2, 3))
+    found = recipes.flux_attention(recipes.streams, text, image, recipes.flux_positions)
     assert_all_close(found, [expected[:, :4], expected[:, 4:]], tolerance=TOLERANCE)
 
 

@@ -1,7 +1,7 @@
 """What is known of each model type, as one row that says how it differs from Llama.
 
 The rows are in `transformers.py`, `diffusers.py` and `own_code.py`, and `composite.py` leads to them from models with
-several parts. `axes.py`, `layers.py` and `steps.py` hold the parts of rows that need code.
+several parts. `axes.py`, `layers.py`, `steps.py` and `positions.py` hold the parts of rows that need code.
 """
 
 from jax_rope._config.families import diffusers, own_code, transformers

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from jax_rope._config.families import positions
 from jax_rope._config.family import by_name
+from jax_rope._config.layouts import PromptLayout
 
 
 class Composite(NamedTuple):
@@ -13,22 +15,34 @@ class Composite(NamedTuple):
     nested_under: tuple[str, ...] = ("text_config", "thinker_config", "vlm_config")
     defaults: Mapping[str, object] = {}  # for the nested config
     unrelated: tuple[str, ...] = ()  # keys beside the nested config that describe another part of the model
+    positions: PromptLayout | None = None  # None: it has no M-RoPE, or how it places images has not been checked
 
 
-_OWN_TEXT = (
-    "apertus1p5 aria cosmos3_edge deepseek_ocr2 diffusion_gemma embedding_gemma2 gemma3 gemma3n gemma4 gemma4_unified "
-    "glm_image glm_ocr granite4_vision granite_docling hy_v4_vl llama4 minimax_m3_vl mistral_large4 molmo2 "
-    "muse_glimmer muse_spark qwen3_5 qwen3_5_moe qwen3_vl qwen3_vl_moe qwen4 qwen4_exp qwen4_moe"
-)
-_OWN_TEXT_OR_FLAT = "dots3_note ernie4_5_vl_moe glm4v glm4v_moe paddleocr_vl qwen2_5_vl qwen2_vl"
+def _own_text(names: str, positions: PromptLayout | None = None, flat: bool = False) -> dict[str, Composite]:
+    return {name: Composite(f"{name}_text", fixed=True, flat=flat, positions=positions) for name in names.split()}
+
+
 _ROWS = {
-    **{name: Composite(f"{name}_text", fixed=True) for name in _OWN_TEXT.split()},
-    **{name: Composite(f"{name}_text", fixed=True, flat=True) for name in _OWN_TEXT_OR_FLAT.split()},
+    **_own_text(
+        "apertus1p5 aria deepseek_ocr2 diffusion_gemma embedding_gemma2 gemma3 gemma3n gemma4 gemma4_unified "
+        "granite4_vision granite_docling llama4 minimax_m3_vl mistral_large4 molmo2 muse_glimmer muse_spark"
+    ),
+    **_own_text("dots3_note", flat=True),
+    **_own_text("paddleocr_vl qwen2_vl", positions.QWEN2_VL, flat=True),
+    **_own_text("qwen2_5_vl", positions.QWEN2_5_VL, flat=True),
+    **_own_text("qwen3_5 qwen3_5_moe qwen3_vl qwen3_vl_moe qwen4 qwen4_exp qwen4_moe", positions.QWEN3_VL),
+    **_own_text("cosmos3_edge glm_ocr", positions.QWEN3_VL),
+    **_own_text("glm4v glm4v_moe", positions.QWEN3_VL, flat=True),
+    **_own_text("glm_image", positions.GLM_IMAGE),
+    **_own_text("ernie4_5_vl_moe", positions.ERNIE_VL, flat=True),
+    **_own_text("hy_v4_vl", positions.HY_VL),
     "emu3": Composite("emu3_text_model", fixed=True),
     "mllama": Composite("mllama_text_model", fixed=True),
     "molmo3": Composite("molmo3_text", fixed=True, unrelated=("rope_parameters",)),
-    "qwen2_5_omni_thinker": Composite("qwen2_5_omni_text", fixed=True),
-    "qwen3_omni_moe_thinker": Composite("qwen3_omni_moe_text", fixed=True),
+    "qwen2_5_omni": Composite("qwen2_5_omni_thinker", positions=positions.QWEN2_5_OMNI),
+    "qwen2_5_omni_thinker": Composite("qwen2_5_omni_text", fixed=True, positions=positions.QWEN2_5_OMNI),
+    "qwen3_omni_moe": Composite("qwen3_omni_moe_thinker", positions=positions.QWEN3_OMNI),
+    "qwen3_omni_moe_thinker": Composite("qwen3_omni_moe_text", fixed=True, positions=positions.QWEN3_OMNI),
     "step3p7": Composite("step3p5", fixed=True),
     "t5gemma2_encoder": Composite("t5gemma2_text", fixed=True),
     "unlimited_ocr": Composite("unlimited_ocr_text", fixed=True, nested_under=("text_config", "language_config")),
@@ -37,7 +51,7 @@ _ROWS = {
     "kimi_k25": Composite("deepseek_v3"),
     "paligemma": Composite("gemma"),
     "shieldgemma2": Composite("gemma3_text"),
-    "glm46v glmga": Composite("glm4v_text"),
+    "glm46v glmga": Composite("glm4v_text", positions=positions.QWEN3_VL),
     "granite_speech granite_speech_plus": Composite("granite"),
     "hyperclovax_vision_v2": Composite("hyperclovax"),
     "lfm2_vl": Composite("lfm2"),
@@ -54,7 +68,7 @@ _ROWS = {
         "qwen3"
     ),
     "jev minicpm_ocr minicpmv4_6 minicpmv4_7": Composite("qwen3_5_text"),
-    "cosmos3_omni": Composite("qwen3_vl_text"),
+    "cosmos3_omni": Composite("qwen3_vl_text", positions=positions.QWEN3_VL),
     "ultravbert": Composite("ultrabert"),
     "voxtral": Composite("llama", defaults={"rope_theta": 1e8, "head_dim": 128}),
     "voxtral_realtime": Composite("voxtral_realtime_text", defaults={"rope_theta": 1e6, "head_dim": 128}),

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from jax_rope._base.checks import one_of, static_bit, static_integer, static_number, static_positive
-from jax_rope._config.family import FULL, SLIDING, LayerConfig, Step, StepRule, unsupported
+from jax_rope._config.family import FULL, SLIDING, LayerConfig, Refusal, Step, StepRule
 from jax_rope._config.keys import as_written, count
 from jax_rope._specs.norms import LayerNorm, RMSNorm
 from jax_rope._specs.query_scale import QueryScale
@@ -18,9 +18,25 @@ MINIMAX_M2 = Step(norm=RMSNorm(eps=1e-6, over="all_heads"), weight="each_head")
 PHI = Step(norm=LayerNorm(eps=1e-5), bias=True, eps_key="layer_norm_eps")
 COHERE = PHI.but(weight="each_head", bias=False)
 
+UNCHECKED = Refusal(
+    "has not been checked",
+    "Look up its norms in its code, and pass them to project_qkv or apply_rope_qkv",
+)
+LATENT = Refusal(
+    "is latent attention, whose q and k come from low-rank projections",
+    "To decode, call apply_rope_and_cache_latent; otherwise pass q and the shared key to apply_rope",
+)
+LEARNED_ON_Q = Refusal("has a learned multiplier on q", "Multiply q yourself, after project_qkv or apply_rope_qkv")
+CLIPPED = Refusal("clips q, k and v", "Project and clip them yourself, and pass them to apply_rope_qkv")
+CLIPPED_AFTER_NORM = Refusal("clips q, k and v after the norm", "Do both yourself, and pass q and k to apply_rope")
+
 
 def norm_if(key: str, default: bool) -> StepRule:
     return lambda layer, step: step if layer.config.read(key, static_bit, default) else step.but(norm=None)
+
+
+def norm_unless_null(layer: LayerConfig, step: Step) -> Step:
+    return step.but(norm=None) if layer.config.is_null("qk_norm") else step
 
 
 def norm_by_name(layer: LayerConfig, step: Step) -> Step:
@@ -68,55 +84,64 @@ def llama4(layer: LayerConfig, step: Step) -> Step:
     if layer.has_rope:
         return step
     beta, period = config.read("attn_scale", static_number, 0.1), config.read("floor_scale", static_positive, 8192.0)
-    return step.but(norm=None, q_scale=QueryScale(beta, period, shift=1) if tuned else None)
+    return step.but(norm=None, q_multiplier=QueryScale(beta, period, shift=1) if tuned else None)
 
 
 def ministral3(layer: LayerConfig, step: Step) -> Step:
     beta = layer.read("llama_4_scaling_beta", static_number, 0.0)
-    return step.but(q_scale=QueryScale(beta, layer.original_length())) if beta else step
+    return step.but(q_multiplier=QueryScale(beta, layer.original_length())) if beta else step
 
 
 def beam(layer: LayerConfig, step: Step) -> Step:
-    return step if layer.has_rope else step.but(q_scale=QueryScale(0.1, 2048, shift=1, smooth=True))
+    return step if layer.has_rope else step.but(q_multiplier=QueryScale(0.1, 2048, shift=1, smooth=True))
 
 
-def refused_with(key: str, effect: str = "clips q, k and v") -> StepRule:
+def softmax_scale_on_q(layer: LayerConfig, step: Step) -> Step:
+    return step.but(q_multiplier=step.head_dim**-0.5)
+
+
+def softmax_scale_on_both(layer: LayerConfig, step: Step) -> Step:
+    return step.but(scale=step.rope.attention_factor * step.head_dim**-0.25)
+
+
+def multiplied_q(key: str, default: float) -> StepRule:
+    return lambda layer, step: step.but(q_multiplier=layer.config.read(key, static_number, default))
+
+
+def refused_with(key: str, refusal: Refusal) -> StepRule:
     def rule(layer: LayerConfig, step: Step) -> Step:
         if layer.config.read(key, as_written, None):
-            raise unsupported(f"the config's {key} {effect}")
+            raise refusal.error(f"the config's {key}")
         return step
 
     return rule
 
 
-def unmultiplied(key: str, default: float = 1.0, kind: str | None = None) -> StepRule:
-    """`kind` is the only type of layer that the key reaches."""
+def unmultiplied(key: str, mend: str, default: float = 1.0, kind: str | None = None) -> StepRule:
+    """For a constant on k or v, which only the weights can take. `kind` is the only type of layer that it reaches."""
 
     def rule(layer: LayerConfig, step: Step) -> Step:
         factor = 1 if layer.config.is_null(key) else layer.config.read(key, static_number, default)
         if factor != 1 and kind in (None, layer.layer.type):
-            raise unsupported(f"this layer has a constant multiplier, {key}={factor}", "Fold it into the weights")
-        return step
-
-    return rule
-
-
-def own_kv(default_shared: int) -> StepRule:
-    def rule(layer: LayerConfig, step: Step) -> Step:
-        shared, number = layer.config.read("num_kv_shared_layers", static_integer, default_shared), layer.layer.number
-        first = max((layer.num_layers or 0) - shared, 0)
-        if shared and (number is None or number >= first):
-            raise unsupported(
-                f"layers from {first} on borrow k and v from another layer (num_kv_shared_layers)",
-                "Pass an earlier layer=; for these, project q alone",
+            raise ValueError(
+                f"this layer has a constant multiplier, {key}={factor}. At loading, multiply {mend}. Then set {key} "
+                "to 1 in the config, and these options serve project_qkv"
             )
         return step
 
     return rule
 
 
+def last_layers_borrow(default_shared: int) -> StepRule:
+    def rule(layer: LayerConfig, step: Step) -> Step:
+        shared, number = layer.config.read("num_kv_shared_layers", static_integer, default_shared), layer.layer.number
+        return step.but(borrows_kv=number is not None and number >= (layer.num_layers or 0) - shared and shared > 0)
+
+    return rule
+
+
 def self_attention(layer: LayerConfig, step: Step) -> Step:
     if not layer.has_rope:
-        instead = "Pass another layer=; for these, norm them yourself"
-        raise unsupported("the cross_attention_layers take k and v from the image", instead)
+        instead = "Pass another layer=; for these, project and norm q and k in a call each of project_qkv"
+        raise Refusal("take k and v from the image", instead).error("the cross_attention_layers")
     return step

@@ -4,9 +4,9 @@ import functools
 
 from jax_rope._base.checks import static_integer, static_positive
 from jax_rope._config import schedules
-from jax_rope._config.families import axes, layers, steps
+from jax_rope._config.families import axes, layers, positions, steps
 from jax_rope._config.families.layers import cycle, every, needs
-from jax_rope._config.family import FULL, INDEXED, LINEAR, SLIDING, Family, Step, by_name
+from jax_rope._config.family import FULL, INDEXED, LINEAR, SLIDING, Family, Refusal, Step, by_name
 from jax_rope._config.keys import Config, Json, count
 from jax_rope._specs.norms import LayerNorm, RMSNorm
 from jax_rope.scaling import Dynamic, Schedule
@@ -64,7 +64,7 @@ _WIDE = {"head_dim": 512, "keys": {"head_dim": ("global_head_dim",)}}
 _SHARE_OF_WHOLE_HEAD = {"partial_rotary_factor": ...}  # In a latent family, it restates qk_rope_head_dim.
 _LLAMA3 = functools.partial(_scaled, "llama3", length=8192, low_freq_factor=1, high_freq_factor=4)
 _MISTRAL_YARN = functools.partial(_scaled, "yarn", mscale=1, mscale_all_dim=1, llama_4_scaling_beta=0.1)
-_CONSTANT_ON_Q, _LEARNED_ON_Q = "has a constant multiplier on q", "has a learned multiplier on q"
+_MUSE_STEP = Step(norm=RMSNorm(eps=1e-5), weight=None)
 
 UNGROUPED = Family(keys={"num_key_value_heads": ()}, harmless={"num_key_value_heads": ...})  # K is always H.
 INTERLEAVED = Family(pairing="interleaved")
@@ -73,9 +73,7 @@ MLA = INTERLEAVED.but(
 )
 SLIDING_ONLY = Family(layers={SLIDING: {}, FULL: {}}, layer_rule=layers.sliding_layers_only)
 SLIDING_IF_WINDOWED = SLIDING_ONLY.but(layer_rule=layers.sliding_layers_if_windowed)
-MUSE = SLIDING_ONLY.but(
-    layer_rule=layers.nonzero_listed_thetas, pattern=layers.every_fourth_from_the_last, step=_CONSTANT_ON_Q
-)
+MUSE = SLIDING_ONLY.but(layer_rule=layers.nonzero_listed_thetas, pattern=layers.every_fourth_from_the_last)
 DEEPSEEK_OCR = Family(keys=_NO_HEAD_DIM, harmless={"qk_rope_head_dim": 0})
 GPT_OSS = Family(theta=1.5e5, head_dim=64, parameters=_scaled("yarn", 32, 4096, truncate=False))
 PHI3 = Family(partial=1.0, original_length=4096, rope_types={"su": schedules.longrope, "yarn": schedules.longrope})
@@ -164,17 +162,22 @@ _ROWS = {
     "hy_v3": Family(theta=11_158_840.0, head_dim=128, kv_heads=8, step=steps.EXAONE4),
     "cohere_asr_v2_encoder": UNGROUPED.but(step=Step(norm=RMSNorm(eps=2.44140625e-10))),
     "olmo2": Family(step=steps.OLMO2),
-    "olmoe": Family(step=steps.OLMO2.but(steps.refused_with("clip_qkv"))),
+    "olmoe": Family(step=steps.OLMO2.but(steps.refused_with("clip_qkv", steps.CLIPPED_AFTER_NORM))),
     "flex_olmo": Family(theta=5e5, step=steps.MINIMAX_M2),
     "chameleon": Family(kv_heads=32, step=steps.PHI.but(weight="each_head", eps_key=())),
     "esmc": UNGROUPED.but(step=Step(norm=LayerNorm(eps=1e-5, over="all_heads"), weight="each_head", eps_key=())),
     "nanochat": Family(arrange=axes.reversed_turn, step=Step(norm=RMSNorm(eps=1e-6, after_rope=True), weight=None)),
     # The same with a step that the ops cannot do, or not with every config.
-    "olmo": Family(step=Step().but(steps.refused_with("clip_qkv"))),
-    "falcon_h1": Family(kv_heads=8, step=Step().but(steps.unmultiplied("key_multiplier"))),
-    "neucodec xcodec2": Family(head_dim=64, step="turns by the head's index"),
-    "timesfm2_5": Family(head_dim=80, step=_LEARNED_ON_Q),
-    "jetmoe": Family(head_dim=128, keys={"head_dim": ("kv_channels", "head_dim")}, step="gets q from several experts"),
+    "olmo": Family(step=Step().but(steps.refused_with("clip_qkv", steps.CLIPPED))),
+    "falcon_h1": Family(kv_heads=8, step=Step().but(steps.unmultiplied("key_multiplier", "k's weight and bias by it"))),
+    "neucodec xcodec2": Family(
+        head_dim=64,
+        step=Refusal("turns by the head's index", 'Pass q and k, as [B, S, H, D], to apply_rope(layout="bhsd")'),
+    ),
+    "timesfm2_5": Family(head_dim=80, step=steps.LEARNED_ON_Q),
+    "jetmoe": Family(
+        head_dim=128, keys={"head_dim": ("kv_channels", "head_dim")}, step=Refusal("gets q from several experts")
+    ),
     "dbrx": Family(
         kv_heads=1,
         keys={
@@ -185,10 +188,12 @@ _ROWS = {
             "num_key_value_heads": ("attn_config.kv_n_heads",),
             "num_hidden_layers": ("n_layers", "num_hidden_layers"),
         },
-        step=Step().but(steps.refused_with("attn_config.clip_qkv")),
+        step=Step().but(steps.refused_with("attn_config.clip_qkv", steps.CLIPPED)),
     ),
     # RoPE is optional.
-    "esm": Family(switched_off=needs("position_embedding_type", "rotary"), step=_CONSTANT_ON_Q),
+    "esm": UNGROUPED.but(
+        switched_off=needs("position_embedding_type", "rotary"), step=Step().but(steps.softmax_scale_on_q)
+    ),
     "falcon": UNGROUPED.but(
         switched_off=needs("alibi", False, by_default=True),
         keys={"hidden_size": ("n_embed", "hidden_size")},
@@ -204,7 +209,9 @@ _ROWS = {
         keys={"head_dim": ("attention_head_dim", "head_dim"), **_BLOCK_TYPES},
         pattern=layers.zamba2,
         switched_off=needs("use_mem_rope", True),
-        step=Step().but(steps.refused_with("use_shared_attention_adapter", "adds low-rank terms to q, k and v")),
+        step=Step().but(
+            steps.refused_with("use_shared_attention_adapter", Refusal("adds low-rank terms to q, k and v"))
+        ),
     ),
     # Scaled by default, or in a way of their own.
     "apertus apertus1p5_text": Family(theta=1.2e7, parameters=_LLAMA3(8), step=steps.EXAONE4),
@@ -216,7 +223,9 @@ _ROWS = {
         parameters=_LLAMA3(32, length=1024, low_freq_factor=0.125, high_freq_factor=0.5, rope_theta=5e5),
     ),
     "gpt_oss": GPT_OSS.but(kv_heads=8),
-    "openai_privacy_filter": GPT_OSS.but(pairing="interleaved", step=_CONSTANT_ON_Q),
+    "openai_privacy_filter": GPT_OSS.but(
+        pairing="interleaved", kv_heads=2, step=Step().but(steps.softmax_scale_on_both)
+    ),
     "ministral3": Family(
         head_dim=128,
         kv_heads=8,
@@ -343,7 +352,11 @@ _ROWS = {
     "kolibri1_1": SLIDING_ONLY.but(
         head_dim=128,
         kv_heads=4,
-        layers={SLIDING: {}, FULL: {}, INDEXED: {"step": "quantises or borrows k and v in its indexed layers"}},
+        layers={
+            SLIDING: {},
+            FULL: {},
+            INDEXED: {"step": Refusal("quantises or borrows k and v in its indexed layers")},
+        },
         pattern=every(5, INDEXED),
         step=steps.QWEN3,
     ),
@@ -367,8 +380,16 @@ _ROWS = {
             steps.norm_if("use_qk_norm", True), steps.llama4
         ),
     ),
-    "muse_glimmer_text": MUSE.but(head_dim=128, num_layers=52),
-    "muse_spark_text": MUSE.but(head_dim=64, num_layers=62, parameters={"rope_theta": 5e5}),
+    "muse_glimmer_text": MUSE.but(
+        head_dim=128, kv_heads=2, num_layers=52, step=_MUSE_STEP.but(steps.multiplied_q("qk_scale_factor", 3.87))
+    ),
+    "muse_spark_text": MUSE.but(
+        head_dim=64,
+        kv_heads=16,
+        num_layers=62,
+        parameters={"rope_theta": 5e5},
+        step=_MUSE_STEP.but(steps.multiplied_q("qk_scale_factor", 5.4730064863875)),
+    ),
     "beam": Family(
         head_dim=128,
         kv_heads=8,
@@ -382,7 +403,9 @@ _ROWS = {
         kv_heads=8,
         layers={SLIDING: {}, FULL: {"optional": True}},
         pattern=every(4, key="global_attention_every_n_layers"),
-        step=Step(norm=RMSNorm(eps=1e-12)).but(steps.unmultiplied("global_attention_scale", kind=FULL)),
+        step=Step(norm=RMSNorm(eps=1e-12)).but(
+            steps.unmultiplied("global_attention_scale", "both norms' weights by its root", kind=FULL)
+        ),
     ),
     # Layers have different ropes.
     "granite_swa": GRANITE_SWA.but(kv_heads=4),
@@ -392,10 +415,10 @@ _ROWS = {
     ),
     "gemma3_text t5gemma2_decoder t5gemma2_text": GEMMA3,
     "gemma3n_text": GEMMA3.but(
-        kv_heads=2, num_layers=35, pattern=every(5, key=_PERIOD), step=steps.GEMMA4.but(steps.own_kv(15))
+        kv_heads=2, num_layers=35, pattern=every(5, key=_PERIOD), step=steps.GEMMA4.but(steps.last_layers_borrow(15))
     ),
     "gemma4_text gemma4_unified_text": GEMMA4.but(
-        step=steps.GEMMA4.but(steps.own_kv(0), steps.global_heads(switch="attention_k_eq_v"))
+        step=steps.GEMMA4.but(steps.last_layers_borrow(0), steps.global_heads(switch="attention_k_eq_v"))
     ),
     "diffusion_gemma_text": GEMMA4.but(partial=1.0, step=steps.GEMMA4.but(steps.global_heads())),
     "embedding_gemma2_text": GEMMA4.but(
@@ -432,7 +455,7 @@ _ROWS = {
         head_dim=256,
         layers={FULL: _own(1e7) | {"theta": 1e4}, SLIDING: _own(1e4)},
         pattern=every(4),
-        step=_LEARNED_ON_Q,
+        step=steps.LEARNED_ON_Q,
     ),
     "laguna": MELLUM.but(
         kv_heads=8, layers={FULL: _own(5e5, 0.5), SLIDING: _own(1e4)}, step=steps.QWEN3.but(steps.listed_heads)
@@ -447,7 +470,10 @@ _ROWS = {
             SLIDING: {"theta": 1e4, "own_entry": True, "keys": _MIMO_KEYS},
         },
         pattern=layers.coded("hybrid_layer_pattern", SLIDING, FULL, cycle(*[SLIDING] * 5, FULL, first=FULL)),
-        step=Step().but(steps.unmultiplied("attention_value_scale", 0.707), steps.doubled_sliding_kv_heads),
+        step=Step().but(
+            steps.unmultiplied("attention_value_scale", "v's weight and bias by it", 0.707),
+            steps.doubled_sliding_kv_heads,
+        ),
     ),
     "lfm3": Family(
         theta=1e6,
@@ -468,7 +494,7 @@ _ROWS = {
         head_dim=128,
         layers={"hybrid": _own(5e6, 0.5), "hybrid_sliding": _own(1e4, 0.5)},
         pattern=cycle("hybrid"),
-        step="convolves q and k",
+        step=Refusal("convolves q and k"),
     ),
     "deepseek_v4": INTERLEAVED.but(
         partial=0.125,
@@ -485,12 +511,12 @@ _ROWS = {
             "compressed_sparse_attention": "compress",
             "heavily_compressed_attention": "compress",
         },
-        step="has low-rank queries, and one latent as both k and v",
+        step=Refusal("has low-rank queries, and one latent as both k and v", "Pass q and that to apply_rope"),
     ),
     # Several position axes.
     "qwen2_5_vl_text qwen2_vl_text": QWEN2_VL.but(kv_heads=8),
     "qwen2_5_omni_text": QWEN2_VL.but(kv_heads=4),
-    "qwen2_5_omni_talker": QWEN2_VL.but(head_dim=128, kv_heads=4),
+    "qwen2_5_omni_talker": QWEN2_VL.but(head_dim=128, kv_heads=4, positions=positions.QWEN2_5_TALKER),
     "paddleocr_vl_text": QWEN2_VL.but(theta=5e5, head_dim=128, kv_heads=2, null_head_dim_splits=True),
     "glm4v_text": GLM_VL.but(pairing="interleaved", kv_heads=2),
     "glm_ocr_text": GLM_VL.but(pairing="interleaved", kv_heads=8),
@@ -499,7 +525,7 @@ _ROWS = {
     "qwen3_vl_text": QWEN3_VL.but(head_dim=128, kv_heads=32),
     "qwen3_vl_moe_text": QWEN3_VL.but(kv_heads=16),
     "qwen3_omni_moe_text": QWEN3_VL.but(theta=1e6, kv_heads=4),
-    "qwen3_omni_moe_talker_text": QWEN3_VL.but(theta=1e4, kv_heads=2),
+    "qwen3_omni_moe_talker_text": QWEN3_VL.but(theta=1e4, kv_heads=2, positions=positions.QWEN3_TALKER),
     "cosmos3_edge_text": QWEN3_VL.but(theta=1e8, head_dim=128, kv_heads=8, step=Step()),
     "qwen3_5_text": QWEN3_5.but(kv_heads=4),
     "qwen3_5_moe_text": QWEN3_5,
@@ -517,7 +543,7 @@ _ROWS = {
         num_layers=17,
         pattern=every(6, last=True),
         layers={FULL: {"theta": 1e6, "partial": 0.25}, SLIDING: {}},
-        step="adds embeddings to v",
+        step=Refusal("adds embeddings to v"),
     ),
     # Vision towers.
     "ernie4_5_vl_moe_vision glm4v_moe_vision glm4v_vision glm_ocr_vision qwen2_5_omni_vision_encoder "
