@@ -2,12 +2,12 @@
 
 import dataclasses
 import re
-from pathlib import Path
 
 import jax
 import numpy as np
 import oracle
 import pytest
+from paths import ROOT
 from recorded import by_family
 
 from jax_rope import LayerNorm, Rope, diffusion_positions, qkv_options
@@ -116,7 +116,7 @@ def test_the_records_tell_a_wrong_norm(name, wrong):
 
 
 def test_a_class_is_accepted_only_if_it_is_recorded_and_listed():
-    section = (Path(__file__).parents[1] / "docs" / "positions.md").read_text().partition("## Diffusion")[2]
+    section = (ROOT / "docs" / "positions.md").read_text().partition("## Diffusion")[2]
     table = "".join(line for line in section.partition("\n## ")[0].splitlines() if line.startswith("|"))
     assert set(re.findall(r"`(\w+Model)`", table)) == set(CASES)
     for name, (case, _) in by_family("diffusers.jsonl", "_class_name").items():

@@ -2,11 +2,11 @@
 
 import json
 import re
-from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
+from paths import ROOT
 from recorded import FIXTURES, by_family
 
 from jax_rope import mrope_positions
@@ -75,7 +75,7 @@ def test_samples_may_be_packed_without_a_config():
 
 
 def test_a_model_is_accepted_only_if_it_is_recorded_and_listed():
-    page = (Path(__file__).parents[1] / "docs" / "positions.md").read_text()
+    page = (ROOT / "docs" / "positions.md").read_text()
     table = page.partition("| `model_type` |")[2].partition("\n\n")[0]
     listed = re.findall(r"`(\w+)`", " ".join(line.split("|")[1] for line in table.splitlines()[1:]))
     assert set(listed) - {"talker_config"} == set(CASES) - {"qwen3_omni_moe_talker"}
