@@ -1,6 +1,8 @@
 """`project_qkv`."""
 
+import dataclasses
 from collections.abc import Sequence
+from typing import cast
 
 from jax import Array
 from jax.typing import ArrayLike
@@ -11,13 +13,13 @@ from jax_rope._canonical.arguments import Arguments
 from jax_rope._canonical.layout import Tokens, layout_with_heads
 from jax_rope._canonical.packing import HeadOptions, PackingName
 from jax_rope._canonical.project_qkv import Projector, project
-from jax_rope._canonical.weights import checked_linear
+from jax_rope._canonical.weights import borrows_kv, checked_linear
 from jax_rope._specs import AnyNorm, QueryScale, Rope, Tables
 
 
 def project_qkv(
     x: ArrayLike,
-    weights: ArrayLike | Sequence[ArrayLike],
+    weights: ArrayLike | Sequence[ArrayLike | None],
     positions: ArrayLike | None = None,
     rope: Rope | Tables = WHOLE_HEAD,
     *,
@@ -46,7 +48,8 @@ def project_qkv(
     Args:
         x: `[B, S, E]`, or in general `layout` less its heads.
         weights: One packed `[E, (H + 2K) * D]`, or a tuple `(wq, wk, wv)`, each `[E, heads * D]` or `[E, heads, D]`.
-            They have x's dtype. Flat ones need `head_dim` or the head counts.
+            They have x's dtype. Flat ones need `head_dim` or the head counts. `(wq, None, None)` is a layer that
+            borrows k and v from another, and gives `None` for them.
         bias: Has the structure and shapes of `weights` less E. In a tuple, any may be `None`.
         fuse_matmul: `True` requires the kernel that multiplies too, and says why where it cannot run. `False` leaves
             the matmul to XLA. `None` picks the faster, but never ties an export to Hopper. The kernel does not round
@@ -67,4 +70,11 @@ def project_qkv(
     arguments = Arguments.checked(angles, q_multiplier, implementation, q_norm=q_norm, k_norm=k_norm, v_norm=v_norm)
     options = HeadOptions.checked(num_heads, num_kv_heads, head_dim, packing, gate)
     fuse = None if fuse_matmul is None else static_flag(fuse_matmul, "fuse_matmul")
-    return project(Projector(options, named, fuse), linear, arguments)
+    if not borrows_kv(weights):
+        return project(Projector(options, named, fuse), linear, arguments)
+    if k_norm or v_norm:
+        raise ValueError(
+            "weights is (wq, None, None), so there is no k or v to normalise. Leave k_norm and v_norm out."
+        )
+    q, *gates = project(Projector(dataclasses.replace(options, borrows_kv=True), named, fuse), linear, arguments)
+    return cast("tuple[Array, ...]", (q, None, None, *gates))

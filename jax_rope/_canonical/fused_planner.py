@@ -52,7 +52,7 @@ class FusedPlanner:
             yield "it takes no gate with packing='grouped'"
         if mesh.spec_of(x)[-1]:
             yield "the hidden width of x is sharded, so no device has the whole sums"
-        units = self.heads.counts if len(weights) > 1 else [Packing.of(self.planner.options).groups]
+        units = self.heads.counts if self.heads.kind == "separate" else [Packing.of(self.planner.options).groups]
         shards = [mesh.shard_count(mesh.mesh_of(weight), mesh.spec_of(weight)[1:]) for weight in weights]
         if any(count % parts for count, parts in zip(units, shards, strict=True)):
             yield "the mesh cuts the weights inside a head or, if they are packed, inside a group of q, k and v"
@@ -72,7 +72,8 @@ class FusedPlanner:
             found.update(zip(names, results, strict=False))
             products += results[len(names) :]
         products = [self.layout.from_canonical(product, flat_dims(self.layout)) for product in products]
-        return tuple(self.planner.from_canonical(found[letter]) for letter in self.planner.outputs(QKV)), products
+        letters = self.planner.outputs(self.planner.letters)
+        return tuple(self.planner.from_canonical(found[letter]) for letter in letters), products
 
     def _operands(self) -> RotateOperands:
         return Operands(self.planner.rotation, tuple(map(self._part, self.planner.part_letters)))

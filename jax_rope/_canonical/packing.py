@@ -17,6 +17,8 @@ class HeadOptions:
     head_dim: int | None
     grouped: bool
     gate: bool
+    borrows_kv: bool = False
+    """Whether there is only q, as the layer takes k and v from another."""
 
     @classmethod
     def checked(cls, num_heads: object, num_kv_heads: object, head_dim: object, packing: object, gate: object) -> Self:

@@ -29,7 +29,7 @@ class QkvInput:
     sources: Sequence[Source]
     tokens: Tokens
     counts: Sequence[int]
-    """The heads of q, k and v."""
+    """The heads of q and, unless they are borrowed, of k and v."""
     widths: Sequence[int]
 
 
@@ -81,7 +81,7 @@ def _require_one_reading(arrays: Sequence[Array], options: HeadOptions, layout: 
 
 
 def read_input(arrays: Sequence[Array], options: HeadOptions, layout: Layout, name: str) -> QkvInput:
-    if len(arrays) > 1:
+    if len(arrays) > 1 or options.borrows_kv:
         found = _separate(arrays, options, layout, name)
     elif arrays[0].ndim == len(layout.letters) + 1:
         found = _stacked(arrays[0], options, layout, name)
@@ -161,6 +161,8 @@ def _separate(arrays: Sequence[Array], options: HeadOptions, layout: Layout, nam
         return count, last // per_width
 
     heads, q_width = split(0, options.heads, options.head_dim, options.q_step)
+    if options.borrows_kv:
+        return QkvInput("separate", [Source(arrays[0], dims[0], "q")], tokens, [heads], [q_width])
     kv_heads, k_width = split(1, options.kv_heads or (None if options.head_dim else options.heads), q_width)
     v_heads, v_width = split(2, kv_heads, None)
     # Only arrays that show their heads can be trusted to differ in width.

@@ -40,13 +40,14 @@ class QkvPlanner:
                 "Leave packing out. If the data is in grouped order, pass it whole, with its heads in one dimension."
             )
         self.separate = kinds == {"separate"} and not one_group
-        self.part_letters = list(QKV) if self.separate else [QKV]
+        self.letters = QKV[: len(first.counts)]
+        self.part_letters = list(self.letters) if self.separate else [QKV]
         groups = Packing.of(options).groups if "packed" in kinds else 1 if one_group else first.counts[0]
         self.heads = {
             letter: Heads(count, width) if self.separate else Heads(groups, width, count // groups)
-            for letter, count, width in zip(QKV, first.counts, first.widths, strict=True)
+            for letter, count, width in zip(self.letters, first.counts, first.widths, strict=True)
         }
-        self.rotation = plan_rotation(arguments.angles, self.tokens, [self.heads["q"], self.heads["k"]])
+        self.rotation = plan_rotation(arguments.angles, self.tokens, [self.heads[each] for each in self.letters[:2]])
 
     def outputs(self, letters: str) -> str:
         """The letters of the results of the part that holds these."""
@@ -133,17 +134,18 @@ def rotate_qkv(arrays: QkvArrays, arguments: Arguments) -> tuple[Array, ...]:
     found = {"v": parts.pop("v").first} if "v" in parts and parts["v"].parameters.is_identity else {}
     results = evaluate(Rotate(arguments.implementation), Operands(planner.rotation, tuple(parts.values())))
     found.update(zip("".join(map(planner.outputs, parts)), flatten(results), strict=True))
-    return tuple(_reshard_sequence(planner.from_canonical(found[letter]), inputs) for letter in planner.outputs(QKV))
+    letters = planner.outputs(planner.letters)
+    return tuple(_reshard_sequence(planner.from_canonical(found[letter]), inputs) for letter in letters)
 
 
 def _require_alike(inputs: Sequence[QkvInput], names: Sequence[str]) -> None:
     def described(qkv: QkvInput) -> str:
         dtypes = [str(source.array.dtype) for source in qkv.sources for _ in source.holds]
-        heads = zip(QKV, qkv.counts, qkv.widths, dtypes, strict=True)
+        heads = zip(QKV, qkv.counts, qkv.widths, dtypes, strict=False)
         return f"a batch of {qkv.tokens.batch}, " + ", ".join("{} {} x {} {}".format(*each) for each in heads)
 
     for qkv, name in zip(inputs, names, strict=True):
-        if qkv.counts[1] != qkv.counts[2]:
+        if len(set(qkv.counts[1:])) > 1:
             raise ValueError(f"k and v must have equally many heads, but {name} has {described(qkv)}.")
         if described(qkv) != described(inputs[0]):
             raise ValueError(

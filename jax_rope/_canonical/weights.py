@@ -33,9 +33,16 @@ def checked_linear(x: object, weights: object, bias: object, layout: Layout) -> 
     biases = [None] * len(QKV) if bias is None else bias
     if not isinstance(biases, tuple | list) or len(biases) != len(QKV):
         raise TypeError("weights is (wq, wk, wv), so bias must be a tuple of three as well, of which any may be None.")
-    names = [f"w{letter} of weights" for letter in QKV]
-    three = tuple(_checked_weight(each, name, hidden, packed=False) for each, name in zip(weights, names, strict=True))
-    return Linear(x=hidden, weights=three, biases=tuple(map(_checked_bias, biases, names, three)))
+    borrows = borrows_kv(weights)
+    if borrows and jax.tree.leaves(biases[1:]):
+        raise ValueError("weights is (wq, None, None), so k and v can have no bias. Pass bias=(bq, None, None).")
+    names = [f"w{letter} of weights" for letter in ("q" if borrows else QKV)]
+    own = tuple(_checked_weight(each, name, hidden, packed=False) for each, name in zip(weights, names, strict=False))
+    return Linear(x=hidden, weights=own, biases=tuple(map(_checked_bias, biases, names, own)))
+
+
+def borrows_kv(weights: object) -> bool:
+    return isinstance(weights, tuple | list) and all(each is None for each in weights[1:])
 
 
 def _checked_weight(value: object, name: str, x: Array, *, packed: bool) -> Array:
@@ -72,7 +79,7 @@ def read_heads(linear: Linear, options: HeadOptions, layout: Layout) -> QkvInput
     shapes = [in_layout_order(layout, linear.x.shape[:-1], weight.shape[1:]) for weight in linear.weights]
     products = [cast(Array, jax.ShapeDtypeStruct(shape, linear.x.dtype)) for shape in shapes]
     heads = read_input(products, options, layout, "x @ weights")
-    if heads.counts[1] != heads.counts[2]:
+    if len(set(heads.counts[1:])) > 1:
         raise ValueError(
             f"wk and wv must have equally many heads, but weights has shapes {[w.shape for w in linear.weights]}."
         )
@@ -82,7 +89,7 @@ def read_heads(linear: Linear, options: HeadOptions, layout: Layout) -> QkvInput
 def as_matrices(linear: Linear, options: HeadOptions, layout: Layout) -> tuple[Linear, HeadOptions]:
     """Flatten the weights' heads, so that no layout needs a transpose, and return options that state their heads."""
     heads = read_heads(linear, options, layout)
-    if heads.widths[0] != heads.widths[1]:  # Only arrays that show their heads may differ so.
+    if len(set(heads.widths[:2])) > 1:  # Only arrays that show their heads may differ so.
         return linear, options
 
     def flat(array: Array, start: int) -> Array:
@@ -91,7 +98,7 @@ def as_matrices(linear: Linear, options: HeadOptions, layout: Layout) -> tuple[L
 
     weights = tuple(flat(weight, 1) for weight in linear.weights)
     biases = jax.tree.map(lambda bias: flat(bias, 0), linear.biases)
-    stated = dataclasses.replace(options, heads=heads.counts[0], kv_heads=heads.counts[1])
+    stated = dataclasses.replace(options, heads=heads.counts[0], kv_heads=heads.counts[-1])
     return Linear(x=linear.x, weights=weights, biases=biases), stated
 
 

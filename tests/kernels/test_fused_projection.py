@@ -80,6 +80,13 @@ def test_seeded_shapes(seed):
     check_projection(**seeded_case(seed))
 
 
+def test_a_layer_that_borrows_k_and_v():
+    x, weights, weight, positions = inputs()
+    q, k, v = layer(x, (weights[0], None, None), weight, positions, k_norm=None)
+    assert k is v is None
+    assert_same_bits(q, layer(x, weights, weight, positions)[0])
+
+
 def test_the_product_is_not_rounded_before_the_norm():
     x, weights = normal((1, 70, 512), "bfloat16"), [normal((512, 2, 128), "bfloat16", seed) for seed in range(3)]
     q, _, v = layer(x, weights, np.ones(128, np.float32))

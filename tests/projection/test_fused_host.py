@@ -91,6 +91,12 @@ def test_so_do_mapped_batches_with_an_offset_for_each_sequence():
     assert [plan["tokens"] for plan in plans(mapped, np.stack([x] * 3))] == [240]
 
 
+def test_a_layer_that_borrows_k_and_v_is_fused():
+    x, (wq, _, _), weight, _ = inputs()
+    [plan] = plans(functools.partial(layer, k_norm=None), x, (wq, None, None), weight)
+    assert [each["width"] for each in plan["projections"]] == [256]
+
+
 def test_mapped_weights_take_a_launch_each():
     x, weights, weight, _ = inputs()
     mapped = jax.vmap(lambda weights: layer(x, weights, weight))

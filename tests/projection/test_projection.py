@@ -102,6 +102,25 @@ def test_derivatives_of_second_order_in_both_modes(length, x64):
         check_grads(jax.jit(layer), inputs(1, length, 8, "float64"), order=2)
 
 
+@pytest.mark.parametrize(
+    "options", [{}, dict(gate=True, layout="bhsd", q_multiplier=0.5), dict(num_heads=4, num_kv_heads=2, head_dim=None)]
+)
+def test_a_layer_that_borrows_k_and_v_gives_the_same_q(options, implementation):
+    x, (wq, wk, wv), weight = inputs()
+
+    def step(others):
+        def function(x, wq, weight, bias):
+            settings = dict(head_dim=8, q_norm=RMSNorm(weight), implementation=implementation) | options
+            q, k, v, *gate = project_qkv(x, (wq, *others), bias=(bias, None, None), offset=7, **settings)
+            assert (k is None, v is None) == (others[0] is None,) * 2
+            return q, *gate
+
+        return jax.jit(to_train(function))(x, wq, weight, normal((32,)))
+
+    with jax.default_matmul_precision("highest"):
+        assert_all_close(step((None, None)), step((wk, wv)), tolerance=2e-5)
+
+
 def test_it_can_be_transposed():
     x, weights, _ = inputs()
     function = functools.partial(project_qkv, weights=weights, head_dim=8)
@@ -198,6 +217,9 @@ X, (WQ, WK, WV), _ = inputs()
 THREE = dict(x=X, weights=(WQ, WK, WV), head_dim=8)
 MISTAKES = {
     "no batch": (THREE | dict(x=X[0]), "x", "layout='shd'"),
+    "k but no v": (THREE | dict(weights=(WQ, WK, None)), "wv"),
+    "a norm for a borrowed k": (THREE | dict(weights=(WQ, None, None), k_norm=RMSNorm()), "k_norm", "Leave"),
+    "a bias for a borrowed v": (THREE | dict(weights=(WQ, None, None), bias=(None, None, WV[0])), "bias", "bq"),
     "two weights": (THREE | dict(weights=(WQ, WK)), "weights", "2"),
     "a transposed weight": (THREE | dict(weights=(WQ.T, WK, WV)), "wq", r"\(32, 16\)", "Transpose"),
     "mixed dtypes": (THREE | dict(x=X.astype(jnp.bfloat16)), "bfloat16", "float32", "astype"),
