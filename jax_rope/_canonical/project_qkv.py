@@ -107,8 +107,8 @@ def _run_jvp(projector: Projector, primals: tuple[Linear, Arguments], tangents: 
 
     needed = tuple(filter(is_needed, keys))
     results, saved = _run(dataclasses.replace(projector, saved=needed), linear, arguments)
-    # The checkpoint saves x and the weights, in place of a concatenated copy of the weights.
-    multiply = xla_matmul.concatenated_product if concatenates else xla_matmul.plain_products
+    # The checkpoint saves x and the weights, in place of the copies of either that the matmuls read.
+    multiply = xla_matmul.concatenated_product if concatenates else xla_matmul.separate_products
     recomputed, d_products = sparse_jvp(jax.checkpoint(multiply, prevent_cse=False), linear, d_linear)
     products = dict(zip(keys, recomputed, strict=True)) | dict(zip(needed, saved, strict=True))
     point = list(products.values()), arguments

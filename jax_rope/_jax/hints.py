@@ -1,9 +1,11 @@
 """Identity functions that steer XLA. They are primitives because what they lower to depends on the devices."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import cast
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
@@ -19,7 +21,7 @@ _replicate_last_dim.def_abstract_eval(lambda aval: aval)
 
 def replicate_last_dim(array: Array) -> Array:
     """Keep the last dimension unsharded, and leave the others to the compiler. It needs no mesh."""
-    return _replicate_last_dim.bind(array) if jax.config.jax_use_shardy_partitioner else array
+    return _replicate_last_dim.bind(array) if jax.config.values["jax_use_shardy_partitioner"] else array
 
 
 def _lower_replicate(ctx: mlir.LoweringRuleContext, value: ir.Value) -> Sequence[ir.Value]:
@@ -52,4 +54,4 @@ def _lower_copies(ctx: mlir.LoweringRuleContext, value: ir.Value, *, count: int)
 
 mlir.register_lowering(_copies, _lower_copies)
 batching.primitive_batchers[_copies] = lambda args, dims, count: (separate_copies(args[0], count), [*dims] * count)
-ad.deflinear2(_copies, lambda cotangents, _, count: [sum(map(ad.instantiate_zeros, cotangents))])
+ad.deflinear2(_copies, lambda cotangents, _, count: [reduce(jnp.add, map(ad.instantiate_zeros, cotangents))])

@@ -75,6 +75,10 @@ def test_the_weights_are_joined_where_that_pays():
     def gradients(*args):
         return jax.grad(lambda *args: sum((y * y).sum() for y in layer(*args)), (0, 1))(*args)
 
+    def backward(*args):
+        results, pull = jax.vjp(lambda x, weights: project_qkv(x, weights, head_dim=8), *args[:2])
+        return pull(jax.tree.map(jnp.ones_like, results))
+
     def plan(function, tokens, kv_width=1024):
         weights = spec(4096, 4096), spec(4096, kv_width), spec(4096, kv_width)
         with one_device():
@@ -84,6 +88,8 @@ def test_the_weights_are_joined_where_that_pays():
     assert plan(layer, 64) == plan(layer, 16384) == plan(layer, 64, kv_width=128) == (3, True)
     assert plan(layer, 16384, kv_width=128) == (1, False)
     assert plan(gradients, 64) == (9, True)
+    # The weights' gradients share x too.
+    assert plan(backward, 64) == (6, True)
     assert plan(gradients, 16384) == (3, False)
 
 
