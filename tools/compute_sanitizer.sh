@@ -23,7 +23,7 @@ case $check in
     names="(not hopper or ragged) and not $needs_cublas"
     # A share grows to about 10 GB of host memory, and some to 17.
     jobs=$(free -g | awk -v cores="$jobs" '/^Mem:/ { fit = int($2 / 16) + 1; print fit < cores ? fit : cores }')
-    # Version 2025.3 reports races across a block's barrier when only some of its warps also wait at a named one.
+    # Version 2025.3 misses races between warps that wait at different named barriers.
     year=$(compute-sanitizer --version | sed -n 's/^Version \([0-9]*\).*/\1/p')
     if [ "${year:-0}" -lt 2026 ]; then
       echo "racecheck needs compute-sanitizer 2026.1 or later: put CUDA 13.2's on PATH." >&2 && exit 2
