@@ -175,13 +175,13 @@ def _queue(grids: np.ndarray, kind: int, steps: Sequence[float], layout: PromptL
     name, merged = _GRID_ARGUMENTS[kind], (layout.merged_frames if kind == VIDEO else 1, *[layout.merge_size] * 2)
     shapes, rest = np.divmod(grids, merged)
     if rest.any():
-        number = rest.any(1).argmax()
+        bad = rest.any(1).argmax()
         raise ValueError(
-            f"{name}[{number}] is {grids[number].tolist()}, but must have sides that merge_size={layout.merge_size} "
+            f"{name}[{bad}] is {grids[bad].tolist()}, but must have sides that merge_size={layout.merge_size} "
             "divides" + f", and a multiple of {merged[0]} frames" * (merged[0] > 1)
         )
-    if (frames := shapes[:, 0].sum()) > tokens:
-        raise ValueError(f"{name} has {frames} frames, but token_types has only {tokens} tokens")
+    if (total := shapes[:, 0].sum()) > tokens:
+        raise ValueError(f"{name} has {total} frames, but token_types has only {tokens} tokens")
     clips: deque[_Clip] = deque()
     for number, ((frames, rows, columns), step) in enumerate(zip(shapes.tolist(), steps, strict=True)):
         pieces = frames if (layout.split_frames if kind == VIDEO else layout.split_images) else 1

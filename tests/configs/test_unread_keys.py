@@ -338,6 +338,6 @@ def test_the_command_refuses_an_unread_key_until_it_is_ignored(tmp_path, monkeyp
     assert main() == 1
     printed = capsys.readouterr()
     assert not printed.out and "rope_ratio=5" in printed.err and "--ignore KEY" in printed.err
-    command = [sys.executable, "-m", "jax_rope", tmp_path, "--ignore", "rope_ratio"]
+    command = [sys.executable, "-P", "-m", "jax_rope", tmp_path, "--ignore", "rope_ratio"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "num_kv_heads=2" in done.stdout and "q_norm=RMSNorm(weight=q_norm_weight, eps=1e-06)" in done.stdout

@@ -47,6 +47,7 @@ def attend(positions, rope, **options):
     return with_rope(lambda q, k: k, rope, positions=positions, **options)(X, X)
 
 
+@jax.default_matmul_precision("highest")
 def project(positions, rope, **options):
     return project_qkv(FLAT, [np.eye(16, dtype=np.float32)] * 3, positions, rope, head_dim=8, **options)[1]
 
@@ -309,6 +310,7 @@ FLAGS = {
 
 @pytest.mark.parametrize("name", FLAGS)
 def test_a_flag_is_not_read_by_truthiness(name):
-    for value in ("False", None, 2):
+    # None is split_frames' default, which leaves the choice to a config.
+    for value in ["False", 2] + [None] * (name != "split_frames"):
         assert_refused(lambda value=value: jax.eval_shape(lambda: FLAGS[name](value)), name, "True or False")
     assert_traces(lambda: FLAGS[name](np.True_))

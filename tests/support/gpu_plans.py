@@ -23,7 +23,8 @@ for (name, version), handler in _cpu.gpu_plans.items():
 def plan_from(run):
     """A planner answers by failing, with a list of its launches."""
     try:
-        with jax.default_device(jax.devices("cpu")[0]):
+        # A mesh that the caller set would outrank the default device.
+        with jax.set_mesh(None), jax.default_device(jax.devices("cpu")[0]):
             jax.block_until_ready(run())
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         if found := re.search(r"the plan is (\[.*\])", str(error)):
