@@ -7,15 +7,17 @@ from functools import partial
 import jax
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
+from jax.sharding import NamedSharding
 
 from jax_rope._canonical.arguments import Arguments
 from jax_rope._canonical.fused_planner import CONCATENATED, FusedPlanner, Products
 from jax_rope._canonical.layout import Layout
+from jax_rope._canonical.out_sharding import on_each_shard
 from jax_rope._canonical.packing import HeadOptions
 from jax_rope._canonical.qkv_input import QKV, QkvArrays
 from jax_rope._canonical.qkv_planner import rotate_qkv
 from jax_rope._canonical.weights import align_shardings, as_matrices, in_layout_order, read_heads
-from jax_rope._jax import mesh
+from jax_rope._jax import mesh, remat
 from jax_rope._jax.primitive import sparse_jvp
 from jax_rope._native import availability
 from jax_rope._ops.projection import accepted, costs, xla_matmul
@@ -72,8 +74,17 @@ class Projector:
         return not obstacle and 0 not in linear.x.shape
 
 
-@partial(jax.jit, static_argnums=0)
-def project(projector: Projector, linear: Linear, arguments: Arguments) -> tuple[Array, ...]:
+@partial(jax.jit, static_argnums=(0, 1))
+def project(
+    projector: Projector, out_sharding: NamedSharding | None, linear: Linear, arguments: Arguments
+) -> tuple[Array, ...]:
+    if out_sharding is None:
+        return _project(projector, linear, arguments)
+    heads = read_heads(linear, projector.options, projector.layout)
+    return on_each_shard(partial(_project, projector), linear, arguments, heads, out_sharding)
+
+
+def _project(projector: Projector, linear: Linear, arguments: Arguments) -> tuple[Array, ...]:
     linear, options = as_matrices(linear, projector.options, projector.layout)
     projector, linear = dataclasses.replace(projector, options=options), align_shardings(linear)
     if arguments.implementation == "xla":
@@ -87,6 +98,16 @@ def project(projector: Projector, linear: Linear, arguments: Arguments) -> tuple
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _run(projector: Projector, linear: Linear, arguments: Arguments) -> _Outputs:
     return (projector.unfused if projector.fuse is False else projector.fused)(linear, arguments)
+
+
+def _forward_pass(projector: Projector, linear: Linear, arguments: Arguments) -> _Outputs:
+    """XLA's matmuls stay outside `_run`, since a remat policy cannot see into a `custom_jvp`."""
+    if projector.fuse:
+        return _run(projector, linear, arguments)
+    unfused = projector.unfused(linear, arguments)
+    if projector.fuse is False:
+        return unfused
+    return remat.unless_matmuls_are_saved(_run(projector, linear, arguments), unfused)
 
 
 @partial(_run.defjvp, symbolic_zeros=True)
@@ -106,7 +127,7 @@ def _run_jvp(projector: Projector, primals: tuple[Linear, Arguments], tangents: 
         return key in projector.saved or any(arguments.norms[f"{each}_norm"][0] or each in rotated for each in letters)
 
     needed = tuple(filter(is_needed, keys))
-    results, saved = _run(dataclasses.replace(projector, saved=needed), linear, arguments)
+    results, saved = _forward_pass(dataclasses.replace(projector, saved=needed), linear, arguments)
     # The checkpoint saves x and the weights, in place of the copies of either that the matmuls read.
     multiply = xla_matmul.concatenated_product if concatenates else xla_matmul.separate_products
     recomputed, d_products = sparse_jvp(jax.checkpoint(multiply, prevent_cse=False), linear, d_linear)

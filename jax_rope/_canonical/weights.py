@@ -3,20 +3,25 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import cast
+from typing import Literal, cast
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
-from jax_rope._base.checks import as_floats
+from jax_rope._base.checks import as_floats, one_of
 from jax_rope._canonical.layout import Layout
 from jax_rope._canonical.packing import HeadOptions
 from jax_rope._canonical.qkv_input import QKV, QkvInput, read_input
 from jax_rope._jax import mesh
 from jax_rope._ops.projection.xla_matmul import Linear
 
+WeightLayout = Literal["ehd", "hed", "hde"]
+_SHAPES = {"ehd": "[E, heads * D] or [E, heads, D]", "hed": "[heads, E, D]", "hde": "[heads * D, E] or [heads, D, E]"}
 
-def checked_linear(x: object, weights: object, bias: object, layout: Layout) -> Linear:
+
+def checked_linear(x: object, weights: object, bias: object, layout: Layout, weight_layout: object) -> Linear:
+    order = "ehd" if weight_layout is None else one_of(weight_layout, "weight_layout", tuple(_SHAPES))
     hidden, tokens = as_floats(x, "x"), layout.letters[:-1].replace("h", "")
     if hidden.ndim != len(tokens) + 1:
         raise ValueError(
@@ -26,7 +31,7 @@ def checked_linear(x: object, weights: object, bias: object, layout: Layout) -> 
     if not isinstance(weights, tuple | list):
         if isinstance(bias, tuple | list):
             raise TypeError("weights is one packed array, so bias must be too. Join the three with pack_qkv.")
-        packed = _checked_weight(weights, "weights", hidden, packed=True)
+        packed = _checked_weight(weights, "weights", hidden, order)
         return Linear(x=hidden, weights=(packed,), biases=(_checked_bias(bias, "weights", packed),))
     if len(weights) != len(QKV):
         raise ValueError(f"weights must be one packed array or the three (wq, wk, wv), got {len(weights)} arrays.")
@@ -37,7 +42,7 @@ def checked_linear(x: object, weights: object, bias: object, layout: Layout) -> 
     if borrows and jax.tree.leaves(biases[1:]):
         raise ValueError("weights is (wq, None, None), so k and v can have no bias. Pass bias=(bq, None, None).")
     names = [f"w{letter} of weights" for letter in ("q" if borrows else QKV)]
-    own = tuple(_checked_weight(each, name, hidden, packed=False) for each, name in zip(weights, names, strict=False))
+    own = tuple(_checked_weight(each, name, hidden, order) for each, name in zip(weights, names, strict=False))
     return Linear(x=hidden, weights=own, biases=tuple(map(_checked_bias, biases, names, own)))
 
 
@@ -45,18 +50,21 @@ def borrows_kv(weights: object) -> bool:
     return isinstance(weights, tuple | list) and all(each is None for each in weights[1:])
 
 
-def _checked_weight(value: object, name: str, x: Array, *, packed: bool) -> Array:
+def _checked_weight(value: object, name: str, x: Array, order: str) -> Array:
+    """The result has E first."""
     weight = as_floats(value, name)
-    if weight.ndim not in ((2,) if packed else (2, 3)) or weight.shape[0] != x.shape[-1]:
-        wanted = "[E, (H + 2K) * D]" if packed else "[E, heads * D] or [E, heads, D]"
+    hidden_dims = {2: {"ehd": 0, "hde": 1}, 3: {each: each.index("e") for each in _SHAPES}}.get(weight.ndim, {})
+    fitting = [each for each, dim in hidden_dims.items() if weight.shape[dim] == x.shape[-1]]
+    if order not in fitting:
         raise ValueError(
-            f"{name} has shape {weight.shape}, but must be {wanted}, where x of shape {x.shape} makes E "
-            f"{x.shape[-1]}. Transpose PyTorch weights: their outputs are on the first axis."
+            f"{name} has shape {weight.shape}, but with weight_layout={order!r} must be {_SHAPES[order]}, where x of "
+            f"shape {x.shape} makes E {x.shape[-1]}."
+            + "".join(f" It would fit weight_layout={each!r}." for each in fitting)
         )
     dtypes = [jax.dtypes.canonicalize_dtype(array.dtype) for array in (x, weight)]
     if dtypes[0] != dtypes[1]:
         raise TypeError(f"x has dtype {dtypes[0]}, but {name} has {dtypes[1]}. Cast them to one with astype.")
-    return weight
+    return weight if order == "ehd" else jnp.moveaxis(weight, hidden_dims[order], 0)
 
 
 def _checked_bias(value: object, name: str, weight: Array) -> Array | None:
@@ -64,7 +72,7 @@ def _checked_bias(value: object, name: str, weight: Array) -> Array | None:
     if bias is not None and bias.shape != weight.shape[1:]:
         raise ValueError(
             f"The bias for {name} has shape {bias.shape}, but must have shape {weight.shape[1:]}: that of its weight, "
-            f"{weight.shape}, less the first dimension."
+            "less E."
         )
     return bias
 

@@ -10,9 +10,9 @@ from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 
-from jax_rope._jax import mesh
+from jax_rope._jax import mesh, remat
 from jax_rope._jax.op import CompileTarget
 
 _replicate_last_dim = Primitive("jax_rope_replicate_last_dim")
@@ -54,4 +54,5 @@ def _lower_copies(ctx: mlir.LoweringRuleContext, value: ir.Value, *, count: int)
 
 mlir.register_lowering(_copies, _lower_copies)
 batching.primitive_batchers[_copies] = lambda args, dims, count: (separate_copies(args[0], count), [*dims] * count)
+partial_eval.partial_eval_jaxpr_custom_rules[_copies] = remat.never_saved
 ad.deflinear2(_copies, lambda cotangents, _, count: [reduce(jnp.add, map(ad.instantiate_zeros, cotangents))])

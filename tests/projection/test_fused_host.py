@@ -131,6 +131,20 @@ def test_each_shard_runs_it_on_its_own_tokens_and_heads(mode):
     assert [shape for shape in results if shape.count("x") == 3] == ["1x20x2x64", "1x20x1x64", "1x20x1x64"]
 
 
+def test_out_sharding_lets_it_run_over_auto_axes():
+    def to_train(x, weights, weight, positions):
+        sharded = functools.partial(layer, positions=positions, out_sharding=P("data", "seq", "heads"))
+        results, pullback = jax.vjp(sharded, x, weights, weight)
+        return pullback(results)
+
+    [(_, results)] = fused_calls(to_train, *placed("auto", inputs()))
+    assert [shape for shape in results if shape.count("x") == 3] == ["1x20x2x64", "1x20x1x64", "1x20x1x64"]
+
+
+def test_true_names_the_mesh_before_the_platform():
+    assert_refused(lambda: layer(*placed("auto", inputs())), "fuse_matmul", "Auto", "out_sharding")
+
+
 X, WEIGHTS, WEIGHT, POSITIONS = inputs()
 OBSTACLES = {
     "float32": (inputs(dtype="float32"), {}, "float32"),

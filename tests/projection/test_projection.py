@@ -227,7 +227,7 @@ MISTAKES = {
     "a norm for a borrowed k": (THREE | dict(weights=(WQ, None, None), k_norm=RMSNorm()), "k_norm", "Leave"),
     "a bias for a borrowed v": (THREE | dict(weights=(WQ, None, None), bias=(None, None, WV[0])), "bias", "bq"),
     "two weights": (THREE | dict(weights=(WQ, WK)), "weights", "2"),
-    "a transposed weight": (THREE | dict(weights=(WQ.T, WK, WV)), "wq", r"\(32, 16\)", "Transpose"),
+    "a transposed weight": (THREE | dict(weights=(WQ.T, WK, WV)), "wq", r"\(32, 16\)", "fit weight_layout='hde'"),
     "mixed dtypes": (THREE | dict(x=X.astype(jnp.bfloat16)), "bfloat16", "float32", "astype"),
     "integer weights": (THREE | dict(weights=(WQ, WK, WV.astype(np.int8))), "wv", "int8"),
     "no head width": (THREE | dict(head_dim=None), "weights", "head_dim"),

@@ -31,10 +31,10 @@ def require(obstacle: str | None) -> None:
 
 
 def obstacle_on(target: CompileTarget) -> str | None:
-    auto = "XLA cannot split it over Auto mesh axes, only under shard_map or Explicit axes"
-    return availability.why_no_projection(target.platforms, target.accelerators) or (
-        auto if target.partitioned else None
-    )
+    """The platform comes last, so that a model can be checked on a machine with no GPU."""
+    if target.partitioned:
+        return "over Auto mesh axes it needs out_sharding=, or shard_map"
+    return availability.why_no_projection(target.platforms, target.accelerators)
 
 
 def obstacles_in(operands: RotateOperands, names: list[str]) -> Iterator[str]:
