@@ -7,6 +7,7 @@ IN_PARALLEL := -n auto --maxprocesses 8
 SANITIZE := PYTEST=$(BIN)/pytest tools/compute_sanitizer.sh
 NATIVE_SOURCES := $(shell find lib -type f)
 OLDEST_JAX := 0.10.2
+OLDEST_ARGS ?= $(ARGS)
 
 # The development install builds CUDA code for this machine's GPUs, or else for Ampere. `make wheel` builds for all.
 GPUS := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | tr -d . | grep -Ex '[0-9]+' | sort -u | paste -sd ';' -)
@@ -48,7 +49,7 @@ test-jax-versions:
 	.venv-versions/bin/python $(INSTALL) "$$(echo dist/*.whl)[test]" jax==$(OLDEST_JAX)
 	.venv-versions/bin/python $(INSTALL) --force-reinstall --no-deps dist/*.whl
 	.venv-versions/bin/python -P -m jax_rope
-	.venv-versions/bin/pytest $(IN_PARALLEL) $(ARGS)
+	.venv-versions/bin/pytest $(IN_PARALLEL) $(OLDEST_ARGS)
 	.venv-versions/bin/python $(INSTALL) --upgrade jax jaxlib flax optax equinox
 	.venv-versions/bin/python -P -m jax_rope
 	.venv-versions/bin/pytest $(IN_PARALLEL) $(ARGS)
