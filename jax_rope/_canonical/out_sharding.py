@@ -29,7 +29,7 @@ def checked_out_sharding(value: object, layout: Layout, linear: Linear) -> Named
             "Make the call under jax.set_mesh(mesh)."
         )
     spec = tuple(value.spec if isinstance(value, NamedSharding) else value)
-    free = [axis for axis in device_mesh.axis_names if axis not in device_mesh.manual_axes]
+    free = list(_free_axes(device_mesh))
     if len(spec) > len(letters) or not mesh.axes_in(spec) <= set(free):
         raise ValueError(
             f"out_sharding is {PartitionSpec(*spec)}, but must have at most an entry for each of q's dimensions, "
@@ -77,8 +77,12 @@ def on_each_shard(
     angles = dataclasses.replace(specs.angles, positions=jax.tree.map(of_positions, arguments.angles.positions))
     in_sharding = linear_specs, dataclasses.replace(specs, angles=angles)
     with jax.sharding.use_abstract_mesh(device_mesh):
-        free = (*device_mesh.auto_axes, *device_mesh.explicit_axes)
-        return jax.sharding.explicit_axes(and_reshard, axes=free, in_sharding=in_sharding)(linear, arguments)
+        sharded = jax.sharding.explicit_axes(and_reshard, axes=_free_axes(device_mesh), in_sharding=in_sharding)
+        return sharded(linear, arguments)
+
+
+def _free_axes(device_mesh: AbstractMesh) -> tuple[str, ...]:
+    return tuple(axis for axis in device_mesh.axis_names if axis not in device_mesh.manual_axes)
 
 
 def _require_even(shape: list[int], spec: tuple[mesh.MeshAxes, ...], device_mesh: AbstractMesh) -> None:

@@ -6,16 +6,18 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import projection_cases
 import pytest
 from checks import Norm, Table, named
 from helpers import assert_all_close, assert_refused, compile_for, integers, kernel_calls, normal, spec, with_vjp
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.test_util import check_grads
+from projection_cases import three_matmuls
 from projection_checks import check_projection, one_device
 from sharding_cases import QUICK, collectives, make_mesh
 
-from jax_rope import RMSNorm, Rope, apply_rope_qkv, export_checks, project_qkv
+from jax_rope import RMSNorm, Rope, export_checks, project_qkv
 
 CASES = {
     "three weights": dict(norm=Norm(), dtype="bfloat16"),
@@ -45,13 +47,7 @@ def test_joined_weights_give_the_same(name):
         check_projection(**CASES[name] | dtype, e=8, s=100)
 
 
-def layer(x, weights, weight, positions=None, **options):
-    return project_qkv(x, weights, positions, head_dim=8, q_norm=RMSNorm(weight), k_norm=RMSNorm(weight), **options)
-
-
-def three_matmuls(x, weights, weight, positions=None):
-    products = [x @ each for each in weights]
-    return apply_rope_qkv(products, positions, head_dim=8, q_norm=RMSNorm(weight), k_norm=RMSNorm(weight))
+layer = functools.partial(projection_cases.layer, fuse_matmul=None)
 
 
 def inputs(batch=2, length=4, hidden=16, dtype="float32"):

@@ -7,6 +7,7 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import projection_cases
 import pytest
 from checks import named
 from helpers import assert_all_close, assert_refused, integers, kernel_calls, normal, with_vjp
@@ -14,9 +15,10 @@ from jax.interpreters import partial_eval
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.test_util import check_grads
+from projection_cases import three_matmuls
 from sharding_cases import QUICK, collectives, make_mesh
 
-from jax_rope import RMSNorm, apply_rope_qkv, project_qkv
+from jax_rope import RMSNorm
 from jax_rope._canonical.project_qkv import Projector
 from jax_rope._ops.projection import costs
 
@@ -31,14 +33,7 @@ def exact_matmuls():
         yield
 
 
-def layer(x, weights, gain, positions=None, **options):
-    options = dict(head_dim=8, q_norm=RMSNorm(gain), k_norm=RMSNorm(gain)) | options
-    return project_qkv(x, weights, positions, **options)
-
-
-def three_matmuls(x, weights, gain, positions=None):
-    products = [x @ each for each in weights]
-    return apply_rope_qkv(products, positions, head_dim=8, q_norm=RMSNorm(gain), k_norm=RMSNorm(gain))
+layer = functools.partial(projection_cases.layer, fuse_matmul=None)
 
 
 def to_train(function):

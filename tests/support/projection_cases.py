@@ -9,12 +9,18 @@ from checks import Norm
 from helpers import integers, normal
 from projection_checks import exact_inputs
 
-from jax_rope import RMSNorm, project_qkv
+from jax_rope import RMSNorm, apply_rope_qkv, project_qkv
 
 
 def layer(x, weights, weight, positions=None, *, fuse_matmul=True, **options):
     options = dict(head_dim=weight.shape[-1], q_norm=RMSNorm(weight), k_norm=RMSNorm(weight)) | options
     return project_qkv(x, weights, positions, fuse_matmul=fuse_matmul, **options)
+
+
+def three_matmuls(x, weights, weight, positions=None):
+    """`layer`, with the matmuls written out."""
+    products, norm = [x @ each for each in weights], RMSNorm(weight)
+    return apply_rope_qkv(products, positions, head_dim=weight.shape[-1], q_norm=norm, k_norm=norm)
 
 
 def inputs(batch=2, length=40, hidden=64, heads=(4, 2), width=64, dtype="bfloat16"):
