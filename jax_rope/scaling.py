@@ -27,7 +27,7 @@ from jax_rope._base.fields import Check, Record, optional
 
 __all__ = ["NTK", "Dynamic", "Linear", "Llama3", "LongRope", "Proportional", "Schedule", "YaRN"]
 
-_Length = float | jax.Array
+_Length = float | np.ndarray | jax.Array
 _length = partial(static_integer, minimum=1)
 
 

@@ -55,7 +55,8 @@ def apply_rope(
         norm: An `RMSNorm` or `LayerNorm`. For a tuple, one (or `None`) for each array.
         inv_freq: `[R/2]` or `[H, R/2]` in float32 or float64, in place of the rope's own. Differentiable.
             As everywhere in JAX, float64 stays float64 only with `jax_enable_x64`.
-        seq_len: The length that `Dynamic` and `LongRope` scaling depend on, above every position. May be traced.
+        seq_len: The length that `Dynamic` and `LongRope` scaling depend on, above every position: a scalar, or `[B]`
+            to give each sequence its own frequencies. May be traced.
         scale: Multiplies the span. By default `rope.attention_factor`; pass 1.0 to turn cached keys further.
         inverse: Undo the same call: turn by the opposite angle and divide by the scale.
         inplace: Let the result reuse the buffer of `x`, so that without a norm only the span is read and

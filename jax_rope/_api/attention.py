@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_rope._api.apply import apply_rope
-from jax_rope._base.checks import Implementation, as_positions, concrete
+from jax_rope._base.checks import Implementation, as_array, as_positions, concrete, is_symbolic
 from jax_rope._specs import Rope
 
 
@@ -39,7 +39,7 @@ def with_rope(
         positions: The queries' positions, `[S]` or `[..., S]`, with a leading `A` for a rope with axes.
             The default is 0..S-1, except for a grid's rope, which has none.
         key_positions: The keys' positions, where they are not the queries' (cross-attention).
-        seq_len: For `Dynamic` and `LongRope`.
+        seq_len: For `Dynamic` and `LongRope`: a scalar, or `[...]` with one for each sequence.
         implementation: As for `apply_rope`.
 
     Example:
@@ -58,7 +58,8 @@ def with_rope(
         batch = arrays[0].shape[:-3]
         flat = tuple(x.reshape(math.prod(x.shape[:-3]), *x.shape[-3:]) for x in arrays)
         at = None if at is None else _flatten_batch(as_positions(at, "positions"), batch, rope)
-        turned = apply_rope(flat, at, rope, seq_len=seq_len, implementation=implementation)
+        lengths = _flatten_lengths(seq_len, batch) if rope._needs_seq_len else None
+        turned = apply_rope(flat, at, rope, seq_len=lengths, implementation=implementation)
         return [y.reshape(x.shape) for x, y in zip(arrays, turned, strict=True)]
 
     # flax.linen passes only the keywords that the signature names, so it must be attention_fn's.
@@ -96,6 +97,15 @@ def _flatten_batch(positions: jax.Array, batch: tuple[int, ...], rope: Rope) -> 
         return positions
     spread = jnp.broadcast_to(positions, (*axes, *batch, positions.shape[-1]))
     return spread.reshape(*axes, math.prod(batch), positions.shape[-1])
+
+
+def _flatten_lengths(seq_len: ArrayLike | None, batch: tuple[int, ...]) -> ArrayLike | None:
+    if len(batch) < 2 or seq_len is None or is_symbolic(seq_len):
+        return seq_len
+    lengths = as_array(seq_len, "seq_len")
+    if lengths.shape not in ((), batch):
+        raise ValueError(f"seq_len has shape {lengths.shape}, but must be a scalar or have the batch's shape {batch}")
+    return lengths.reshape(-1) if lengths.ndim else seq_len
 
 
 def _decode_positions(

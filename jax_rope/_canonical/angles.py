@@ -34,6 +34,8 @@ class RopeArguments:
     positions: Array | None
     offset: Array | None
     inv_freq: Array | None = None
+    by_sequence: bool = static(default=False)
+    """Whether the rows of `inv_freq` are for sequences, from a `seq_len` for each, and not for heads."""
     scale: float = static()
 
     @property
@@ -90,11 +92,15 @@ def checked_angles(
             f"default positions. Pass positions [{given._axis_count}, B or 1, S], such as "
             "grid_positions(grid_thw)[:, None] or jnp.indices((frames, rows, columns)).reshape(3, 1, -1)."
         )
+    by_sequence = False
     if inv_freq is None and given and given._needs_seq_len:
-        inv_freq = given.inv_freq(seq_len)
+        inv_freq = given._inv_freq_by_sequence(seq_len)
+        by_sequence = inv_freq.ndim == 2
         given._require_within(seq_len, lambda: concrete_positions(at, shift, length))
     frequencies = None if inv_freq is None else as_wide_floats(inv_freq, "inv_freq")
-    return RopeArguments(rope=given, positions=at, offset=shift, inv_freq=frequencies, scale=scale)
+    return RopeArguments(
+        rope=given, positions=at, offset=shift, inv_freq=frequencies, by_sequence=by_sequence, scale=scale
+    )
 
 
 def plan_rotation(angles: RopeArguments, tokens: Tokens, heads: Sequence[Heads], *, inverse: bool = False) -> Rotation:
@@ -126,6 +132,8 @@ def plan_rotation(angles: RopeArguments, tokens: Tokens, heads: Sequence[Heads],
     if isinstance(rope, Tables):
         return with_tables(rotation, rope, tokens, heads)
     inv_freq = jnp.asarray(rope.inv_freq()) if angles.inv_freq is None else angles.inv_freq
+    if angles.by_sequence:
+        return dataclasses.replace(rotation, frequencies=_frequencies_by_sequence(inv_freq, tokens))
     return dataclasses.replace(rotation, frequencies=_canonical_frequencies(inv_freq, dim // 2, tokens, heads))
 
 
@@ -153,6 +161,15 @@ def _whole_head(width: int) -> Rope:
             f"pass rope=Rope({width - 1}, span='front')."
         )
     return Rope(width) if width else Rope.identity()
+
+
+def _frequencies_by_sequence(inv_freq: Array, tokens: Tokens) -> Array:
+    if inv_freq.shape[0] not in (1, tokens.batch):
+        raise ValueError(
+            f"seq_len has shape {inv_freq.shape[:1]}, but in layout {tokens.layout.letters!r} the input has {tokens}, "
+            f"so it must be a scalar or have shape ({tokens.batch},)."
+        )
+    return tokens.layout.to_canonical(inv_freq, "bd")
 
 
 def _canonical_frequencies(inv_freq: Array, pairs: int, tokens: Tokens, heads: Sequence[Heads]) -> Array:

@@ -26,6 +26,10 @@ check_span = partial(one_of, choices=(None, "front", "back"))
 _axis_number = partial(static_integer, maximum=limits.MAX_AXES - 1)
 
 
+def _is_by_sequence(seq_len: object) -> bool:
+    return isinstance(seq_len, list | tuple | range) or getattr(seq_len, "ndim", 0) > 0
+
+
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, repr=False)
 class Rope(Record):
@@ -134,11 +138,19 @@ class Rope(Record):
         """Refuse a `seq_len` that the positions exceed. They may be on a device, so they are read only if need be."""
         if not self._needs_seq_len or checks.is_symbolic(seq_len):
             return
-        limit = checks.concrete(seq_len)
-        known = None if limit is None else positions()
-        if known is not None and (known >= limit).any():
+        lengths = checks.concrete(checks.as_array(seq_len, "seq_len"))
+        known = None if lengths is None else positions()
+        if lengths is None or known is None or known.size == 0:
+            return
+        try:
+            reached, limit = np.broadcast_arrays(known.max(-1) if lengths.ndim and known.ndim else known, lengths)
+        except ValueError:
+            return  # Shapes that do not fit the batch are refused later.
+        if (beyond := reached >= limit).any():
+            worst = np.unravel_index(np.where(beyond, reached, -np.inf).argmax(), beyond.shape)
+            which = f" for sequence {worst[-1]}" if lengths.ndim == 1 else ""
             raise ValueError(
-                f"seq_len is {limit}, but the positions, with any offset, reach {known.max()}, so "
+                f"seq_len is {limit[worst]}{which}, but the positions, with any offset, reach {reached[worst]}, so "
                 f"{type(self.scaling).__name__} would give the frequencies of a shorter context. Pass the largest "
                 f"position plus one, or more."
             )
@@ -263,11 +275,31 @@ class Rope(Record):
                 f"{type(self.scaling).__name__} scaling depends on the length of the context: pass seq_len=, "
                 "the largest position plus one"
             )
-        if np.ndim(seq_len):
-            raise ValueError(f"seq_len must be a scalar, got shape {np.shape(seq_len)}")
+        if _is_by_sequence(seq_len):
+            # An op would take the rows of such a result for its heads.
+            raise ValueError(
+                "seq_len must be a scalar here, not an array. To give each sequence its own "
+                "frequencies, pass seq_len= to the op"
+            )
         if isinstance(seq_len, jax.core.Tracer) or checks.is_symbolic(seq_len):
             return self._frequencies(jnp.asarray(seq_len).astype(jnp.float32))
         return self._frequencies(static_number(seq_len, "seq_len", minimum=0)).astype(np.float32)
+
+    def _inv_freq_by_sequence(self, seq_len: ArrayLike | None) -> np.ndarray | jax.Array:
+        """As `inv_freq`, but `[B, R/2]` if it depends on a `seq_len` that is `[B]`."""
+        if not (self._needs_seq_len and _is_by_sequence(seq_len)):
+            return self.inv_freq(seq_len)
+        lengths = checks.as_array(seq_len, "seq_len")
+        if lengths.ndim != 1:
+            raise ValueError(f"seq_len must be a scalar or [B], one for each sequence, got shape {lengths.shape}")
+        if not (jnp.issubdtype(lengths.dtype, np.integer) or jnp.issubdtype(lengths.dtype, np.floating)):
+            raise TypeError(f"seq_len must hold lengths, got {lengths.dtype}")
+        known = checks.concrete(lengths)
+        if known is None:
+            return jax.vmap(self._frequencies)(lengths.astype(jnp.float32))
+        for extreme in (known.min(initial=0), known.max(initial=0)):
+            static_number(extreme, "seq_len", minimum=0)
+        return self._frequencies(known.astype(np.float64)[:, None]).astype(np.float32)
 
     def cos_sin(self, positions: ArrayLike, seq_len: ArrayLike | None = None) -> tuple[jax.Array, jax.Array]:
         """Tables with one column for each pair, as `apply_rope_tables(per="pair")` takes them.
@@ -276,13 +308,12 @@ class Rope(Record):
 
         Args:
             positions: Any shape `[...]`, or `[A, ...]` for a rope with `axes`.
-            seq_len: As for `inv_freq`. It must be above every position.
+            seq_len: As for `inv_freq`, or `[B]` with positions `[B, S]`. It must be above the positions.
 
         Returns:
             cos and sin, each `[..., R/2]`.
         """
-        given, inv_freq = checks.as_positions(positions, "positions"), self.inv_freq(seq_len)
-        self._require_within(seq_len, lambda: checks.concrete(given))
+        given, inv_freq = checks.as_positions(positions, "positions"), self._inv_freq_by_sequence(seq_len)
         positions = jnp.asarray(given)
         if not self.axes:
             by_pair = positions[..., None]
@@ -293,9 +324,15 @@ class Rope(Record):
                 f"this rope has {self._axis_count} position axes, so positions must be "
                 f"[{self._axis_count}, ...], got shape {positions.shape}"
             )
-        return exact_cos_sin(by_pair, jnp.expand_dims(inv_freq, range(by_pair.ndim - 1)))
+        if inv_freq.ndim == 2 and (by_pair.ndim != 3 or by_pair.shape[0] not in (1, inv_freq.shape[0])):
+            raise ValueError(
+                f"seq_len has {inv_freq.shape[0]} sequences, so positions must be [{'A, ' * bool(self.axes)}"
+                f"{inv_freq.shape[0]} or 1, S], got shape {positions.shape}"
+            )
+        self._require_within(seq_len, lambda: checks.concrete(given))
+        return exact_cos_sin(by_pair, inv_freq[:, None] if inv_freq.ndim == 2 else inv_freq)
 
-    def _frequencies(self, seq_len: float | jax.Array) -> np.ndarray | jax.Array:
+    def _frequencies(self, seq_len: float | np.ndarray | jax.Array) -> np.ndarray | jax.Array:
         given = self.frequencies
         plain = np.array(axial_frequencies([self.dim // 2], self.theta) if given is None else given)
         return self.scaling._rescale(plain, self.theta, seq_len) if self.scaling else plain

@@ -256,6 +256,11 @@ CASES = {
         "bshd",
         data=(indices("bs", high=8), ("", np.int32(24))),
     ),
+    "seq_len_for_each_sequence": Case(
+        lambda x, p, n: apply_rope(x, p, Rope(12, scaling=Dynamic(2.0, 8)), seq_len=n + 8),
+        "bshd",
+        data=(indices("bs", high=8), indices("b")),
+    ),
     "inv_freq": Case(lambda q, k, f, p: apply_rope((q, k), p, inv_freq=f), QK, "f", (POSITIONS,)),
     "inv_freq_per_head": Case(lambda x, f, p: apply_rope(x, p, inv_freq=f), "bshd", "hf", (POSITIONS,)),
     "float_positions": Case(apply_rope, "bshd", "bs"),
