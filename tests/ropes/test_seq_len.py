@@ -54,7 +54,7 @@ def test_it_reaches_every_op(rope, implementation):
             with_rope(lambda q, k: k, rope, **options)(k, k),
         )
 
-    for found in run(implementation, keys, qkv, LENGTHS, kernels=6):
+    for found in run(implementation, keys, qkv, LENGTHS, kernels=5):  # XLA merges calls that are the same.
         assert_close(found, each_alone(qkv[:, :, 3:6], rope))
 
 
