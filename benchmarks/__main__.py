@@ -25,9 +25,10 @@ from .clocks import describe
 from .runner import Options, measure
 
 # In running order. JAX never returns memory to the card, so the large suites come after the peers.
-_LARGE_SUITES = ("steps", "caches", "decoding", "layers", "projection", "sweep")
-GPU_SUITES = ("core", "compat", "peers", *_LARGE_SUITES, "overhead", "accuracy")
-CPU_SUITES = ("cpu", "overhead", "accuracy")
+_FUSED_SUITES = ("projection", "variants", "busy", "training", "decode_step", "decode_sweep", "decode_loop")
+_LARGE_SUITES = ("steps", "caches", "layers", *_FUSED_SUITES, "sweep")
+GPU_SUITES = ("core", "compat", "peers", "fallback", *_LARGE_SUITES, "overhead", "accuracy")
+CPU_SUITES = ("cpu", "fallback", "overhead", "accuracy")
 SUITES = tuple(dict.fromkeys(GPU_SUITES + CPU_SUITES))
 
 _PACKAGES = ("jax", "jaxlib", "jax_rope", "torch", "triton", "liger-kernel")
@@ -92,6 +93,8 @@ def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)}; default: all that fit")
     parser.add_argument("--only", default="", metavar="REGEX", help="run the jobs whose names match")
+    parser.add_argument("--contenders", default="", metavar="REGEX", help="time those that match; needs --out to keep")
+    parser.add_argument("--kernels", action="store_true", help="print the kernels that each contender ran on a GPU")
     parser.add_argument("--out", type=Path, metavar="DIR", help="default: benchmarks/results")
     parser.add_argument("--smoke", action="store_true", help="tiny shapes, to check that everything runs")
     arguments = parser.parse_args(argv)
@@ -99,14 +102,15 @@ def main(argv: list[str] | None = None) -> int:
     for suite in arguments.suites:
         if suite not in fitting:
             parser.error(f"no suite {suite!r} runs here: choose from {', '.join(fitting)}. Others need a GPU")
-    try:
-        re.compile(arguments.only)
-    except re.error as error:
-        parser.error(f"--only is not a regular expression: {error}")
+    for flag in ("only", "contenders"):
+        try:
+            re.compile(getattr(arguments, flag))
+        except re.error as error:
+            parser.error(f"--{flag} is not a regular expression: {error}")
 
     default = GPU_SUITES if jax.default_backend() != "cpu" and not arguments.smoke else fitting
-    options = Options(arguments.smoke, arguments.only)
-    folder = arguments.out or (Path(tempfile.mkdtemp()) if options.smoke else results.RESULTS)
+    options = Options(arguments.smoke, arguments.only, arguments.contenders, arguments.kernels)
+    folder = arguments.out or (Path(tempfile.mkdtemp()) if options.smoke or options.contenders else results.RESULTS)
     rows = []
     for suite in sorted(set(arguments.suites or default), key=SUITES.index):
         start = time.perf_counter()
@@ -115,7 +119,7 @@ def main(argv: list[str] | None = None) -> int:
             print(f"## {suite} ({time.perf_counter() - start:.0f} s)\n\n{tables.render(result)}\n", flush=True)
         rows += result["rows"]
     if not rows:
-        parser.error(f"no job's name matches {arguments.only!r}")
+        parser.error(f"no job matches --only {arguments.only!r} and --contenders {arguments.contenders!r}")
     failed = sum(bool(results.problems(row)) for row in rows)
     print(f"{failed} of {len(rows)} jobs had a failure; results are in {folder}")
     return int(failed > 0)

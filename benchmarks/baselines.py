@@ -106,6 +106,15 @@ def cos_sin(model: Model, positions: Array, inv_freq: Array) -> tuple[Array, Arr
     return jnp.cos(angles), jnp.sin(angles)
 
 
+def tables_of(model: Model, inputs: Arrays, dtype: str) -> dict[str, Array]:
+    """The tables of `rope_inputs`, worked out in the program from its positions and `inv_freq`."""
+    tables = dict(zip(("cos", "sin"), cos_sin(model, inputs["positions"], inputs["inv_freq"]), strict=True))
+    for name, table in list(tables.items()):
+        wide = jnp.concatenate([table, table], -1) if model.pairing == "half" else jnp.repeat(table, 2, -1)
+        tables[f"wide_{name}"] = wide.astype(dtype)
+    return tables
+
+
 def packed_positions(cu_seqlens: Array, tokens: int) -> Array:
     index = jnp.arange(tokens)
     return index - cu_seqlens[jnp.searchsorted(cu_seqlens, index, side="right", method="scan_unrolled") - 1]
@@ -127,7 +136,9 @@ def split_qkv(model: Model, qkv: Array) -> list[Array]:
 
 
 def store(cache: Array, rows: Array, token: Array) -> Array:
-    """Write one token of each sequence, each at its own row."""
+    """Write one token of each sequence, each at its own row; or any number, from one row for all."""
+    if rows.ndim == 0:
+        return jax.lax.dynamic_update_slice_in_dim(cache, token, rows, 1)
     hints = {"indices_are_sorted": True, "unique_indices": True, "mode": "promise_in_bounds"}
     return cache.at[jnp.arange(len(cache)), rows].set(token[:, 0], **hints)
 

@@ -4,6 +4,7 @@ Starting a profiler costs far more than a kernel, so one session covers many cal
 alone between two marker kernels, and owns exactly the device activity between them.
 """
 
+import re
 import statistics
 import time
 from collections import Counter, defaultdict
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 WALL = "wall time"
 RUN_LENGTH = 3  # calls in a row before the next contender's turn, so the median call finds warm caches
 WARM_UPS = 2
+_NAME_LENGTH = 70
 
 
 class Kernel(NamedTuple):
@@ -130,6 +132,15 @@ def summarise(samples: list[Sample]) -> dict[str, Any]:
     if samples[0][0].name != WALL:
         timing["kernels"] = len(samples[0])
     return timing
+
+
+def list_kernels(sample: Sample, repeats: int = 1) -> str:
+    """Each kernel's launches in one of a call's `repeats`, and its mean time. XLA's numbered fusions go together."""
+    durations = defaultdict(list)
+    for kernel in sample:
+        name = re.sub(r"^void |\(anonymous namespace\)::|[_.]\d+$", "", kernel.name).partition("(")[0]
+        durations[name[:_NAME_LENGTH]].append(kernel.end_us - kernel.start_us)
+    return "; ".join(f"{len(us) / repeats:.3g} x {name} {statistics.mean(us):.1f}" for name, us in durations.items())
 
 
 def describe(error: BaseException) -> str:

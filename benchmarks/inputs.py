@@ -59,7 +59,21 @@ class Computed:
         return jax.device_put(_evaluate(self))
 
 
-Input = Noise | Computed
+@dataclass(frozen=True)
+class Zeros:
+    """An empty cache. It is made on the device, since each contender needs its own."""
+
+    shape: tuple[int, ...]
+    dtype: str
+
+    def prepare(self) -> Callable[[], object]:
+        return lambda: None
+
+    def make(self) -> jax.Array:
+        return jnp.zeros(self.shape, self.dtype)
+
+
+Input = Noise | Computed | Zeros
 
 
 def nbytes(*arrays: Input) -> int:

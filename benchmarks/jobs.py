@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,9 +15,9 @@ import jax_rope
 from . import baselines
 from .clocks import Sample, summarise
 from .inputs import Input, Noise, constant, nbytes, rope_inputs, rope_of
-from .results import BACKWARD, FORWARD, INFERENCE, TRAINING
+from .results import BACKWARD, FORWARD, TRAINING
 from .shapes import Case
-from .timing import Arrays, Function, Program
+from .timing import Arrays, Function, Program, Surroundings
 
 _COTANGENT_SEED = 100
 _COPIES: dict[str, Function] = {
@@ -40,23 +41,27 @@ class Job:
     case: Case | None = None
     not_donating: tuple[str, ...] = ()  # contenders that donation would only cost a copy
     rivals: Mapping[str, "Job"] = field(default_factory=dict)  # each one's "ours" contends, on inputs of its own
-    whole_layer: bool = False  # it has cuBLAS's matmuls, and is timed to infer and to train, forward pass included
+    phases: tuple[str, ...] = (FORWARD, BACKWARD)  # unlike BACKWARD, TRAINING includes the forward pass
+    cublas_matmuls: bool = False
+    compiled_first: tuple[str, ...] = ()  # contenders whose matmuls the others have too
+    repeats: int = 1  # the layers or steps in a call; times are those of one
+    around: Surroundings = nullcontext
     by_wall: bool = False
     summary: Callable[[list[Sample]], dict[str, Any]] = summarise
 
     def programs(self) -> dict[tuple[str, str], Program]:
         """By phase and contender."""
-        first, second = (INFERENCE, TRAINING) if self.whole_layer else (FORWARD, BACKWARD)
         inputs = tuple(self.inputs.items())
         cotangents = self._cotangents() if self.differentiated else {}
         programs = {}
         for name, function in self.contenders.items():
             donated = () if name in self.not_donating else self.donated
-            programs[first, name] = Program(function, inputs, donated, self.whole_layer)
+            programs[self.phases[0], name] = Program(function, inputs, donated, self.cublas_matmuls)
             if self.differentiated:
                 backward = functools.partial(self._pull_back, function, tuple(cotangents))
                 donated = tuple(cotangents) if donated else ()
-                programs[second, name] = Program(backward, (*inputs, *cotangents.items()), donated, self.whole_layer)
+                both = (*inputs, *cotangents.items())
+                programs[self.phases[1], name] = Program(backward, both, donated, self.cublas_matmuls)
         for name, job in self.rivals.items():
             programs |= {(phase, name): program for (phase, key), program in job.programs().items() if key == "ours"}
         for phase, moved in self.moved_bytes.items():
@@ -81,17 +86,17 @@ class Job:
 
         outputs, pullback = jax.vjp(of_differentiated, *(inputs[name] for name in self.differentiated))
         gradients = pullback(tuple(inputs[name] for name in cotangents))
-        return (*outputs, *gradients) if self.whole_layer else gradients
+        return (*outputs, *gradients) if TRAINING in self.phases else gradients
 
 
-def ours(case: Case, inputs: Arrays) -> tuple[jax.Array, ...]:
+def ours(case: Case, inputs: Arrays, implementation: str = "native") -> tuple[jax.Array, ...]:
     """A case in jax_rope. "native" makes a missing kernel an error, where the default would time XLA."""
     model, positions, rope = case.model, inputs["positions"], rope_of(case.model)
     norms = tuple(jax_rope.RMSNorm(inputs[f"{x}_weight"]) if case.norm else None for x in "qk")
     if not case.packed:
-        options = {"layout": case.layout, "norm": norms, "inplace": case.inplace, "implementation": "native"}
+        options = {"layout": case.layout, "norm": norms, "inplace": case.inplace, "implementation": implementation}
         return jax_rope.apply_rope((inputs["q"], inputs["k"]), positions, rope, **options)
-    options = {"num_heads": model.heads, "num_kv_heads": model.kv_heads, "implementation": "native"}
+    options = {"num_heads": model.heads, "num_kv_heads": model.kv_heads, "implementation": implementation}
     options |= {"q_norm": norms[0], "k_norm": norms[1]}
     if not case.cache_rows:
         return jax_rope.apply_rope_qkv(inputs["qkv"], positions, rope, **options)
@@ -118,7 +123,8 @@ def case_job(name: str, about: str, case: Case, *, backward: bool = True, few_sp
     if case.cache_rows:
         donated = ("k_cache", "v_cache")
         arrays |= {key: Noise(case.cache_shape, case.dtype, 4 + i) for i, key in enumerate(donated)}
-        arrays["cache_index"] = constant(np.arange(case.batch) * 13 % case.cache_rows, "int32")
+        rows = np.arange(case.batch) * 13 % case.cache_rows if case.seq == 1 else np.array(0)
+        arrays["cache_index"] = constant(rows, "int32")
     spellings = baselines.spellings(case, few=few_spellings)
     return Job(
         name,

@@ -15,8 +15,8 @@ _HEADLINE = (
     ("core", "qkv-norm", "Qwen3 8B: norm on each head", "copy"),
     ("steps", ".*(?<!-tables)", "{}", "copy"),
     ("projection", r"matmul/\d+", "`project_qkv`, {}", "matmul"),
-    ("core", "decode-cache", "{}", "copy"),
-    ("decoding", ".*", "decode loop, {}", "neither"),
+    ("decode_step", r"\d+/(1|32)", "decode step, {}", "matmul"),
+    ("decode_loop", ".*", "whole layer, {}", "neither"),
 )
 
 

@@ -37,8 +37,9 @@ def load(path: Path) -> Result:
 
 
 def fastest(row: Row, phase: str, rival: str) -> dict[str, Any]:
-    """The rival's best timing in a phase, or nothing if it has none."""
-    timings = [timing for name, timing in row["times"].get(phase, {}).items() if name.partition("/")[0] == rival]
+    """The rival's best timing in a phase, or nothing if it has none. `"a|b"` is the faster of two rivals."""
+    rivals = rival.split("|")
+    timings = [timing for name, timing in row["times"].get(phase, {}).items() if name.partition("/")[0] in rivals]
     return min((timing for timing in timings if "us" in timing), key=lambda timing: timing["us"], default={})
 
 

@@ -41,6 +41,14 @@ MODELS = {
 }
 LLAMA = MODELS["llama-3-8b"]
 LLAMA_INTERLEAVED = replace(LLAMA, pairing="interleaved")
+# By hidden width: Qwen3 0.6B, 1.7B and 8B, one of eight shards of a model of 70B, and one for smoke runs.
+BY_HIDDEN = {
+    1024: Model(16, 8, 128, 1e6),
+    2048: Model(16, 8, 128, 1e6),
+    4096: Model(32, 8, 128, 1e6),
+    8192: Model(8, 1, 128, 1e6),
+    64: Model(2, 1, 64, 1e6),
+}
 LLAMA_PARTIAL = replace(LLAMA, span="front", span_dim=64)
 
 
@@ -58,6 +66,9 @@ class Size:
     @property
     def seq(self) -> int:
         return self.side**2
+
+    def hidden_widths(self, *widths: int) -> tuple[int, ...]:
+        return (64,) if self.smoke else widths
 
 
 FULL = Size(batch=4, side=64, decode_batch=64, cache_rows=1024)

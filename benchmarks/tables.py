@@ -45,6 +45,10 @@ def _costs(floor: str, *names: str) -> Columns:
     return {"ours µs": figure("ours")} | {f"{name} / {floor}": over(name, floor, "{:.3f}x") for name in names}
 
 
+def _ours_over(*names: str) -> Columns:
+    return {"ours µs": figure("ours")} | {f"ours / {name}": over("ours", name, "{:.3f}x") for name in names}
+
+
 def listing(heading: str, rows: Sequence[Row], columns: Columns, prefix: str = "") -> str:
     """A line for each row whose job starts with `prefix`, without the columns that would be empty."""
     rows = [row for row in rows if row["job"].startswith(prefix)]
@@ -65,7 +69,10 @@ def _grouped(rows: Iterable[Row], key: Callable[[Row], str]) -> Iterable[tuple[s
 
 
 BESIDE_JNP = {"ours µs": figure("ours"), "jnp µs": figure("jnp"), "speed-up": over("jnp", "ours")}
-_LAUNCHES = {"launches": figure("ours", "kernels", str), "jnp's": figure("jnp", "kernels", str)}
+_OUR_LAUNCHES = {"launches": figure("ours", "kernels", "{:.3g}".format)}
+_LAUNCHES = _OUR_LAUNCHES | {"jnp's": figure("jnp", "kernels", "{:.3g}".format)}
+# The other ways to a decode step: `benchmarks/decoder.py` spells them out.
+_DECODE_RIVALS = ("jnp", "jnp packed", "then cache", "packed, then cache", "then store", "fused", "unfused")
 
 
 def _kernels(rows: list[Row]) -> list[str]:
@@ -104,14 +111,34 @@ def _layers(rows: list[Row]) -> list[str]:
     return [listing("outside matmuls and attention", rows, columns)]
 
 
-def _projection(rows: list[Row]) -> list[str]:
-    in_a_stack = {**_costs("neither", "ours", "jnp"), "ours / apart": over("ours", "apart", "{:.3f}x")}
-    choices = {f"ours / {name}": over("ours", name) for name in ("fused", "unfused", "jnp")}
-    return [
-        listing("beside the bare matmul", rows, _costs("matmul", "ours", "unfused", "jnp"), "matmul/"),
-        listing("a whole layer of a stack", rows, in_a_stack, "stack/"),
-        listing("the default's choice", rows, {"ours µs": figure("ours"), **choices}, "size/"),
-    ]
+def _variants(rows: list[Row]) -> list[str]:
+    return [listing("variant", rows, _ours_over("plain", "unfused") | _OUR_LAUNCHES)]
+
+
+def _busy(rows: list[Row]) -> list[str]:
+    return [listing("multiprocessors held", rows, _ours_over("unfused") | {"unfused µs": figure("unfused")})]
+
+
+def _training(rows: list[Row]) -> list[str]:
+    memory = {f"{name} MiB": figure(name, "temp_bytes", lambda n: number(n / 2**20)) for name in ("ours", "einsum")}
+    return [listing("a layer", rows, _ours_over("einsum", "unfused", "jnp") | memory)]
+
+
+def _decode_steps(rows: list[Row]) -> list[str]:
+    columns = {"ours / matmul": over("ours", "matmul"), "ours / next best": over("ours", "|".join(_DECODE_RIVALS))}
+    times = {name: figure(name) for name in ("ours", "matmul", *_DECODE_RIVALS)}
+    return [listing("µs", rows, times | columns | _OUR_LAUNCHES)]
+
+
+def _decode_loop(rows: list[Row]) -> list[str]:
+    times = {name: figure(name) for name in ("ours", "neither", *_DECODE_RIVALS)}
+    columns = {"jnp / ours": over("jnp", "ours"), "jnp packed / ours": over("jnp packed", "ours")}
+    return [listing("µs a layer", rows, times | columns)]
+
+
+def _fallback(rows: list[Row]) -> list[str]:
+    columns = {"xla µs": figure("ours"), "jnp µs": figure("jnp"), "xla / jnp": over("ours", "jnp")}
+    return [listing("job", rows, columns | _LAUNCHES)]
 
 
 def _overhead(rows: list[Row]) -> list[str]:
@@ -139,10 +166,15 @@ def _sweep(rows: list[Row]) -> list[str]:
 _RENDERERS = {
     **dict.fromkeys(("core", "compat", "cpu", "steps"), _kernels),
     "caches": _caches,
-    "decoding": lambda rows: [listing("loop", rows, _costs("neither", "ours", "jnp"))],
+    **dict.fromkeys(("decode_step", "decode_sweep"), _decode_steps),
+    "decode_loop": _decode_loop,
+    "fallback": _fallback,
     "peers": _peers,
     "layers": _layers,
-    "projection": _projection,
+    "projection": lambda rows: [listing("beside the bare matmul", rows, _costs("matmul", "ours", "unfused", "jnp"))],
+    "variants": _variants,
+    "busy": _busy,
+    "training": _training,
     "overhead": _overhead,
     "accuracy": _accuracy,
     "sweep": _sweep,

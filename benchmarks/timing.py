@@ -6,7 +6,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from .inputs import Input
 
 Arrays = Mapping[str, jax.Array]
 Function = Callable[[Arrays], tuple[jax.Array, ...]]
+Surroundings = Callable[[], AbstractContextManager[object]]  # of each turn of a contender
 
 # XLA waits ten seconds before it reports a failed allocation, so a program too large is not even tried.
 _MAX_SHARE_OF_MEMORY = 0.55
@@ -75,6 +76,7 @@ class Contest:
 
     programs: Sequence[Program]
     rounds: int
+    around: Surroundings = nullcontext
 
 
 Executables = dict[Program, jax.stages.Compiled | Exception]
@@ -141,8 +143,9 @@ def _run(
     for _ in range(contest.rounds):
         for program, call in list(calls.items()):
             try:
-                for _ in range(RUN_LENGTH):
-                    clock.time((index, program), call)
+                with contest.around():
+                    for _ in range(RUN_LENGTH):
+                        clock.time((index, program), call)
             except Exception as error:
                 errors[program] = error.with_traceback(None)
                 del calls[program]
@@ -158,6 +161,10 @@ def _runnable(executable: jax.stages.Compiled | Exception) -> jax.stages.Compile
     if limit and needed > _MAX_SHARE_OF_MEMORY * limit:
         raise MemoryError(f"not run: it needs {needed / 2**30:.0f} GiB")
     return executable
+
+
+def on_hopper() -> bool:
+    return getattr(current_device(), "compute_capability", None) == "9.0"
 
 
 @functools.cache

@@ -30,7 +30,7 @@ def jobs(size: Size) -> Iterator[Job]:
             yield replace(job, about=f"{job.about}, {size.dtype}", rounds=3)
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """Has glibc reuse large blocks. It would map them afresh for some calls, whose time is then mostly page faults."""
     trim_threshold, mmap_max = -1, -4
     if platform.libc_ver()[0] == "glibc":
@@ -40,5 +40,5 @@ def _keep_freed_memory() -> None:
 
 
 def run(options: Options) -> Iterator[Row]:
-    _keep_freed_memory()
+    keep_freed_memory()
     return measure(jobs(options.size), options)

@@ -39,4 +39,4 @@ def jobs(size: Size) -> Iterator[Job]:
         name, about = ("packed", "one packed projection") if packed else ("separate", "three projections")
         about += ", QK-norm and RoPE" if norm else ", RoPE"
         job = layer.stack(name + "-norm" * norm, about, layer.after_matmuls())
-        yield replace(job, rivals={"neither": layer.plain_stack()}, summary=per_layer)
+        yield replace(job, rivals={"neither": layer.plain_stack()}, compiled_first=("neither",), summary=per_layer)

@@ -4,6 +4,8 @@ Nothing here depends on how long anything takes.
 """
 
 import contextlib
+import ctypes
+import functools
 import json
 import runpy
 import shutil
@@ -21,13 +23,27 @@ from paths import ROOT
 sys.path.append(str(ROOT))  # last, so that an installed jax_rope is still the one tested
 
 from benchmarks import __main__ as command
-from benchmarks import clocks, inputs, results, tables, timing
+from benchmarks import clocks, holder, inputs, results, tables, timing
 from benchmarks.attention import LAYERS
 from benchmarks.clocks import AttributionError, Kernel
 from benchmarks.jobs import ours
 from benchmarks.runner import Options, measure
 from benchmarks.shapes import FULL, MODELS, TINY
-from benchmarks.suites import caches, compat, core, decoding, layers, projection, steps, sweep
+from benchmarks.suites import (
+    busy,
+    caches,
+    compat,
+    core,
+    decode_step,
+    decode_sweep,
+    fallback,
+    layers,
+    projection,
+    steps,
+    sweep,
+    training,
+    variants,
+)
 
 # The baselines are written as people write them.
 pytestmark = pytest.mark.standard_promotion
@@ -38,12 +54,22 @@ STEPS = {job.name: job for job in steps.jobs(SIZE)}
 CACHES = {job.name: job for job in caches.jobs(SIZE)}
 JOBS = CORE | STEPS | {job.name: job for job in (*compat.jobs(SIZE), *sweep.jobs(SIZE))}
 JOBS["decode/latent"] = CACHES["decode/latent"]
+# The spellings are those of the core jobs, so these need only show that they get the right tables and rows.
+JOBS |= {
+    f"fallback/{job.name}": replace(job, differentiated=())
+    for job in fallback.jobs(SIZE)
+    if job.name in ("interleaved", "cache-prefill")
+}
 
 
 def outputs(program):
     # Hundreds of tiny programs: optimising their machine code would take most of this file's time.
     options = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else None
     return program.bind(program.lower().compile(options), {})()
+
+
+def keeping(job, *names):
+    return replace(job, contenders={name: job.contenders[name] for name in names})
 
 
 def assert_same_results(actual, expected, label, tolerance=2e-5):
@@ -67,7 +93,7 @@ def test_every_spelling_equals_the_library(name):
 WHOLE_LAYERS = {job.name: job for suite in (layers, projection) for job in suite.jobs(SIZE)}
 
 
-@pytest.mark.parametrize("name", ["packed-norm", "separate-norm", "stack/64", "size/64/8/norm"])
+@pytest.mark.parametrize("name", ["packed-norm", "separate-norm"])
 def test_every_training_step_equals_the_librarys_but_those_without_rope(name):
     with jax.default_matmul_precision("highest"):
         programs = WHOLE_LAYERS[name].programs()
@@ -76,7 +102,7 @@ def test_every_training_step_equals_the_librarys_but_those_without_rope(name):
     assert len(expected) > len(WHOLE_LAYERS[name].differentiated)  # the results, as well as the gradients
     assert {"jnp/split", "jnp/rotate_half"} <= set(found)
     for key, actual in found.items():
-        if key in ("neither", "apart"):
+        if key == "neither":
             assert not np.allclose(actual[0], expected[0], atol=1e-2)
         else:
             assert_same_results(actual, expected, key, 1e-4)
@@ -84,8 +110,12 @@ def test_every_training_step_equals_the_librarys_but_those_without_rope(name):
 
 def test_the_bare_matmul_is_as_large_as_the_projection_and_a_loop_of_calls_equals_one():
     alone, repeated = (WHOLE_LAYERS[name].programs() for name in ("matmul/64", "matmul/64/repeated"))
-    [product] = outputs(alone["inference", "matmul"])
-    assert product.size == sum(x.size for x in outputs(alone["inference", "ours"]))
+    with jax.default_matmul_precision("highest"):
+        found = {name: outputs(program) for (_, name), program in alone.items()}
+    [product], expected = found.pop("matmul"), found.pop("ours")
+    assert product.size == sum(x.size for x in expected)
+    for name, actual in found.items():
+        assert_same_results(actual, expected, name, 1e-4)
     for key, program in repeated.items():
         assert_same_results(outputs(program), outputs(alone[key]), key)
 
@@ -97,15 +127,66 @@ def test_the_sweep_gives_every_model_every_dtype_and_layout():
         assert [len({getattr(case, field) for case in own}) for field in ("seq", "dtype", "layout")] == [5, 3, 2]
 
 
-def test_every_decode_loop_equals_the_librarys_but_the_one_without_rope():
+def test_a_decode_steps_weights_are_distinct_and_more_than_any_l2_cache_holds():
+    for job in (*decode_step.jobs(FULL), *decode_sweep.jobs(FULL)):
+        for names in (("q", "k", "v"), ("qkv",)):
+            weights = {array for key, array in job.inputs.items() if key.partition("/")[2] in names}
+            assert len(weights) == job.repeats * len(names) and inputs.nbytes(*weights) > 120e6
+
+
+def test_every_kind_of_remat_and_rival_gives_the_same_gradients():
+    jobs = {job.name: job.programs() for job in training.jobs(SIZE)}
     with jax.default_matmul_precision("highest"):
-        programs = decoding.decoder_job("tiny", decoding.TINY).programs()
-        found = {name: outputs(program) for (_, name), program in programs.items()}
-    expected = found.pop("ours")
-    assert not np.allclose(found.pop("neither")[0], expected[0], atol=1e-2)
-    assert len(found) >= 2
-    for name, actual in found.items():
-        assert_same_results(actual, expected, name, 1e-4)
+        expected = outputs(jobs["64/dots"]["training", "ours"])
+        assert len(expected) == 9  # the loss, and the gradients of x, four matrices and three norms
+        for name, key in (("64/full", "einsum"), ("64/none", "jnp/rotate_half+apart")):
+            assert_same_results(outputs(jobs[name]["training", key]), expected, key, 1e-3)
+
+
+def test_every_variant_is_another_program_than_the_plain_call():
+    plain, *others = (job.programs() for job in variants.jobs(TINY))
+    texts = {programs["inference", "ours"].lower().as_text() for programs in (plain, *others)}
+    assert len(texts) == 1 + len(variants.VARIANTS)
+    assert {programs["inference", "plain"] for programs in others} == {plain["inference", "ours"]}
+
+
+class FakeDriver:
+    """Stands in for libcuda. The kernel's blocks land on `places`, and `status` is what a query of its stream gives."""
+
+    def __init__(self, places, status):
+        self.flags, self.places, self.cuStreamQuery = (ctypes.c_uint32 * 2048)(), places, lambda _: status
+
+    def __getattr__(self, name):
+        return lambda *arguments: 0
+
+    def cuMemHostAlloc(self, pointer, size, flags):
+        pointer._obj.value = ctypes.addressof(self.flags)
+
+    def cuLaunchKernel(self, kernel, blocks, *rest):
+        assert not any(self.flags[: 1 + blocks])
+        self.flags[1 : 1 + blocks] = self.places
+
+
+@pytest.mark.parametrize(
+    ("places", "status", "problem"),
+    [((1, 3), 600, None), ((1, 3), 0, "let go before the timing ended"), ((3, 3), 600, "only 1 of 2")],
+)
+def test_a_busy_row_counts_only_if_the_multiprocessors_were_held_throughout(places, status, problem):
+    driver = FakeDriver(places, status)
+    job = keeping(next(busy.jobs(SIZE)), "ours")
+    job = replace(job, rounds=2, around=functools.partial(holder.Holder(driver, 0).holding, 2))
+    [row] = measure([job], Options())
+    assert [problem in each for each in results.problems(row)] == ([True] if problem else [])
+    assert driver.flags[0] == 1  # The kernel was told to stop.
+
+
+@pytest.mark.gpu
+def test_kernels_run_while_multiprocessors_are_held():
+    double, x = jax.jit(lambda x: 2 * x), jax.numpy.ones(1024)
+    double(x).block_until_ready()
+    with holder.multiprocessors_held(2):
+        y = double(x).block_until_ready()
+    np.testing.assert_array_equal(y, 2)
 
 
 @pytest.mark.parametrize("layout", ["shbd", "bl2shd", "ps(h2)d", "hpsd"])
@@ -254,6 +335,21 @@ def test_overlapping_kernels_count_once():
     assert clocks.busy_us([Kernel("a", 0, 10), Kernel("b", 2, 4), Kernel("c", 8, 12), Kernel("d", 20, 21)]) == 13
 
 
+def test_kernels_are_listed_for_one_of_a_calls_layers():
+    sample = [Kernel("void jax_rope::project<2>(Problem)", 0, 6), Kernel("fusion_1", 6, 7), Kernel("fusion_2", 7, 10)]
+    assert clocks.list_kernels(sample * 2, repeats=2) == "1 x jax_rope::project<2> 6.0; 2 x fusion 2.0"
+
+
+def test_chosen_contenders_are_timed_and_listed_but_not_recorded(capsys, monkeypatch, tmp_path):
+    monkeypatch.setattr(results, "RESULTS", tmp_path)
+    monkeypatch.setattr(fallback, "jobs", lambda _: [CORE["decode"]])
+    monkeypatch.setattr(fallback, "keep_freed_memory", lambda: None)
+    assert command.main(["fallback", "--contenders", "^ours$", "--kernels"]) == 0
+    printed = capsys.readouterr().out
+    assert "  ours, forward: 1 x " in printed and "xla µs" in printed and "jnp" not in printed
+    assert not list(tmp_path.iterdir())
+
+
 def test_only_gpu_streams_are_read_from_a_profile():
     def plane(name, line):
         event = "events { metadata_id: 1 offset_ps: 2000000 duration_ps: 3000000 }"
@@ -312,14 +408,17 @@ def test_a_smoke_run_becomes_tables_and_a_chart(tmp_path):
     from benchmarks import report
 
     folder = tmp_path / "results"
-    only = "^qkv-norm$|^gemma-4$|^matmul/|^tiny$|^decode/hpsd/q|^phi-2/|^native$|^float32$|^eager$"
-    suites = ["core", "steps", "caches", "decoding", "projection", "sweep", "accuracy", "overhead"]
-    arguments = ["--smoke", "--out", str(folder), "--only"]
+    only = (
+        "^qkv-norm$|^gemma-4$|^matmul/64$|^64/(3|hde|0|none|2/scan)$|^decode/hpsd/q|^phi-2/|^native$|^float32$|^eager$"
+    )
+    suites = ["core", "steps", "caches", "projection", "sweep", "accuracy", "overhead"]
+    suites += ["variants", "busy", "training"]
+    arguments = ["--smoke", "--out", str(folder), "--contenders", "^(ours|plain|matmul|jnp/split)$", "--only"]
     assert command.main([*suites, *arguments, only]) == 0
     assert command.main(["core", *arguments, "^decode$"]) == 0
     found = [json.loads(path.read_text(encoding="utf-8")) for path in sorted(folder.iterdir())]
     assert [result["suite"] for result in found] == sorted(suites)
-    assert [row["job"] for row in found[2]["rows"]] == ["qkv-norm", "decode"]
+    assert [row["job"] for row in found[sorted(suites).index("core")]["rows"]] == ["qkv-norm", "decode"]
     with pytest.raises(SystemExit):
         report.main(["--results", str(folder)])  # it never publishes a smoke run
 
@@ -332,8 +431,9 @@ def test_a_smoke_run_becomes_tables_and_a_chart(tmp_path):
     assert all(tables.render(result) in text for result in found)
     assert all(f"<!-- {suite} -->" in text for suite in command.SUITES)
     assert headline.startswith("before\n") and headline.endswith("after\n")
-    assert all(title in headline for title in ("Qwen3", "Gemma-4", "`project_qkv`", "decode loop"))
+    assert all(title in headline for title in ("Qwen3", "Gemma-4", "`project_qkv`"))
     assert "stale" not in headline
+    assert "<!-- decode_sweep -->\n\nNo result has been recorded." in text
     images = {path.name for path in (tmp_path / "docs" / "images").iterdir()}
     assert images == {"accuracy.png"}
     report.write(found, tmp_path)
