@@ -10,7 +10,7 @@ from jax_rope._api.mrope import mrope_positions
 from jax_rope._api.options import qkv_options
 from jax_rope._api.packing import pack_qkv, unpack_qkv
 from jax_rope._api.positions import grid_positions, packed_positions
-from jax_rope._api.project import project_qkv
+from jax_rope._api.project import project_qkv, project_qkv_and_cache
 from jax_rope._api.qkv import apply_rope_joint, apply_rope_qkv
 from jax_rope._native import export_checks
 from jax_rope._specs import LayerNorm, Quantized, QueryScale, RMSNorm, Rope, Tables
@@ -40,6 +40,7 @@ __all__ = [
     "pack_qkv",
     "packed_positions",
     "project_qkv",
+    "project_qkv_and_cache",
     "qkv_options",
     "scaling",
     "unpack_qkv",

@@ -2,24 +2,19 @@
 
 from typing import TypeVar, cast
 
-import jax
 from jax import Array
 from jax.typing import ArrayLike
 
 from jax_rope._api.qkv import Qkv
 from jax_rope._base.checks import Implementation
-from jax_rope._canonical import caches
 from jax_rope._canonical.angles import WHOLE_HEAD, checked_angles
 from jax_rope._canonical.arguments import Arguments
-from jax_rope._canonical.cache_address import Address, checked_address
-from jax_rope._canonical.caches import Cache, Destination
+from jax_rope._canonical.cache_address import checked_address
+from jax_rope._canonical.caches import require_valid_rows
+from jax_rope._canonical.kv_caches import KvCaches, rotate_and_cache
 from jax_rope._canonical.layout import Tokens
 from jax_rope._canonical.packing import HeadOptions, PackingName
 from jax_rope._canonical.qkv_input import QkvArrays
-from jax_rope._canonical.qkv_planner import QkvPlanner
-from jax_rope._jax.operands import Operands, flatten
-from jax_rope._jax.primitive import bind
-from jax_rope._ops.cache.write import RotateAndCache
 from jax_rope._specs import AnyNorm, Quantized, QueryScale, Rope, Tables
 
 KCache = TypeVar("KCache", bound=ArrayLike | Quantized)
@@ -93,38 +88,9 @@ def apply_rope_and_cache(
     options = HeadOptions.checked(num_heads, num_kv_heads, head_dim, packing, gate)
     arrays = QkvArrays.checked({"qkv": qkv}, options, layout)
     address = checked_address(cache_index, slots, cache_layout, layer, arrays.layout, heads=True)
-    if address.holds_both != (v_cache is None):
-        raise ValueError(
-            f"v_cache must be None exactly when cache_layout has a 2, and k_cache so holds both. Here it is "
-            f"{'None' if v_cache is None else 'given'}, beside cache_layout={address.layout_text!r}."
-        )
-    given = [caches.checked_cache(k_cache, "k_cache")]
-    given += [] if address.holds_both else [caches.checked_cache(v_cache, "v_cache")]
-    caches.require_layer_inside(address, given[0])
-    scales = caches.checked_scale(k_scale, given[0], "k_scale"), caches.checked_scale(v_scale, given[-1], "v_scale")
+    caches = KvCaches.checked(k_cache, v_cache, k_scale, v_scale, address)
     angles = checked_angles(positions, rope, offset, inv_freq, seq_len, scale, arrays.length)
     arguments = Arguments.checked(angles, q_multiplier, implementation, q_norm=q_norm, k_norm=k_norm, v_norm=v_norm)
-    (q, *gates), updated = _rotate_and_cache(arrays, given, scales, address, arguments)
-    caches.require_valid_rows(address, given[0], Tokens.of(arrays.layout, q.shape), arguments, offset)
-    results = q, updated[0], None if address.holds_both else updated[1], *gates
-    return cast("tuple[Array, KCache, VCache, *tuple[Array, ...]]", results)
-
-
-@jax.jit
-def _rotate_and_cache(
-    arrays: QkvArrays, given: list[Cache], scales: tuple[Array | None, ...], address: Address, arguments: Arguments
-) -> tuple[list[Array], list[Array | Quantized]]:
-    """Return q and perhaps the gate, and the caches."""
-    planner = QkvPlanner(arrays.read(), arguments, arrays.options)
-    destinations = {
-        letter: Destination(cache, scale, f"{letter}_scale", planner.heads[letter])
-        for letter, cache, scale in zip("kv", (given[0], given[-1]), scales, strict=True)
-    }
-    parts = []
-    for letters in ["q", "kv"] if planner.separate and address.holds_both else planner.part_letters:
-        by_output = {i: destinations[letter] for i, letter in enumerate(letters) if letter in destinations}
-        parts.append(caches.write_into(planner.part(letters), by_output, address, planner.tokens))
-    caches.require_same_rows(address, given)
-    results = flatten(bind(RotateAndCache(arguments.implementation), Operands(planner.rotation, tuple(parts))))
-    uncached = len(planner.outputs("q"))
-    return list(map(planner.from_canonical, results[:uncached])), caches.from_buffers(given, results[uncached:])
+    written = rotate_and_cache(arrays, arguments, caches)
+    require_valid_rows(address, caches.given[0], Tokens.of(arrays.layout, written.results[0].shape), arguments, offset)
+    return cast("tuple[Array, KCache, VCache, *tuple[Array, ...]]", written.in_public_order())

@@ -15,7 +15,7 @@ from jax_rope._canonical.layout import Tokens
 from jax_rope._canonical.norms import checked_norm
 from jax_rope._jax import mesh
 from jax_rope._ops.plan import HeadSlice, pytree, static
-from jax_rope._specs import AnyNorm, QueryScale, Tables
+from jax_rope._specs import AnyNorm, QueryScale, Rope, Tables
 
 
 @pytree
@@ -46,6 +46,11 @@ class Arguments:
             constant_multiplier=constant,
             implementation=known_implementation(implementation),
         )
+
+    def doing_nothing(self) -> Self:
+        """Those that leave the heads as they are, by the same implementation."""
+        angles = RopeArguments(rope=Rope.identity(), positions=None, offset=None, scale=1.0)
+        return self.checked(angles, None, self.implementation, 0, **dict.fromkeys(self.norms))
 
     def uses_default_positions(self, length: int) -> bool:
         scales_by_position = isinstance(self.multiplier, QueryScale) and self.multiplier.positions is None

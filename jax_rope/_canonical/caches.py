@@ -103,7 +103,11 @@ def require_valid_rows(address: Address, cache: Cache, tokens: Tokens, arguments
     """
     if address.consecutive:
         _require_room(address, cache, tokens.length)
-    if offset is None and arguments.uses_default_positions(tokens.length):
+    require_positions(address, tokens.length, arguments, offset)
+
+
+def require_positions(address: Address, length: int, arguments: Arguments, offset: object) -> None:
+    if offset is None and arguments.uses_default_positions(length):
         rows = None if address.paged else checks.concrete(address.index)
         if rows is None or rows.any():
             raise ValueError(
@@ -143,7 +147,7 @@ def write_into(part: RotatePart, by_output: Mapping[int, Destination], address: 
     writes: dict[int, CacheWrite] = {}
     for number, (output, destination) in enumerate(by_output.items()):
         cache, member = destination.cache, number if address.holds_both else 0
-        _require_fit(cache, address, tokens, destination.heads)
+        require_fit(cache, address, tokens, destination.heads)
         buffers += [] if member else cache.buffers
         values = len(buffers) - len(cache.buffers)
         writes[output] = CacheWrite(
@@ -167,7 +171,7 @@ def from_buffers(caches: Sequence[Cache], buffers: Sequence[Array]) -> list[Arra
     return [next(results) if cache.scales is None else Quantized(next(results), next(results)) for cache in caches]
 
 
-def _require_fit(cache: Cache, address: Address, tokens: Tokens, heads: Heads) -> None:
+def require_fit(cache: Cache, address: Address, tokens: Tokens, heads: Heads) -> None:
     sizes = {"b": tokens.batch, "h": heads.count, "2": 2, "d": heads.width}
     sizes |= dict.fromkeys(("h2", "2h"), 2 * heads.count)
     free = {"l": "layers", "p": "pages", "s": "rows"}

@@ -24,6 +24,22 @@ def checked_norm(norm: object, name: str) -> AnyNorm | None:
     return dataclasses.replace(norm, **_parameters(norm, name))  # type: ignore[arg-type]
 
 
+def checked_input_norm(value: object, hidden: int) -> SliceNorm | None:
+    if (norm := checked_norm(value, "input_norm")) is None:
+        return None
+    if isinstance(norm, LayerNorm):
+        raise TypeError("input_norm must be an RMSNorm, got a LayerNorm. Apply that to x before this call.")
+    if norm.over != "head" or norm.after_rope or norm.axis_name:
+        raise ValueError(
+            "input_norm takes one mean over all of a token's x, before anything else. Leave its over, after_rope and "
+            "axis_name out."
+        )
+    weight = _parameters(norm, "input_norm").get("weight")
+    if weight is not None and weight.shape != (hidden,):
+        raise ValueError(f"The weight of input_norm has shape {weight.shape}, but must have x's width, ({hidden},).")
+    return SliceNorm(weight=weight, eps=norm.eps, weight_offset=norm.weight_offset)
+
+
 def _parameters(norm: AnyNorm, name: str) -> dict[str, Array]:
     given = {"weight": norm.weight, "bias": norm.bias if isinstance(norm, LayerNorm) else None}
     return {field: as_floats(value, f"The {field} of {name}") for field, value in given.items() if value is not None}

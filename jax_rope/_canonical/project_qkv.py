@@ -3,20 +3,23 @@
 import dataclasses
 from collections.abc import Sequence
 from functools import partial
+from typing import Self
 
 import jax
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding
 
+from jax_rope._base.checks import static_flag
 from jax_rope._canonical.arguments import Arguments
 from jax_rope._canonical.fused_planner import CONCATENATED, FusedPlanner, Products
+from jax_rope._canonical.kv_caches import KvCaches
 from jax_rope._canonical.layout import Layout
 from jax_rope._canonical.out_sharding import on_each_shard
 from jax_rope._canonical.packing import HeadOptions
 from jax_rope._canonical.qkv_input import QKV, QkvArrays
 from jax_rope._canonical.qkv_planner import rotate_qkv
-from jax_rope._canonical.weights import align_shardings, as_matrices, in_layout_order, read_heads
+from jax_rope._canonical.weights import align_shardings, in_layout_order, read_heads
 from jax_rope._jax import mesh, remat
 from jax_rope._jax.primitive import sparse_jvp
 from jax_rope._native import availability
@@ -37,34 +40,71 @@ class Projector:
     fuse: bool | None
     saved: Products = ()
 
+    @classmethod
+    def checked(
+        cls, options: HeadOptions, layout: Layout, fuse_matmul: object, arguments: Arguments, *, borrows_kv: bool
+    ) -> Self:
+        if borrows_kv and (arguments.norms["k_norm"][0] or arguments.norms["v_norm"][0]):
+            raise ValueError(
+                "weights is (wq, None, None), so there is no k or v to normalise. Leave k_norm and v_norm out."
+            )
+        fuse = None if fuse_matmul is None else static_flag(fuse_matmul, "fuse_matmul")
+        return cls(dataclasses.replace(options, borrows_kv=borrows_kv), layout, fuse)
+
+    def with_heads_of(self, linear: Linear) -> Self:
+        """State the head counts, which flat products do not show."""
+        counts = read_heads(linear, self.options, self.layout).counts
+        return dataclasses.replace(
+            self, options=dataclasses.replace(self.options, heads=counts[0], kv_heads=counts[-1])
+        )
+
     def concatenates(self, linear: Linear, *, training: bool) -> bool:
         if self.saved:
             return self.saved == CONCATENATED
         one_width = len(set(read_heads(linear, self.options, self.layout).widths)) == 1
         return one_width and xla_matmul.can_concatenate(linear) and costs.concatenating_pays(linear, training=training)
 
-    def rotate(self, products: Sequence[Array], arguments: Arguments) -> tuple[Array, ...]:
-        rank = len(self.layout.letters) - 2
-        qkv = [each.transpose(in_layout_order(self.layout, range(rank), range(rank, each.ndim))) for each in products]
-        arrays = QkvArrays(inputs=[qkv], names=("x @ weights",), options=self.options, layout=self.layout)
-        return rotate_qkv(arrays, arguments)
+    def products(self, linear: Linear) -> list[Array]:
+        concatenates = self.concatenates(linear, training=False)
+        return (xla_matmul.concatenated_product if concatenates else xla_matmul.separate_products)(linear)
+
+    def as_qkv(self, products: Sequence[Array], linear: Linear) -> QkvArrays:
+        """They stay flat, so that no layout needs a transpose. But q and k must show their heads to differ in width."""
+        if len(set(read_heads(linear, self.options, self.layout).widths[:2])) > 1:
+
+            def with_heads(product: Array, weight: Array) -> Array:
+                rank, columns = product.ndim - 1, linear.of_columns(weight.shape)
+                spec = (*mesh.spec_of(product), None)[: rank + len(columns)]
+                split = mesh.reshape(product, (*product.shape[:rank], *columns), spec)
+                return split.transpose(in_layout_order(self.layout, range(rank), range(rank, split.ndim)))
+
+            products = list(map(with_heads, products, linear.weights))
+        return QkvArrays(inputs=[products], names=("x @ weights",), options=self.options, layout=self.layout)
 
     def unfused(self, linear: Linear, arguments: Arguments) -> _Outputs:
-        concatenates = self.concatenates(linear, training=False)
-        products = (xla_matmul.concatenated_product if concatenates else xla_matmul.separate_products)(linear)
-        return self.rotate(products, arguments), [products[first] for first, *_ in self.saved]
+        products = self.products(linear)
+        return rotate_qkv(self.as_qkv(products, linear), arguments), [products[first] for first, *_ in self.saved]
 
-    def fused(self, linear: Linear, arguments: Arguments) -> _Outputs:
+    def fused(self, linear: Linear, arguments: Arguments, caches: KvCaches | None = None) -> _Outputs:
+        """With caches, their buffers take the place of the saved products, and the results have no k or v."""
+        if not self.fuse and not costs.has_few_tokens(linear):
+            linear = xla_matmul.with_norm_applied(linear)
         op = Project(arguments.implementation, required=bool(self.fuse))
-        outputs = FusedPlanner(linear, arguments, self.options, self.layout, self.saved).run(op)
+        outputs = FusedPlanner(linear, arguments, self.options, self.layout, self.saved, caches).run(op)
         if not (device_mesh := mesh.mesh_of((linear, arguments))).explicit_axes:
             return outputs
-        # The tangents are those of `unfused`, and the results must be sharded as they are.
-        types = jax.eval_shape(self.unfused, linear, arguments)
+        # The results must be sharded as those of `unfused` are, whose tangents they take.
+        results, saved = jax.eval_shape(self.unfused, linear, arguments)
+        types = ((results[0], *results[3:]), outputs[1]) if caches else (results, saved)
         return jax.tree.map(lambda array, like: mesh.reshard(array, mesh.spec_of(like), device_mesh), outputs, types)
 
     def may_fuse(self, linear: Linear, arguments: Arguments) -> bool:
         """As far as tracing can tell. `Project` decides again once the devices are known."""
+        if self.fuse is False:
+            return False
+        if arguments.implementation == "xla":
+            accepted.require("implementation='xla' asks for plain jax.numpy" if self.fuse else None)
+            return False
         if self.fuse is None:
             on_hopper = not availability.why_no_projection(["cuda"], jax.local_devices())
             if not on_hopper or mesh.has_auto_shards((linear, arguments)) or not costs.fusing_pays(linear):
@@ -81,17 +121,15 @@ def project(
     if out_sharding is None:
         return _project(projector, linear, arguments)
     heads = read_heads(linear, projector.options, projector.layout)
-    return on_each_shard(partial(_project, projector), linear, arguments, heads, out_sharding)
+    return on_each_shard(lambda *both: (_project(projector, *both), ()), heads, out_sharding, linear, arguments)[0]
 
 
 def _project(projector: Projector, linear: Linear, arguments: Arguments) -> tuple[Array, ...]:
-    linear, options = as_matrices(linear, projector.options, projector.layout)
-    projector, linear = dataclasses.replace(projector, options=options), align_shardings(linear)
-    if arguments.implementation == "xla":
-        accepted.require("implementation='xla' asks for plain jax.numpy" if projector.fuse else None)
-        return projector.rotate(xla_matmul.plain_products(linear), arguments)
-    if projector.fuse is not False and not projector.may_fuse(linear, arguments):
+    projector, linear = projector.with_heads_of(linear), align_shardings(linear)
+    if not projector.may_fuse(linear, arguments):
         projector = dataclasses.replace(projector, fuse=False)
+    if arguments.implementation == "xla":
+        return rotate_qkv(projector.as_qkv(xla_matmul.plain_products(linear), linear), arguments)
     return _run(projector, linear, arguments)[0]
 
 
@@ -102,6 +140,7 @@ def _run(projector: Projector, linear: Linear, arguments: Arguments) -> _Outputs
 
 def _forward_pass(projector: Projector, linear: Linear, arguments: Arguments) -> _Outputs:
     """XLA's matmuls stay outside `_run`, since a remat policy cannot see into a `custom_jvp`."""
+    linear = xla_matmul.with_norm_applied(linear)  # So the kernel is the one for any number of tokens.
     if projector.fuse:
         return _run(projector, linear, arguments)
     unfused = projector.unfused(linear, arguments)
@@ -133,6 +172,8 @@ def _run_jvp(projector: Projector, primals: tuple[Linear, Arguments], tangents: 
     recomputed, d_products = sparse_jvp(jax.checkpoint(multiply, prevent_cse=False), linear, d_linear)
     products = dict(zip(keys, recomputed, strict=True)) | dict(zip(needed, saved, strict=True))
     point = list(products.values()), arguments
-    _, d_results = sparse_jvp(lambda both: projector.rotate(*both), point, (d_products, d_arguments))
+    _, d_results = sparse_jvp(
+        lambda both: rotate_qkv(projector.as_qkv(both[0], linear), both[1]), point, (d_products, d_arguments)
+    )
     d_saved = [d_products[keys.index(key)] for key in projector.saved]
     return (results, [products[key] for key in projector.saved]), (d_results, d_saved)

@@ -103,11 +103,11 @@ def _under_shard_map(op: Op[OperandsT], operands: OperandsT, device_mesh: Abstra
         results = _call(op, local, ffi.call_on_one_device)
         for part, group, group_types in zip(operands.parts, results, types, strict=True):
             for i, aval in enumerate(group_types):
-                if summed_over := mesh.axes_in(mesh.spec_of(part.first)) - mesh.axes_in(mesh.spec_of(aval)):
+                if summed_over := mesh.axes_in(mesh.split_spec_of(part.first)) - mesh.axes_in(mesh.spec_of(aval)):
                     group[i] = lax.psum(group[i], tuple(sorted(summed_over)))
         return results
 
     in_specs, out_specs = jax.tree.map(lambda leaf: PartitionSpec(*mesh.spec_of(leaf)), (operands, types))
-    axes = set(device_mesh.explicit_axes)
+    axes = {*device_mesh.explicit_axes, *device_mesh.auto_axes}
     sharded = jax.shard_map(on_shard, in_specs=(in_specs,), out_specs=out_specs, axis_names=axes, check_vma=False)
     return sharded(operands)

@@ -26,6 +26,12 @@ def spec_of(value: Array | ShapedArray) -> tuple[MeshAxes, ...]:
     return spec + (None,) * (aval.ndim - len(spec))
 
 
+def split_spec_of(value: Array | ShapedArray) -> tuple[MeshAxes, ...]:
+    """`spec_of`, less the axes of size 1, which split nothing."""
+    sizes = type_of(value).sharding.mesh.shape
+    return tuple(tuple(axis for axis in jax.tree.leaves(axes) if sizes[axis] > 1) or None for axes in spec_of(value))
+
+
 def axes_in(spec: Sequence[MeshAxes]) -> set[str]:
     return set(jax.tree.leaves(tuple(spec)))
 

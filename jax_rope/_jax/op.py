@@ -37,7 +37,7 @@ class CompileTarget:
             devices = axes.num_devices
         backend = None if module.lowering_parameters.for_export else module.backend
         accelerators = [] if backend is None else [device for device in backend.devices() if device.platform != "cpu"]
-        explicit = devices > 1 and mesh.explicit_axes and not mesh.auto_axes
+        explicit = devices > 1 and mesh.explicit_axes and all(mesh.shape[axis] == 1 for axis in mesh.auto_axes)
         return cls(module.platforms, accelerators, devices, mesh if explicit else None)
 
     @property
@@ -74,6 +74,10 @@ class Op(Generic[OperandsT]):
     def align(self, operands: OperandsT) -> OperandsT:
         """Make the operands agree on how they are sharded."""
         return align(operands)
+
+    def under_vmap(self, is_mapped: OperandsT) -> Self:
+        """The operation that takes one more leading dimension. Each leaf says whether that operand varies along it."""
+        return self
 
     def promote_shared(self, operands: OperandsT) -> OperandsT:
         """Cast shared operands to the dtype that their gradients are summed in, over parts and over shards."""

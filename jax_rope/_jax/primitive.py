@@ -97,12 +97,14 @@ def _batch(
         return batching.bdim_at_front(leaf.array, leaf.dim, axis.size, mesh_axis=axis.explicit_mesh_axis)
 
     def run(mapped: bool, operands: AnyOperands) -> list[list[_Mapped]]:
+        batched = op
         if mapped:
+            batched = op.under_vmap(jax.tree.map(lambda leaf: leaf.dim is not None, operands))
             parts = tuple(Part(*map(jax.tree.map, (full, parameter, full), part)) for part in operands.parts)
             operands = operands._replace(shared=jax.tree.map(parameter, operands.shared), parts=parts)
         else:
             operands = jax.tree.map(lambda leaf: leaf.array, operands)
-        return [[_Mapped(result, 0 if mapped else None) for result in group] for group in bind(op, operands)]
+        return [[_Mapped(result, 0 if mapped else None) for result in group] for group in bind(batched, operands)]
 
     results = flatten(run_grouped_by(mapped, tagged, run))
     return [result.array for result in results], [result.dim for result in results]

@@ -168,6 +168,8 @@ class PartPlan:
     norms: tuple[SliceNorm, ...] = ()
     matmuls: tuple[Matmul, ...] = ()
     """If given, one for each input. `input_maps` are then those of the weights."""
+    input_norm: SliceNorm | None = None
+    """Of x, before the matmuls. Its weight has E last."""
 
     input_maps: tuple[DimMap, ...] = static()
     output_map: DimMap = static()
@@ -181,7 +183,7 @@ class PartPlan:
         """Whether its one result is its one input."""
         first = self.slices[0]
         multiplies = first.multiplier is not None or first.constant_multiplier != 1
-        return len(self.slices) == 1 and not self.norms and first.span is None and not multiplies
+        return len(self.slices) == 1 and not (self.norms or first.span or first.cache or multiplies)
 
     def norm_of(self, slice_: HeadSlice) -> SliceNorm | None:
         return None if slice_.norm is None else self.norms[slice_.norm]

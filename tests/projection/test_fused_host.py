@@ -26,7 +26,7 @@ from projection_cases import CASES, SMALL, TRANSFORMS, inputs, layer
 from projection_checks import FUSED, check_projection, one_device
 from sharding_cases import collectives, make_mesh
 
-from jax_rope import LayerNorm, RMSNorm, Rope, Tables, _native, export_checks
+from jax_rope import RMSNorm, Rope, Tables, _native, export_checks
 from jax_rope._native import availability
 from jax_rope._ops.plan import SliceNorm
 from jax_rope._ops.projection import accepted
@@ -145,22 +145,25 @@ def test_true_names_the_mesh_before_the_platform():
     assert_refused(lambda: layer(*placed("auto", inputs())), "fuse_matmul", "Auto", "out_sharding")
 
 
+def tables(*shape, dtype="float32", **options):
+    return dict(rope=Tables(normal((*shape, 32), dtype), normal((*shape, 32), dtype), per="pair", **options))
+
+
 X, WEIGHTS, WEIGHT, POSITIONS = inputs()
 OBSTACLES = {
     "float32": (inputs(dtype="float32"), {}, "float32"),
     "heads of 96": (inputs(width=96), {}, "96"),
     "an odd hidden width": (inputs(hidden=60), {}, "multiples of 8"),
     "xla": (inputs(), dict(implementation="xla"), "xla"),
-    "a layer norm": (inputs(), dict(k_norm=LayerNorm()), "k_norm"),
     "a norm over all heads": (inputs(), dict(q_norm=RMSNorm(over="all_heads")), "q_norm"),
-    "a norm after the rotation": (inputs(), dict(q_norm=RMSNorm(after_rope=True)), "q_norm"),
-    "tables": (inputs(), dict(rope=Tables(normal((1000, 32)), normal((1000, 32)), per="pair")), "Tables"),
-    "float positions": ((X, WEIGHTS, WEIGHT, np.float32(POSITIONS)), {}, "positions", "float32"),
+    "tables by head": (inputs(heads=(2, 2))[:3], tables(1, 40, 2), "Tables", "heads"),
+    "tables with axes": (inputs()[:3], tables(2, 40, axes=(0, 1) * 16), "Tables", "axes"),
+    "tables of a third dtype": (inputs(), tables(1000, dtype="float16"), "Tables", "bfloat16"),
+    "unsigned positions": ((X, WEIGHTS, WEIGHT, np.uint32(POSITIONS)), {}, "positions", "uint32"),
     "frequencies by head": (inputs(heads=(2, 2)), dict(inv_freq=normal((2, 32))), "inv_freq"),
     "a multiplier by token": (inputs(), dict(q_multiplier=normal((40,))), "q_multiplier"),
     "odd halves": (inputs(), dict(rope=Rope(6, span="front")), "multiple of 4"),
     "five axes": ((X, WEIGHTS, WEIGHT), dict(rope=Rope.multimodal(64, (8, 8, 8, 4, 4))), "axes"),
-    "heads first": (inputs(), dict(layout="bhsd"), "bhsd"),
 }
 
 
@@ -232,11 +235,11 @@ def test_a_stored_call_is_planned_as_a_fresh_one(program):
 
 
 def test_a_field_that_the_kernel_would_ignore_is_refused_on_both_sides(monkeypatch):
-    centered = functools.partial(layer, k_norm=LayerNorm())
-    assert_refused(lambda: plans(centered, *inputs()), "fuse_matmul", "k_norm")
-    monkeypatch.setitem(accepted._FIELDS, SliceNorm, accepted._FIELDS[SliceNorm] | {"centered"})
-    with pytest.raises(Exception, match=r"does not take norm\.centered"):
-        plans(centered, *inputs())
+    over_all = functools.partial(layer, k_norm=RMSNorm(over="all_heads"))
+    assert_refused(lambda: plans(over_all, *inputs()), "fuse_matmul", "k_norm")
+    monkeypatch.setitem(accepted._FIELDS, SliceNorm, accepted._FIELDS[SliceNorm] | {"all_heads"})
+    with pytest.raises(Exception, match=r"does not take norm\.all_heads"):
+        plans(over_all, *inputs())
     jax.clear_caches()
 
 

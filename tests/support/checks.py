@@ -521,34 +521,52 @@ def _dtypes_of(kinds):
     return [kind.scales if isinstance(kind, Scaled) else kind for kind in kinds]
 
 
-def check_cache(implementation, *, cache_dtype=None, k_scale=None, v_scale=None, repeats=0, **options):
-    """The other options are those of `Projection` and `Caches`. `cache_dtype` is one kind of cache, or two."""
-    places = {name: options.pop(name) for name in Caches.OPTIONS if name in options}
+class KvCaches:
+    """The caches of a call on q, k and v. `cache_dtype` is one kind of cache, or two. The rest is for `Caches`."""
+
+    OPTIONS = ("cache_dtype", "k_scale", "v_scale", *Caches.OPTIONS)
+
+    def __init__(self, given, *, cache_dtype=None, k_scale=None, v_scale=None, **places):
+        self._given, self._places = given, Caches(given.layout, given.b, given.s, "shd", **places)
+        self._scales, kinds = [k_scale, v_scale], _each(cache_dtype or given.dtype, 2)
+        caches = [self._places.draw(kinds[i], *given.parts[1 + i].shape[2:], 50 + i) for i in range(2)]
+        self.caches = [caches[0], None] if "2" in self._places.layout else caches
+        self.dtypes = given.dtype, *_dtypes_of(kinds), *given.rotation.dtypes
+        self.traced = given.traced | self._places.traced | {"k_scale": k_scale, "v_scale": v_scale}
+
+    def options(self, norms, angles, traced):
+        return {"offset": 0} | self._given.options(norms, angles, traced) | self._places.static
+
+    def assert_results(self, q, k_cache, v_cache):
+        given, places, caches, scales = self._given, self._places, self.caches, self._scales
+        expected_q, k, v, *_ = given.forward()
+        assert_close(q, oracle.from_bshd(expected_q, given.layout), given.dtype)
+        if caches[1] is None:
+            assert v_cache is None
+            places.assert_written(k_cache, caches[0], [k, v], scales, given.dtype)
+        else:
+            places.assert_written(k_cache, caches[0], [k], scales[:1], given.dtype)
+            places.assert_written(v_cache, caches[1], [v], scales[1:], given.dtype)
+
+
+def take_options(options, names):
+    return {name: options.pop(name) for name in names if name in options}
+
+
+def check_cache(implementation, *, repeats=0, **options):
+    """The options are those of `Projection` and `KvCaches`."""
+    places = take_options(options, KvCaches.OPTIONS)
     given = Projection(**options)
-    places = Caches(given.layout, given.b, given.s, "shd", **places)
-    kinds, combined = _each(cache_dtype or given.dtype, 2), "2" in places.layout
-    caches = [places.draw(kinds[i], *given.parts[1 + i].shape[2:], 50 + i) for i in range(2)]
-    caches = [caches[0], None] if combined else caches
-    scales = [k_scale, v_scale]
+    stored = KvCaches(given, **places)
 
-    def program(qkv, caches, norms, angles, traced):
-        options = {"offset": 0} | given.options(norms, angles, traced) | places.static
-        return jax_rope.apply_rope_and_cache(qkv, *caches, implementation=implementation, **options)
+    def program(qkv, caches, *settings):
+        return jax_rope.apply_rope_and_cache(qkv, *caches, implementation=implementation, **stored.options(*settings))
 
-    with allowing(given.dtype, *_dtypes_of(kinds), *given.rotation.dtypes):
-        traced = given.traced | places.traced | {"k_scale": k_scale, "v_scale": v_scale}
-        args = (given.pack(given.parts), caches, given.norms, given.rotation.angles, traced)
-        kernels = _kernels(given.parts, 1)
-        q, k_cache, v_cache, *gate = run(implementation, program, *args, kernels=kernels, repeats=repeats)
-    expected_q, k, v, *_ = given.forward()
-    assert_close(q, oracle.from_bshd(expected_q, given.layout), given.dtype)
-    assert_same_bits(gate, [oracle.from_bshd(x, given.layout) for x in given.parts[3:]])
-    if combined:
-        assert v_cache is None
-        places.assert_written(k_cache, caches[0], [k, v], scales, given.dtype)
-    else:
-        places.assert_written(k_cache, caches[0], [k], scales[:1], given.dtype)
-        places.assert_written(v_cache, caches[1], [v], scales[1:], given.dtype)
+    with allowing(*stored.dtypes):
+        args = (given.pack(given.parts), stored.caches, given.norms, given.rotation.angles, stored.traced)
+        results = run(implementation, program, *args, kernels=_kernels(given.parts, 1), repeats=repeats)
+    stored.assert_results(*results[:3])
+    assert_same_bits(results[3:], [oracle.from_bshd(x, given.layout) for x in given.parts[3:]])
 
 
 def check_latent(
@@ -572,7 +590,7 @@ def check_latent(
 ):
     """q is `d` wide and the latent `c + dim`. A tuple for `cache_dtype` makes a pair of caches."""
     b = b if "b" in layout else 1
-    places = Caches(layout, b, s, "sd", **{name: options.pop(name) for name in Caches.OPTIONS if name in options})
+    places = Caches(layout, b, s, "sd", **take_options(options, Caches.OPTIONS))
     rotation = Rotation(layout, b, s, heads, d, dim=dim, span=span, **options)
     q, latent = _arrays("bshd", b, s, (heads, 1), (d, c + dim), (dtype,) * 2)
     norm = norm and norm.draw(1, c, 0)

@@ -4,6 +4,7 @@ import dataclasses
 from functools import partial
 
 from jax import Array
+from jax.core import ShapedArray
 
 from jax_rope._jax import mesh
 from jax_rope._jax.op import CompileTarget, Lowering
@@ -30,19 +31,20 @@ class RotateAndCache(Rotate):
         return partial(_rotate_then_scatter, rotate, partitioned=True) if target.partitioned else None
 
     def shards_are_independent(self, types: RotateOperands) -> bool:
-        return super().shards_are_independent(types) and all(
-            _is_sharded_like_tokens(types.shared, part.first, write, buffer)
-            for part in types.parts
-            for write, buffer in cache_buffers(part)
-        )
+        independent = super().shards_are_independent(types)
+        return independent and all(holds_its_own_rows(types.shared, part, part.first) for part in types.parts)
 
 
-def _is_sharded_like_tokens(rotation: Rotation, x: Array, write: CacheWrite, buffer: Array) -> bool:
-    """Whether each shard of the buffer takes the tokens and heads of that shard of `x`, and no others."""
-    spec, vmap_rank = mesh.spec_of(x), x.ndim - RANK
+def holds_its_own_rows(rotation: Rotation, part: RotatePart, heads: Array | ShapedArray) -> bool:
+    """Whether each shard of the part's buffers takes the tokens and heads of that shard of `heads`, and no others."""
+    spec, vmap_rank = mesh.split_spec_of(heads), heads.ndim - RANK
     by_dim = {"b": spec[rotation.batch_axis], "h": spec[rotation.head_axis], "h2": spec[rotation.head_axis]}
-    wanted = (*spec[:vmap_rank], *map(by_dim.get, write.layout))[: buffer.ndim]
-    return mesh.spec_of(buffer) == wanted and mesh.axes_in(wanted) == mesh.axes_in(spec)
+
+    def suits(write: CacheWrite, buffer: Array) -> bool:
+        wanted = (*spec[:vmap_rank], *map(by_dim.get, write.layout))[: buffer.ndim]
+        return mesh.split_spec_of(buffer) == wanted and mesh.axes_in(wanted) == mesh.axes_in(spec)
+
+    return all(suits(*each) for each in cache_buffers(part))
 
 
 def _rotate_then_scatter(rotate: OpFunction[RotateOperands], operands: RotateOperands, *, partitioned: bool) -> Results:
@@ -78,11 +80,11 @@ def _scatter(rotation: Rotation, part: RotatePart, rotated: list[Array], *, part
     return [*(uncached[output] for output in sorted(uncached)), *updated]
 
 
-def _refuse_derivative(*_: object) -> Results:
+def refuse_derivative(*_: object) -> Results:
     raise TypeError(
-        "apply_rope_and_cache is for inference and cannot be differentiated. To train, use apply_rope_qkv; to hold "
-        "its inputs constant, wrap them in jax.lax.stop_gradient."
+        "apply_rope_and_cache and project_qkv_and_cache are for inference and cannot be differentiated. To train, use "
+        "apply_rope_qkv or project_qkv; to hold the inputs constant, wrap them in jax.lax.stop_gradient."
     )
 
 
-define_jvp(RotateAndCache, _refuse_derivative)
+define_jvp(RotateAndCache, refuse_derivative)

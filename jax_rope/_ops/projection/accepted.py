@@ -9,20 +9,27 @@ import numpy as np
 from jax_rope._jax.op import CompileTarget
 from jax_rope._native import availability
 from jax_rope._ops.call_builder import Described
-from jax_rope._ops.plan import HeadSlice, Matmul, RotateOperands, Rotation, SliceNorm
+from jax_rope._ops.plan import IN_GROUP, HeadSlice, Matmul, RotateOperands, Rotation, SliceNorm
 
 _HEAD_DIMS = (64, 128, 256)
 _MAX_AXES = 4
 
 # Any other field must be at its default, so a new one sends its calls to XLA's matmul until it is listed here.
 _FIELDS: Mapping[type, set[str]] = {
-    Rotation: {"positions", "offset", "frequencies", "axes", "scale"}
+    Rotation: {"positions", "offset", "frequencies", "axes", "scale", "cos", "sin", "per_channel", "lookup"}
     | {"dim", "pair_distance", "sequence_axis", "head_axis"},
     Matmul: {"weight", "bias"},
-    SliceNorm: {"weight", "eps", "weight_offset"},
-    HeadSlice: {"input", "output", "heads", "first_head", "head_step", "span", "norm", "constant_multiplier"},
+    SliceNorm: {"weight", "bias", "eps", "weight_offset", "centered", "after_rope"},
+    HeadSlice: {"input", "output", "heads", "first_head", "head_step", "span", "norm", "constant_multiplier", "cache"},
 }
-_REASONS = {"cos": "it takes a Rope, not Tables", "multiplier": "it takes a q_multiplier only as a Python float"}
+_REASONS = {
+    "table_map": "it takes only Tables that the heads share",
+    "multiplier": "it takes a q_multiplier only as a Python float",
+}
+SHARED_CACHE = (
+    "each shard of a cache must hold the rows of that shard's tokens and heads. So split only the batch and the heads, "
+    "in x and the caches alike; a paged cache has no batch, and needs shard_map to split one"
+)
 
 
 def require(obstacle: str | None) -> None:
@@ -51,11 +58,11 @@ def obstacles_in(operands: RotateOperands, names: list[str]) -> Iterator[str]:
         yield f"it takes hidden widths that are multiples of 8, and x has {x.shape[-1]}"
     for name, (plan, slice_) in zip(names, slices, strict=True):
         if (norm := plan.norm_of(slice_)) and any(_refused_fields(norm)):
-            yield f"it takes an RMSNorm over each head, before the rotation, and {name}_norm is another kind"
+            yield f"it takes only norms over each head, and {name}_norm is over all heads"
     others: list[Described] = [rotation, *matmuls, *(slice_ for _, slice_ in slices)]
     for described in others:
         yield from (_REASONS.get(name, f"it takes no {name}") for name in _refused_fields(described))
-    yield from _obstacles_in_angles(rotation)
+    yield from _obstacles_in_angles(rotation, x.dtype)
 
 
 def _refused_fields(described: Described) -> Iterator[str]:
@@ -66,13 +73,19 @@ def _refused_fields(described: Described) -> Iterator[str]:
             yield field.name
 
 
-def _obstacles_in_angles(rotation: Rotation) -> Iterator[str]:
+def _obstacles_in_angles(rotation: Rotation, dtype: np.dtype) -> Iterator[str]:
     for name, array in (("positions", rotation.positions), ("offset", rotation.offset)):
-        if array is not None and array.dtype != np.int32:
-            yield f"it takes {name} as int32, not {array.dtype}"
-    frequencies = rotation.frequencies
-    if frequencies is not None and (frequencies.size != rotation.dim // 2 or frequencies.dtype != np.float32):
-        yield "it takes an inv_freq only in float32, and shared by the heads"
+        if array is not None and array.dtype not in (np.int32, np.float32):
+            yield f"it takes {name} as int32 or float32, not {array.dtype}"
+    if (frequencies := rotation.frequencies) is not None:
+        by_head = frequencies.shape[rotation.head_axis] != 1 or frequencies.shape[IN_GROUP] != 1
+        if by_head or frequencies.dtype != np.float32:
+            yield "it takes an inv_freq only in float32, and shared by the heads"
+    if tables := [table.dtype for table in (rotation.cos, rotation.sin) if table is not None]:
+        if set(tables) not in ({dtype}, {np.dtype(np.float32)}):
+            yield f"it takes Tables whose cos and sin are both float32 or both {dtype}"
+        if rotation.axes is not None:
+            yield "it takes no Tables with axes"
     if max(rotation.axes or [0]) >= _MAX_AXES:
         yield f"it takes at most {_MAX_AXES} position axes"
     if rotation.pair_distance > 1 and rotation.pair_distance % 2:

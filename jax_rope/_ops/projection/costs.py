@@ -4,18 +4,29 @@ import math
 from collections.abc import Sequence
 
 import jax
-from jax import Array
 
 from jax_rope._base.checks import is_symbolic
 from jax_rope._jax import mesh
 from jax_rope._ops.projection.xla_matmul import Linear
 
+FEW_TOKENS = 128
+"""The most on a device that the split-K kernel is made for. Only it applies an input norm or writes a cache."""
+
+
+def has_few_tokens(linear: Linear) -> bool:
+    return _sizes(linear)[0] <= FEW_TOKENS
+
 
 def fusing_pays(linear: Linear) -> bool:
-    """The fused kernel has no split-K, so cuBLAS wins where there are few tiles and the hidden width is large."""
+    """The kernel for many tokens has no split-K, so cuBLAS wins where tiles are few and the hidden width is large."""
     tokens, hidden, widths = _sizes(linear)
     tiles = math.ceil(tokens / 64) * math.ceil(sum(widths) / 128)
-    return tiles >= min(128, (hidden - 4096) / 64)
+    return has_few_tokens(linear) or tiles >= min(128, (hidden - 4096) / 64)
+
+
+def fusing_pays_before_a_cache_write(linear: Linear) -> bool:
+    """For many tokens. k and v take a second kernel either way, so it saves one launch or two, and a pass over q."""
+    return fusing_pays(linear)
 
 
 def concatenating_pays(linear: Linear, *, training: bool) -> bool:
@@ -29,9 +40,11 @@ def concatenating_pays(linear: Linear, *, training: bool) -> bool:
 def _sizes(linear: Linear) -> tuple[int, int, list[int]]:
     """The tokens, the hidden width and each weight's columns on one device, as far as types tell."""
 
-    def on_device(array: Array, dims: Sequence[int]) -> int:
-        size, spec = math.prod(array.shape[dim] for dim in dims), [mesh.spec_of(array)[dim] for dim in dims]
-        return 2**31 if is_symbolic(size) else size // mesh.shard_count(mesh.mesh_of(array), spec)
+    def on_device(shape: Sequence[int], spec: Sequence[mesh.MeshAxes]) -> int:
+        return 2**31 if is_symbolic(*shape) else math.prod(shape) // mesh.shard_count(mesh.mesh_of(linear), spec)
 
-    x = linear.x
-    return on_device(x, range(x.ndim - 1)), on_device(x, [-1]), [on_device(weight, [1]) for weight in linear.weights]
+    shape, spec = linear.x.shape, mesh.spec_of(linear.x)
+    widths = [
+        on_device(linear.of_columns(each.shape), linear.of_columns(mesh.spec_of(each))) for each in linear.weights
+    ]
+    return on_device(shape[:-1], spec[:-1]), on_device(shape[-1:], spec[-1:]), widths

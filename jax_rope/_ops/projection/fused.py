@@ -1,8 +1,10 @@
 """`Project`: the rotation, with each input computed from x by a matmul in the same kernel."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from functools import partial
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +12,29 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jax_rope._base.checks import is_symbolic
 from jax_rope._jax import hints, mesh
 from jax_rope._jax.alignment import align
 from jax_rope._jax.ffi import FfiCall
 from jax_rope._jax.op import CompileTarget, Lowering
 from jax_rope._jax.operands import Operands, OpFunction, Part, Results, ResultTypes, run_grouped_by
-from jax_rope._jax.primitive import bind, define
+from jax_rope._jax.primitive import bind, define, define_jvp, reference_jvp
+from jax_rope._ops.cache.write import RotateAndCache, holds_its_own_rows, refuse_derivative
 from jax_rope._ops.call_builder import FLAT, Attributes, CallBuilder, head_range
-from jax_rope._ops.plan import IN_GROUP, POSITION_AXIS, RANK, Inputs, Matmul, RotateOperands, RotatePart, Rotation
-from jax_rope._ops.projection import accepted
-from jax_rope._ops.projection.xla_matmul import add_bias
+from jax_rope._ops.plan import (
+    IN_GROUP,
+    POSITION_AXIS,
+    RANK,
+    DimMap,
+    Inputs,
+    Matmul,
+    PartPlan,
+    RotateOperands,
+    RotatePart,
+    Rotation,
+)
+from jax_rope._ops.projection import accepted, costs
+from jax_rope._ops.projection.xla_matmul import add_bias, apply_input_norm
 from jax_rope._ops.rotation import reference
 from jax_rope._ops.rotation.base import RotationOp
 from jax_rope._ops.rotation.forward import Rotate, output_types
@@ -28,20 +43,24 @@ from jax_rope._ops.rotation.forward import Rotate, output_types
 @define("jax_rope_project")
 @dataclasses.dataclass(frozen=True)
 class Project(RotationOp[Inputs]):
-    """Every part has the same x as its only array, and a `Matmul` for each input.
+    """Every part has the same x as its only array, the same input norm, and a `Matmul` for each input.
 
-    A part's results are those of its slices and then, if it saves them, its products, concatenated along the heads.
+    A part's results are its outputs, and then its buffers or, if it saves them, its products, concatenated along the
+    heads.
     """
 
     required: bool = False
     """Whether to refuse a target that the kernel cannot run on, rather than leave the matmuls to XLA."""
+    repeats_x: tuple[bool, ...] = ()
+    """For each dimension of `vmap`, whether x is the same all along it."""
 
     def result_types(self, operands: RotateOperands) -> ResultTypes:
         def of_part(part: RotatePart) -> list[ShapedArray]:
             plan, products = part.parameters, _product_types(operands.shared, part)
             heads = sum(product.shape[IN_GROUP] for product in products)
             saved = mesh.with_shape(products[0], (*products[0].shape[:IN_GROUP], heads, products[0].shape[-1]))
-            return output_types(operands.shared, plan, products) + ([saved] if plan.saves_products else [])
+            buffers = [mesh.type_of(buffer).update(weak_type=False) for buffer in part.buffers]
+            return output_types(operands.shared, plan, products) + ([saved] if plan.saves_products else buffers)
 
         return list(map(of_part, operands.parts))
 
@@ -49,25 +68,37 @@ class Project(RotationOp[Inputs]):
         weights = [part.parameters.matmuls[0].weight for part in operands.parts]
         return align(operands, operands.shared.head_axis, heads_like=weights)
 
+    def under_vmap(self, is_mapped: RotateOperands) -> Self:
+        return dataclasses.replace(self, repeats_x=(not is_mapped.parts[0].first, *self.repeats_x))
+
     def reference(self, operands: RotateOperands) -> Results:
-        return _multiply_then(Rotate(self.implementation).reference, operands)
+        return self._multiply_then(self._after_matmuls(operands).reference, operands)
 
     def lowering(self, types: RotateOperands, target: CompileTarget) -> Lowering[RotateOperands]:
-        obstacle = accepted.obstacle_on(target)
+        rotation = types.shared
+        own_rows = all(holds_its_own_rows(rotation, part, _product_types(rotation, part)[0]) for part in types.parts)
+        obstacle = accepted.obstacle_on(target) if own_rows else accepted.SHARED_CACHE
         if self.required:
             accepted.require(obstacle)
-        # A batched matmul beats a launch for each set of weights.
-        weights = [matmul.weight for part in types.parts for matmul in part.parameters.matmuls]
-        mapped_weights = any(size != 1 for weight in weights for size in weight.shape[:-RANK])
-        if not self.required and (obstacle or mapped_weights or not target.accelerators):
-            return Lowering(partial(_multiply_then, partial(bind, Rotate(self.implementation))))
+        elif obstacle or not target.accelerators or self._is_slower_under_vmap(types):
+            return Lowering(partial(self._multiply_then, partial(bind, self._after_matmuls(types))))
         return super().lowering(types, target)
+
+    def _is_slower_under_vmap(self, types: RotateOperands) -> bool:
+        """The kernel would repeat a matmul, take a launch for each set of weights, or get more tokens than it suits."""
+        x, plans = types.parts[0].first, [part.parameters for part in types.parts]
+        weights = jax.tree.leaves([(plan.input_norm, [each.weight for each in plan.matmuls]) for plan in plans])
+        if any(self.repeats_x) or any(size != 1 for weight in weights for size in weight.shape[:-RANK]):
+            return True
+        is_split_k = any(part.buffers or part.parameters.input_norm for part in types.parts)
+        most = costs.FEW_TOKENS * mesh.shard_count(mesh.mesh_of(x), mesh.spec_of(x))
+        return is_split_k and (is_symbolic(*x.shape) or math.prod(x.shape[:-1]) > most)
 
     def ffi_call(self, operands: RotateOperands) -> FfiCall:
         call, first = CallBuilder(), operands.parts[0]
-        *token_dims, heads, width = first.parameters.output_map
-        flat_map = (*token_dims, heads + width)  # That of x and of the products, which have no dimension for heads.
+        flat_map = _flat_map(operands.shared, first.parameters)
         x = call.operand(first.first, flat_map)
+        common: Attributes = {"input_norm": call.fields(norm)} if (norm := first.parameters.input_norm) else {}
         for part, types in zip(operands.parts, self.result_types(operands), strict=True):
             plan, targets = part.parameters, call.outputs(part, types)
             saved = call.result(types[-1], flat_map) if plan.saves_products else None
@@ -75,10 +106,44 @@ class Project(RotationOp[Inputs]):
             for matmul, dim_map in zip(plan.matmuls, plan.input_maps, strict=True):
                 heads_before = sum(earlier.weight.shape[IN_GROUP] for earlier in plan.matmuls[: len(matmuls)])
                 saving: Attributes = {} if saved is None else {"saved": saved, "saved_after": heads_before}
-                matmuls.append(call.fields(matmul, {"weight": dim_map, "bias": FLAT}) | saving)
+                matmuls.append(call.fields(matmul, {"weight": dim_map, "bias": FLAT}) | saving | common)
             sources = [dict(source=head_range(x, slice_), matmul=matmuls[slice_.input]) for slice_ in plan.slices]
             call.add_slices(plan, sources, targets)
         return call.finish("project", _with_flat_tokens(operands.shared, first.first))
+
+    def _after_matmuls(self, operands: RotateOperands) -> Rotate:
+        return (RotateAndCache if any(part.buffers for part in operands.parts) else Rotate)(self.implementation)
+
+    def _multiply_then(self, rotate: OpFunction[RotateOperands], operands: RotateOperands) -> Results:
+        rotation, ((x,), first_plan, _) = operands.shared, operands.parts[0]
+        x = x[tuple(slice(1 if repeats else None) for repeats in self.repeats_x)]
+        x = apply_input_norm(x, first_plan.input_norm) if first_plan.input_norm else x
+        copies = iter(hints.separate_copies(x, sum(len(part.parameters.matmuls) for part in operands.parts)))
+
+        def multiplied(part: RotatePart) -> RotatePart:
+            plan = part.parameters
+            pairs = zip(plan.matmuls, _product_types(rotation, part), strict=True)
+            products = tuple(_product(rotation, next(copies), matmul, like) for matmul, like in pairs)
+            input_maps = (_flat_map(rotation, plan),) * len(products)
+            plan = dataclasses.replace(plan, matmuls=(), input_norm=None, input_maps=input_maps)
+            return Part(products, plan, part.buffers)
+
+        def finish(unchanged: bool, operands: RotateOperands) -> Sequence[list[Array]]:
+            return [[part.first] for part in operands.parts] if unchanged else rotate(operands)
+
+        parts = tuple(map(multiplied, operands.parts))
+        results = run_grouped_by([part.parameters.is_identity for part in parts], Operands(rotation, parts), finish)
+        return [
+            outputs + ([jnp.concatenate(part.arrays, IN_GROUP)] if part.parameters.saves_products else [])
+            for outputs, part in zip(results, parts, strict=True)
+        ]
+
+
+def _jvp(op: Project, primals: RotateOperands, tangents: RotateOperands) -> Results:
+    return refuse_derivative() if any(part.buffers for part in primals.parts) else reference_jvp(op, primals, tangents)
+
+
+define_jvp(Project, _jvp)
 
 
 def _product_types(rotation: Rotation, part: RotatePart) -> list[ShapedArray]:
@@ -92,9 +157,17 @@ def _product_types(rotation: Rotation, part: RotatePart) -> list[ShapedArray]:
     return [type_of(matmul.weight) for matmul in part.parameters.matmuls]
 
 
+def _flat_map(rotation: Rotation, plan: PartPlan) -> DimMap:
+    """That of x and of the products, whose last dimension holds any heads."""
+    *outer, width = plan.output_map
+    [heads] = (dims for dims in outer if RANK + rotation.head_axis in dims)
+    return (*(dims for dims in outer if dims != heads), heads + width)
+
+
 def _with_flat_tokens(rotation: Rotation, x: Array) -> Rotation:
     """The kernel takes two dimensions of tokens. With a position for every token, it can merge more into one."""
-    if rotation.dim == 0 or sum(size != 1 for size in x.shape[:IN_GROUP]) <= 2:
+    has_positions = rotation.lookup or rotation.frequencies is not None
+    if not has_positions or sum(size != 1 for size in x.shape[:IN_GROUP]) <= 2:
         return rotation
 
     def for_each_token(array: Array) -> Array:
@@ -107,28 +180,10 @@ def _with_flat_tokens(rotation: Rotation, x: Array) -> Rotation:
     return dataclasses.replace(rotation, positions=positions, offset=offset)
 
 
-def _multiply_then(rotate: OpFunction[RotateOperands], operands: RotateOperands) -> Results:
-    count = sum(len(part.parameters.matmuls) for part in operands.parts)
-    copies = iter(hints.separate_copies(operands.parts[0].first, count))
-    parts = tuple(
-        Part(tuple(_product(next(copies), matmul) for matmul in plan.matmuls), dataclasses.replace(plan, matmuls=()))
-        for _, plan, _ in operands.parts
-    )
-
-    def finish(unchanged: bool, operands: RotateOperands) -> Sequence[list[Array]]:
-        return [[part.first] for part in operands.parts] if unchanged else rotate(operands)
-
-    results = run_grouped_by([part.parameters.is_identity for part in parts], Operands(operands.shared, parts), finish)
-    return [
-        outputs + ([jnp.concatenate(part.arrays, IN_GROUP)] if part.parameters.saves_products else [])
-        for outputs, part in zip(results, parts, strict=True)
-    ]
-
-
-def _product(x: Array, matmul: Matmul) -> Array:
-    """The heads are the last layout dimension, as the kernel accepts no other layout."""
-    weight, heads = matmul.weight, matmul.weight.shape[IN_GROUP - 1 :]
+def _product(rotation: Rotation, x: Array, matmul: Matmul, like: ShapedArray) -> Array:
+    weight, head = matmul.weight, rotation.head_axis
     matrix = weight.reshape(*weight.shape[: POSITION_AXIS + 1], -1)
-    flat = jnp.einsum("...ste,...en->...stn", x.squeeze((POSITION_AXIS, IN_GROUP - 1, IN_GROUP)), matrix)
-    product = flat.reshape(*x.shape[: IN_GROUP - 1], *heads)
+    flat = jnp.einsum("...ste,...en->...stn", x.squeeze((POSITION_AXIS, head, IN_GROUP)), matrix)
+    heads_last = flat.reshape(*flat.shape[:-3], 1, *flat.shape[-3:-1], weight.shape[head], *weight.shape[IN_GROUP:])
+    product = jnp.broadcast_to(jnp.moveaxis(heads_last, IN_GROUP - 1, head), like.shape)
     return product if matmul.bias is None else add_bias(product, matmul.bias)

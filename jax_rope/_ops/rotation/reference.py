@@ -167,6 +167,11 @@ def _times_weight(norm: SliceNorm, values: Array) -> Array:
     return values if norm.weight is None else values * (norm.weight.astype(values.dtype) + norm.weight_offset)
 
 
+def rms_norm(norm: SliceNorm, values: Array) -> Array:
+    """Over the last dimension alone."""
+    return _times_weight(norm, _rms_normalise(_Mean((-1,), ()), norm.eps, values)[0])
+
+
 def _normalise(rotation: Rotation, norm: SliceNorm, heads: Array) -> Array:
     if norm.width is not None:
         covered = _normalise(rotation, dataclasses.replace(norm, width=None), heads[..., : norm.width])
