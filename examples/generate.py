@@ -3,9 +3,9 @@
     python examples/generate.py "Why is the sky blue?"
     python examples/generate.py --model Qwen/Qwen3-0.6B --temperature 0.7 "Write a haiku."
 
-Each layer's rope, norms and head counts come from the model's config.json, by `qkv_options`. The prompt goes through
-`project_qkv`. After it, one call in each layer normalises and rotates a token's q and k, and writes k and v in place
-into a cache that is stacked over the layers. It needs the `examples` extra.
+Each layer's rope, norms and head counts come from the model's config.json, by `qkv_options`. In each layer, one call
+of `project_qkv_and_cache` goes from the residual stream to q, and writes k and v in place into a cache that is stacked
+over the layers. On a Hopper GPU with `--dtype bfloat16`, that is one kernel a token. It needs the `examples` extra.
 """
 
 import argparse
@@ -24,7 +24,7 @@ from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 from tokenizers import Tokenizer
 
-from jax_rope import RMSNorm, Rope, apply_rope_and_cache, pack_qkv, project_qkv, qkv_options
+from jax_rope import RMSNorm, Rope, project_qkv_and_cache, qkv_options
 
 Cache = jax.Array  # [layers, 1, 2, length, K, D], with k at 0 and v at 1
 CACHE_LAYOUT = "lb2shd"
@@ -39,7 +39,7 @@ class Model(NamedTuple):
 
 
 class Layer(NamedTuple):
-    qkv: jax.Array
+    qkv: tuple[jax.Array, jax.Array, jax.Array]
     norms: dict[str, RMSNorm | None]
     o_proj: jax.Array
     gate_proj: jax.Array
@@ -104,7 +104,7 @@ def load(folder: Path, dtype: str = "float32") -> tuple[Model, Weights]:
         q, k, v, o = (get(f"{prefix}.self_attn.{x}_proj") for x in "qkvo")
         layers.append(
             Layer(
-                pack_qkv(q, k, v, num_heads=options["num_heads"], num_kv_heads=options["num_kv_heads"]),
+                (q, k, v),
                 {name: options.pop(name) for name in ("q_norm", "k_norm")},
                 o,
                 *(get(f"{prefix}.mlp.{x}_proj") for x in ("gate", "up", "down")),
@@ -130,56 +130,57 @@ def rms_norm(x: jax.Array, weight: jax.Array, eps: float) -> jax.Array:
     return normed.astype(x.dtype) * weight
 
 
-def rest_of_layer(model: Model, w: Layer, x: jax.Array, attended: jax.Array) -> jax.Array:
-    x += attended.reshape(*x.shape[:2], -1) @ w.o_proj
-    h = rms_norm(x, w.post_attention_layernorm, model.eps)
-    return x + (jax.nn.silu(h @ w.gate_proj) * (h @ w.up_proj)) @ w.down_proj
-
-
-@functools.partial(jax.jit, static_argnames=("model", "length"))
-@jax.default_matmul_precision("highest")  # Otherwise GPUs round float32 operands to 10 bits.
-def prefill(model: Model, weights: Weights, tokens: jax.Array, length: int) -> tuple[jax.Array, Cache]:
-    """Logits `[1, S, vocabulary]` for a prompt `[1, S]`, and a cache of `length` rows that starts with it."""
-    count = tokens.shape[1]
-
-    def layer(x: jax.Array, w: Layer) -> tuple[jax.Array, jax.Array]:
-        h = rms_norm(x, w.input_layernorm, model.eps)
-        q, k, v = project_qkv(h, w.qkv, seq_len=count, **dict(model.options), **w.norms)
-        attended = jax.nn.dot_product_attention(q, k, v, is_causal=True)
-        rows = jnp.pad(jnp.stack([k, v], axis=1), [(0, 0), (0, 0), (0, length - count), (0, 0), (0, 0)])
-        return rest_of_layer(model, w, x, attended), rows
-
-    x, cache = jax.lax.scan(layer, weights.embedding[tokens], weights.layers)
-    return rms_norm(x, weights.norm, model.eps) @ weights.head, cache
+def project(
+    model: Model, w: Layer, x: jax.Array, cache: Cache, index: jax.Array, start: int
+) -> tuple[jax.Array, Cache]:
+    """q for tokens that follow `start` others, and the cache with their k and v in layer `index`."""
+    q, cache, _ = project_qkv_and_cache(
+        x,
+        w.qkv,
+        cache,
+        None,
+        start + jnp.arange(x.shape[1]),
+        input_norm=RMSNorm(w.input_layernorm, eps=model.eps),
+        cache_layout=CACHE_LAYOUT,
+        layer=index,
+        cache_index=start,
+        seq_len=start + x.shape[1],
+        **dict(model.options),
+        **w.norms,
+    )
+    return q, cache
 
 
 @functools.partial(jax.jit, static_argnames="model", donate_argnames="cache")
-@jax.default_matmul_precision("highest")
-def decode(model: Model, weights: Weights, cache: Cache, token: jax.Array, position: int) -> tuple[jax.Array, Cache]:
-    """Logits `[1, 1, vocabulary]` for `token` `[1, 1]`, which follows the `position` tokens in the cache."""
-    visible = jnp.arange(cache.shape[3]) <= position
+@jax.default_matmul_precision("highest")  # Otherwise GPUs round float32 operands to 10 bits.
+def decode(model: Model, weights: Weights, cache: Cache, tokens: jax.Array, start: int) -> tuple[jax.Array, Cache]:
+    """Logits `[1, S, vocabulary]` for `tokens` `[1, S]`, which follow the `start` tokens in the cache."""
+    visible = jnp.arange(cache.shape[3]) <= start + jnp.arange(tokens.shape[1])[:, None]
 
     def layer(carry: tuple[jax.Array, Cache], inputs: tuple[jax.Array, Layer]) -> tuple[tuple[jax.Array, Cache], None]:
         (x, cache), (index, w) = carry, inputs
-        q, cache, _ = apply_rope_and_cache(
-            rms_norm(x, w.input_layernorm, model.eps) @ w.qkv,
-            cache,
-            None,
-            jnp.reshape(position, 1),
-            cache_layout=CACHE_LAYOUT,
-            layer=index,
-            cache_index=position,
-            seq_len=position + 1,
-            **dict(model.options),
-            **w.norms,
-        )
-        attended = jax.nn.dot_product_attention(
-            q, cache[index, :, 0], cache[index, :, 1], mask=visible[None, None, None]
-        )
-        return (rest_of_layer(model, w, x, attended), cache), None
+        q, cache = project(model, w, x, cache, index, start)
+        attended = jax.nn.dot_product_attention(q, cache[index, :, 0], cache[index, :, 1], mask=visible[None, None])
+        x += attended.reshape(*x.shape[:2], -1) @ w.o_proj
+        h = rms_norm(x, w.post_attention_layernorm, model.eps)
+        return (x + (jax.nn.silu(h @ w.gate_proj) * (h @ w.up_proj)) @ w.down_proj, cache), None
 
-    (x, cache), _ = jax.lax.scan(layer, (weights.embedding[token], cache), (jnp.arange(len(cache)), weights.layers))
+    (x, cache), _ = jax.lax.scan(layer, (weights.embedding[tokens], cache), (jnp.arange(len(cache)), weights.layers))
     return rms_norm(x, weights.norm, model.eps) @ weights.head, cache
+
+
+def prefill(model: Model, weights: Weights, tokens: jax.Array, length: int) -> tuple[jax.Array, Cache]:
+    """Logits for a prompt `[1, S]`, and a cache of `length` rows that starts with it."""
+    options = dict(model.options)
+    shape = len(weights.layers.o_proj), 1, 2, length, options["num_kv_heads"], options["head_dim"]
+    return decode(model, weights, jnp.zeros(shape, weights.embedding.dtype), tokens, 0)
+
+
+@jax.jit
+def sample(logits: jax.Array, temperature: float, key: jax.Array, position: int) -> jax.Array:
+    """The next token, `[1, 1]`."""
+    scores = logits[:, -1:].astype(jnp.float32)
+    return jnp.argmax(scores + temperature * jax.random.gumbel(jax.random.fold_in(key, position), scores.shape), -1)
 
 
 def generate(
@@ -190,15 +191,14 @@ def generate(
         raise ValueError("the prompt is empty")
     if count < 0:
         raise ValueError(f"the number of tokens must not be negative, got {count}")
-    random, length = np.random.default_rng(seed), len(prompt) + count
-    logits, cache = prefill(model, weights, np.array([prompt], np.int32), length)
+    key, length = jax.random.key(seed), len(prompt) + count
+    logits, cache = prefill(model, weights, jnp.array([prompt]), length)
     for position in range(len(prompt), length):
-        scores = np.asarray(logits[0, -1], np.float32)
-        token = int(np.argmax(scores + temperature * random.gumbel(size=scores.shape)))
-        if token in model.stop_tokens:
+        token = sample(logits, temperature, key, position)
+        logits, cache = decode(model, weights, cache, token, position)  # It runs while the host handles the token.
+        if token.item() in model.stop_tokens:
             return
-        yield token
-        logits, cache = decode(model, weights, cache, np.array([[token]], np.int32), position)
+        yield token.item()
 
 
 def chat_prompt(folder: Path, question: str) -> str | None:

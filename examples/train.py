@@ -1,9 +1,10 @@
 """Trains a small byte-level transformer on a data x sequence x heads mesh.
 
 Each layer goes from its hidden state and three weights to attention through one call of `project_qkv`, which
-multiplies, normalises and rotates on each shard. The same model trains beside it with `implementation="xla"`,
-and the two losses are printed together. It uses every accelerator, or else 8 CPU devices. The text is Python's
-own language reference, so nothing is downloaded.
+multiplies, normalises and rotates on each shard. On Hopper GPUs that is one kernel: the layer computes in bfloat16,
+its heads are 64 wide, and `out_sharding` says how the mesh splits them. The master weights are float32, and each block
+is under remat. The same model trains beside it with `implementation="xla"`, and the two losses are printed together.
+It uses every accelerator, or else 8 CPU devices. The text is Python's own language reference, so nothing is downloaded.
 
     python examples/train.py --steps 200
 """
@@ -27,6 +28,7 @@ from jax_rope import RMSNorm, Rope, project_qkv
 
 BYTES = 256
 TOKENS = P("data", "sequence")
+HEADS = P("data", "sequence", "heads")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,13 +37,14 @@ class Config:
     width: int = 64
     num_heads: int = 4
     num_kv_heads: int = 2
-    head_width: int = 16
+    head_width: int = 64
     batch: int = 8
     length: int = 64
+    dtype: str = "bfloat16"
 
 
-def linear(inputs: int, outputs: int, spec: P, rngs: nnx.Rngs) -> nnx.Linear:
-    layer = nnx.Linear(inputs, outputs, use_bias=False, rngs=rngs)
+def linear(config: Config, inputs: int, outputs: int, spec: P, rngs: nnx.Rngs) -> nnx.Linear:
+    layer = nnx.Linear(inputs, outputs, use_bias=False, dtype=config.dtype, rngs=rngs)
     layer.kernel = nnx.Param(jax.device_put(layer.kernel[...], spec))
     return layer
 
@@ -51,21 +54,22 @@ class Attention(nnx.Module):
         self.config, self.implementation = config, implementation
         self.rope = Rope(config.head_width)
         self.q, self.k, self.v = (
-            linear(config.width, heads * config.head_width, P(None, "heads"), rngs)
+            linear(config, config.width, heads * config.head_width, P(None, "heads"), rngs)
             for heads in (config.num_heads, config.num_kv_heads, config.num_kv_heads)
         )
-        self.out = linear(config.num_heads * config.head_width, config.width, P("heads", None), rngs)
+        self.out = linear(config, config.num_heads * config.head_width, config.width, P("heads", None), rngs)
         self.q_weight = nnx.Param(jnp.ones(config.head_width))
         self.k_weight = nnx.Param(jnp.ones(config.head_width))
 
     def __call__(self, x: jax.Array) -> jax.Array:
         q, k, v = project_qkv(
             x,
-            (self.q.kernel[...], self.k.kernel[...], self.v.kernel[...]),
+            [each.kernel[...].astype(x.dtype) for each in (self.q, self.k, self.v)],
             rope=self.rope,  # default positions count along the whole sequence, not along the shard
             head_dim=self.config.head_width,
             q_norm=RMSNorm(self.q_weight[...]),
             k_norm=RMSNorm(self.k_weight[...]),
+            out_sharding=HEADS,
             implementation=self.implementation,
         )
         attended = jax.nn.dot_product_attention(q, k, v, is_causal=True)
@@ -74,12 +78,13 @@ class Attention(nnx.Module):
 
 class Block(nnx.Module):
     def __init__(self, config: Config, implementation: str | None, rngs: nnx.Rngs) -> None:
-        self.attention_norm = nnx.RMSNorm(config.width, rngs=rngs)
+        self.attention_norm = nnx.RMSNorm(config.width, dtype=config.dtype, rngs=rngs)
         self.attention = Attention(config, implementation, rngs)
-        self.mlp_norm = nnx.RMSNorm(config.width, rngs=rngs)
-        self.up = linear(config.width, 4 * config.width, P(None, "heads"), rngs)
-        self.down = linear(4 * config.width, config.width, P("heads", None), rngs)
+        self.mlp_norm = nnx.RMSNorm(config.width, dtype=config.dtype, rngs=rngs)
+        self.up = linear(config, config.width, 4 * config.width, P(None, "heads"), rngs)
+        self.down = linear(config, 4 * config.width, config.width, P("heads", None), rngs)
 
+    @nnx.remat
     def __call__(self, x: jax.Array) -> jax.Array:
         x = x + self.attention(self.attention_norm(x))
         x = x + self.down(nnx.gelu(self.up(self.mlp_norm(x))))
@@ -89,17 +94,17 @@ class Block(nnx.Module):
 class Transformer(nnx.Sequential):
     def __init__(self, config: Config, implementation: str | None, rngs: nnx.Rngs) -> None:
         super().__init__(
-            nnx.Embed(BYTES, config.width, rngs=rngs),
+            nnx.Embed(BYTES, config.width, dtype=config.dtype, rngs=rngs),
             *(Block(config, implementation, rngs) for _ in range(config.layers)),
             nnx.RMSNorm(config.width, rngs=rngs),
-            linear(config.width, BYTES, P(), rngs),
+            linear(config, config.width, BYTES, P(), rngs),
         )
 
 
 @nnx.jit
 def train_step(model: Transformer, optimizer: nnx.Optimizer, tokens: jax.Array, targets: jax.Array) -> jax.Array:
     def loss_of(model: Transformer) -> jax.Array:
-        return optax.softmax_cross_entropy_with_integer_labels(model(tokens), targets).mean()
+        return optax.softmax_cross_entropy_with_integer_labels(model(tokens).astype(jnp.float32), targets).mean()
 
     loss, gradients = nnx.value_and_grad(loss_of)(model)
     optimizer.update(model, gradients)

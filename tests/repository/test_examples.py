@@ -10,10 +10,13 @@ from types import SimpleNamespace
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 from helpers import compile_for, kernel_calls
 from paths import FIXTURES, ROOT
+from pretend_hopper import as_if_on_hopper
+from projection_checks import FUSED
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
@@ -166,7 +169,7 @@ spec = importlib.util.spec_from_file_location("train", ROOT / "examples/train.py
 train = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(train)
 
-CONFIG = train.Config(layers=1, length=16)
+CONFIG = train.Config(layers=1, length=16, dtype="float32")
 
 
 def test_the_loss_falls_and_follows_the_xla_run():
@@ -176,6 +179,17 @@ def test_the_loss_falls_and_follows_the_xla_run():
         native, xla = (train.train(CONFIG, mesh, 12, implementation) for implementation in ("native", "xla"))
     assert native[-1] < 0.75 * native[0]
     np.testing.assert_allclose(native, xla, atol=1e-4)
+
+
+def test_on_hopper_the_step_runs_the_fused_kernel_and_again_under_remat():
+    config = train.Config(layers=1)
+    mesh = train.make_mesh(config)
+    with jax.set_mesh(mesh):
+        model = train.Transformer(config, "native", nnx.Rngs(0))
+        optimizer = nnx.Optimizer(model, optax.sgd(1.0), wrt=nnx.Param)
+        with as_if_on_hopper():
+            text = train.train_step.lower(model, optimizer, *next(train.batches(config, mesh))).as_text()
+    assert text.count(f"custom_call @{FUSED}(") == 2
 
 
 def test_the_model_uses_the_implementation_it_is_given(implementation):

@@ -1,0 +1,29 @@
+"""Lets a machine with no GPU see the programs that a Hopper GPU would get. They cannot be run."""
+
+import contextlib
+import dataclasses
+from unittest import mock
+
+import jax
+
+from jax_rope._jax.op import CompileTarget
+from jax_rope._native import availability
+
+
+@contextlib.contextmanager
+def as_if_on_hopper():
+    """Only the two looks at the devices are replaced, so every other obstacle to the fused kernel still counts."""
+    real_target = CompileTarget.of
+
+    def target(*args):
+        return dataclasses.replace(real_target(*args), accelerators=jax.devices())
+
+    jax.clear_caches()
+    try:
+        with (
+            mock.patch.object(availability, "why_no_projection", return_value=None),
+            mock.patch.object(CompileTarget, "of", target),
+        ):
+            yield
+    finally:
+        jax.clear_caches()
