@@ -34,7 +34,7 @@ lint: $(VENV)/lint.extra
 docs: $(VENV)/docs.extra
 	$(BIN)/mkdocs build --strict
 
-bench: $(VENV)/docs.extra
+bench: $(VENV)/docs.extra $(VENV)/examples.extra
 	$(BIN)/python -m benchmarks $(ARGS)
 	$(BIN)/python -m benchmarks.report
 

@@ -26,7 +26,7 @@ from .runner import Options, measure
 
 # In running order. JAX never returns memory to the card, so the large suites come after the peers.
 _FUSED_SUITES = ("projection", "variants", "busy", "training", "decode_step", "decode_sweep", "decode_loop")
-_LARGE_SUITES = ("steps", "caches", "layers", *_FUSED_SUITES, "sweep")
+_LARGE_SUITES = ("steps", "caches", "layers", *_FUSED_SUITES, "generate", "sweep")
 GPU_SUITES = ("core", "compat", "peers", "fallback", *_LARGE_SUITES, "overhead", "accuracy")
 CPU_SUITES = ("cpu", "fallback", "overhead", "accuracy")
 SUITES = tuple(dict.fromkeys(GPU_SUITES + CPU_SUITES))

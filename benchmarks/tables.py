@@ -136,6 +136,12 @@ def _decode_loop(rows: list[Row]) -> list[str]:
     return [listing("µs a layer", rows, times | columns)]
 
 
+def _generate(rows: list[Row]) -> list[str]:
+    rates = {name: figure(name, show=lambda us: number(1e6 / us)) for name in ("ours", "jnp", "jnp packed")}
+    columns = {"over jnp": over("jnp", "ours"), "over jnp packed": over("jnp packed", "ours")}
+    return [listing("tokens a second", rows, rates | columns)]
+
+
 def _fallback(rows: list[Row]) -> list[str]:
     columns = {"xla µs": figure("ours"), "jnp µs": figure("jnp"), "xla / jnp": over("ours", "jnp")}
     return [listing("job", rows, columns | _LAUNCHES)]
@@ -168,6 +174,7 @@ _RENDERERS = {
     "caches": _caches,
     **dict.fromkeys(("decode_step", "decode_sweep"), _decode_steps),
     "decode_loop": _decode_loop,
+    "generate": _generate,
     "fallback": _fallback,
     "peers": _peers,
     "layers": _layers,

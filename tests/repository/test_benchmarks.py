@@ -26,6 +26,7 @@ from benchmarks import __main__ as command
 from benchmarks import clocks, holder, inputs, results, tables, timing
 from benchmarks.attention import LAYERS
 from benchmarks.clocks import AttributionError, Kernel
+from benchmarks.decoder import Decoder
 from benchmarks.jobs import ours
 from benchmarks.runner import Options, measure
 from benchmarks.shapes import FULL, MODELS, TINY
@@ -34,9 +35,11 @@ from benchmarks.suites import (
     caches,
     compat,
     core,
+    decode_loop,
     decode_step,
     decode_sweep,
     fallback,
+    generate,
     layers,
     projection,
     steps,
@@ -127,11 +130,51 @@ def test_the_sweep_gives_every_model_every_dtype_and_layout():
         assert [len({getattr(case, field) for case in own}) for field in ("seq", "dtype", "layout")] == [5, 3, 2]
 
 
+def on_one_set_of_weights(job):
+    """Each contender's results, where every packed weight holds the three beside it."""
+    arrays = {key: array.make() for key, array in job.inputs.items()}
+    for key in arrays:
+        if key.endswith("qkv"):
+            arrays[key] = np.concatenate([arrays[key.removesuffix("qkv") + x] for x in "qkv"], -1)
+    with jax.default_matmul_precision("highest"):
+        return {name: jax.jit(function)(arrays) for name, function in job.contenders.items()}
+
+
+@pytest.mark.parametrize("suite", [decode_step, decode_sweep])
+def test_every_way_to_a_decode_step_gives_the_same(suite):
+    [job] = suite.jobs(SIZE)
+    found = on_one_set_of_weights(job)
+    expected, product = found.pop("ours"), found.pop("matmul")[0]
+    assert product.shape[-1] == job.inputs["0/qkv"].shape[-1]
+    assert set(found) >= {"jnp/merged", "jnp packed", "then cache", "then store", "unfused"}
+    for name, actual in found.items():
+        assert_same_results(actual, expected, name, 1e-4)
+
+
 def test_a_decode_steps_weights_are_distinct_and_more_than_any_l2_cache_holds():
     for job in (*decode_step.jobs(FULL), *decode_sweep.jobs(FULL)):
         for names in (("q", "k", "v"), ("qkv",)):
             weights = {array for key, array in job.inputs.items() if key.partition("/")[2] in names}
             assert len(weights) == job.repeats * len(names) and inputs.nbytes(*weights) > 120e6
+
+
+@pytest.mark.parametrize("scan", [False, True])
+def test_a_decode_loop_equals_the_librarys_unless_it_has_no_rope(scan):
+    job = decode_loop.Loop(Decoder.of(64, 2, 1, 4, "float32"), scan, layers=2, tokens=3).job()
+    found = on_one_set_of_weights(keeping(job, "ours", "neither", "jnp/apart"))
+    assert not np.allclose(found["neither"][0], found["ours"][0], atol=1e-2)
+    assert_same_results(found["jnp/apart"], found["ours"], job.name, 1e-4)
+
+
+def test_the_examples_loop_gives_the_same_logits_in_jax_numpy():
+    found = {}
+    for name, (example, model, weights) in generate.contenders(generate.TINY, "float32").items():
+        first, cache = example.prefill(model, weights, np.int32([[3, 1]]), 4)
+        found[name] = first, *example.decode(model, weights, cache, np.int32([[4, 1]]), 2)
+    expected = found.pop("ours")
+    assert len(found) == 2
+    for name, actual in found.items():
+        assert_same_results(actual, expected, name, 1e-4)
 
 
 def test_every_kind_of_remat_and_rival_gives_the_same_gradients():
@@ -408,11 +451,10 @@ def test_a_smoke_run_becomes_tables_and_a_chart(tmp_path):
     from benchmarks import report
 
     folder = tmp_path / "results"
-    only = (
-        "^qkv-norm$|^gemma-4$|^matmul/64$|^64/(3|hde|0|none|2/scan)$|^decode/hpsd/q|^phi-2/|^native$|^float32$|^eager$"
-    )
+    only = "^qkv-norm$|^gemma-4$|^matmul/64$|^decode/hpsd/q|^phi-2/|^native$|^float32$|^eager$"
+    only += "|^64/(3|hde|0|none|2/scan)$|^qwen3$"
     suites = ["core", "steps", "caches", "projection", "sweep", "accuracy", "overhead"]
-    suites += ["variants", "busy", "training"]
+    suites += ["variants", "busy", "training", "decode_step", "decode_loop", "generate"]
     arguments = ["--smoke", "--out", str(folder), "--contenders", "^(ours|plain|matmul|jnp/split)$", "--only"]
     assert command.main([*suites, *arguments, only]) == 0
     assert command.main(["core", *arguments, "^decode$"]) == 0
@@ -431,7 +473,7 @@ def test_a_smoke_run_becomes_tables_and_a_chart(tmp_path):
     assert all(tables.render(result) in text for result in found)
     assert all(f"<!-- {suite} -->" in text for suite in command.SUITES)
     assert headline.startswith("before\n") and headline.endswith("after\n")
-    assert all(title in headline for title in ("Qwen3", "Gemma-4", "`project_qkv`"))
+    assert all(title in headline for title in ("Qwen3", "Gemma-4", "`project_qkv`", "whole layer"))
     assert "stale" not in headline
     assert "<!-- decode_sweep -->\n\nNo result has been recorded." in text
     images = {path.name for path in (tmp_path / "docs" / "images").iterdir()}
