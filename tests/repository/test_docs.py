@@ -53,20 +53,20 @@ def test_the_reference_has_every_public_name():
     assert sorted(documented) == sorted(f"jax_rope.{name}" for name in public)
 
 
-def attend(q, k, v, *, causal):
+def attend(q, k, v, *, causal, window=None):
     k, v = (np.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, f64(v)))
     weights = np.exp(np.einsum("bshd,bthd->bhst", q, k) / np.sqrt(q.shape[-1]))
     weights = np.tril(weights) if causal else weights
+    weights = np.triu(weights, 1 - window) if window else weights
     return np.einsum("bhst,bthd->bshd", weights / weights.sum(-1, keepdims=True), v)
 
 
-def qwen3_layer(recipes, x, positions):
-    """From the three separate weights, so that the recipe's packing is checked too."""
+def qwen3_layer(recipes, x, positions, window=None):
     params = recipes.params
-    q, k, v = ((f64(x) @ f64(w)).reshape(*x.shape[:2], -1, 128) for w in (recipes.w_q, recipes.w_k, recipes.w_v))
+    q, k, v = ((f64(x) @ f64(w)).reshape(*x.shape[:2], -1, 128) for w in params["qkv"])
     q = oracle.rotate(oracle.rms_norm(q, params["q_norm"]), positions, theta=1e6)
     k = oracle.rotate(oracle.rms_norm(k, params["k_norm"]), positions, theta=1e6)
-    return attend(q, k, v, causal=True).reshape(*x.shape[:2], -1) @ f64(params["out"])
+    return attend(q, k, v, causal=True, window=window).reshape(*x.shape[:2], -1) @ f64(params["out"])
 
 
 def test_the_qwen3_layer(recipes):
@@ -96,8 +96,44 @@ def test_a_left_padded_batch_equals_each_prompt_alone(recipes):
         expected = qwen3_layer(recipes, x[b : b + 1, first:], None)
         assert_close(np.concatenate(found, axis=1)[b : b + 1, first:], expected, tolerance=TOLERANCE)
     # Attention cannot tell a shift of every position, but the cache can.
-    first_key = oracle.rms_norm((f64(x[1, 3]) @ f64(recipes.w_k)).reshape(2, 128), recipes.params["k_norm"])
+    first_key = oracle.rms_norm(
+        (f64(x[1, 3]) @ f64(recipes.params["qkv"][1])).reshape(2, 128), recipes.params["k_norm"]
+    )
     assert_close(caches[0][1, 3], first_key, tolerance=TOLERANCE)
+
+
+def test_the_ring_cache_after_prompts_longer_and_shorter_than_the_window(recipes):
+    x, rows, lengths = normal((2, 12, 32)), np.arange(2), np.int32([8, 1])
+    expected = qwen3_layer(recipes, x, None, recipes.WINDOW)
+    caches = [jnp.asarray(normal((2, recipes.WINDOW, 2, 128), seed=seed)) for seed in (0, 1)]
+    y, caches = recipes.ring_prefill(recipes.params, x[:, :8], caches, lengths)
+    assert_close(y, expected[:, :8], tolerance=TOLERANCE)
+    for _ in range(recipes.WINDOW + 1):
+        y, caches = recipes.ring_step(recipes.params, x[rows, lengths, None], caches, lengths)
+        assert_close(y, expected[rows, lengths, None], tolerance=TOLERANCE)
+        lengths = lengths + 1
+
+
+def test_speculative_steps_give_the_tokens_of_plain_decoding(recipes):
+    embedding, head = (f64(recipes.vocabulary[name]) for name in ("embedding", "head"))
+    tokens = np.int32([[3], [7]])
+    for _ in range(12):
+        chosen = (qwen3_layer(recipes, embedding[tokens], None)[:, -1:] @ head).argmax(-1)
+        tokens = np.concatenate([tokens, chosen], axis=1, dtype=np.int32)
+    caches = [jnp.asarray(normal((2, 16, 2, 128), seed=seed)) for seed in (0, 1)]
+    lengths = np.int32([0, 0])
+    for right in [(3, 0), (1, 2), (0, 3), (2, 1)]:  # how many of each sequence's drafts come before a wrong one
+        truth = np.take_along_axis(tokens, np.asarray(lengths)[:, None] + np.arange(5), axis=1)
+        drafts = (truth[:, 1:4] + (np.arange(3) == np.int32(right)[:, None])) % len(embedding)
+        arguments = recipes.params, recipes.vocabulary, truth[:, 0], drafts, caches, lengths
+        chosen, count, caches, lengths = recipes.speculative_step(*arguments)
+        for b, accepted in enumerate(right):
+            np.testing.assert_array_equal(np.asarray(chosen)[b, : count[b]], truth[b, 1 : accepted + 2])
+    np.testing.assert_array_equal(lengths, [10, 10])
+    # Equal tokens could hide a stale row, but the keys cannot.
+    keys = (embedding[tokens[:, :10]] @ f64(recipes.params["qkv"][1])).reshape(2, 10, 2, 128)
+    keys = oracle.rotate(oracle.rms_norm(keys, recipes.params["k_norm"]), None, theta=1e6)
+    assert_close(caches[0][:, :10], keys, tolerance=TOLERANCE)
 
 
 def test_the_servers_step_mixes_prefill_decoding_and_padding(recipes):
