@@ -5,6 +5,7 @@ Usage: worker_mock_topology.py PLATFORM CASE:MODE...
 
 import sys
 
+import fused_sharding_cases
 import jax
 from sharding_cases import Sharded
 
@@ -16,12 +17,17 @@ jax.config.update("jax_num_cpu_devices", 8)
 
 failures = 0
 for job in jobs:
-    sharded = Sharded.named(*job.split(":"), platform)
+    name, mode = job.split(":")
     try:
-        sharded.assert_costs_nothing(sharded.compile())
+        if name in fused_sharding_cases.CASES:
+            mesh = fused_sharding_cases.check(name, mode, platform)
+        else:
+            sharded = Sharded.named(name, mode, platform)
+            sharded.assert_costs_nothing(sharded.compile())
+            mesh = sharded.mesh
     except Exception as error:
         failures += 1
         print(f"FAILED {job}: {error!r}", flush=True)
     else:
-        print(f"passed {job} on {sharded.mesh.size} {sharded.mesh.devices.flat[0].platform}", flush=True)
+        print(f"passed {job} on {mesh.size} {mesh.devices.flat[0].platform}", flush=True)
 sys.exit(failures > 0)
