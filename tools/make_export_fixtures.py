@@ -50,7 +50,7 @@ def main() -> None:
                 store(program, "native", placed, platform, programs.path_of(program, platform, device_count))
 
     # No CPU runs the fused kernel, so its results are those of XLA's matmul, before any rounding to 16 bits.
-    for program, args in programs.FUSED_PROGRAMS.items():
+    for program, args in programs.ALL_FUSED_PROGRAMS.items():
         store_results(program, False, jax.tree.map(lambda x: np.float32(x) if x.itemsize == 2 else x, args))
         store(program, True, args, "cuda", programs.fused_path_of(program, version=2))
 

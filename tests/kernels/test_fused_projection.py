@@ -1,5 +1,6 @@
-"""The kernel that multiplies too, on a Hopper GPU. `test_fused_host.py` has what needs none."""
+"""The two kernels that multiply too, on a Hopper GPU. `test_fused_host.py` has what needs none."""
 
+import contextlib
 import functools
 import re
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -19,13 +20,19 @@ from helpers import (
     normal,
     with_vjp,
 )
-from projection_cases import CASES, SMALL, TRANSFORMS, inputs, layer
+from projection_cases import CASES, DIFFERENTIATED, FEATURES, KERNELS, SMALL, TRANSFORMS, for_kernel, inputs, layer
 from projection_checks import FUSED, UNTUNED, check_projection, one_device
 from sampling import Draw
 
 from jax_rope import Rope
+from jax_rope.scaling import LongRope
 
 pytestmark = pytest.mark.hopper
+each_kernel = pytest.mark.parametrize("kernel", KERNELS)
+
+
+def inputs_for(kernel):
+    return inputs(3, KERNELS[kernel])
 
 
 @pytest.mark.parametrize(**named(CASES))
@@ -34,7 +41,48 @@ def test_results_and_gradients(case):
         check_projection(**SMALL | case)
 
 
-@pytest.mark.parametrize("case", [dict(s=5, dim=96, span="back"), dict(s=131, d=256)], ids=["ping-pong", "cooperative"])
+@pytest.mark.parametrize(**named({name: case for name, case in CASES.items() if "s" not in case}))
+def test_results_for_few_tokens(case):
+    positions = {"positions": case["positions"][:, :50]} if np.ndim(case.get("positions")) else {}
+    check_projection(**SMALL | case | positions | dict(s=50, gradients=False))
+
+
+@each_kernel
+@pytest.mark.parametrize(**named(FEATURES))
+def test_each_step_and_form_of_operand(case, kernel):
+    check_projection(**for_kernel(kernel, case), repeats=1)
+
+
+@pytest.mark.parametrize("concatenated", [False, True])
+@each_kernel
+@pytest.mark.parametrize(**named(DIFFERENTIATED))
+def test_the_saved_products(case, kernel, concatenated):
+    with one_device() if concatenated else contextlib.nullcontext():
+        check_projection(**for_kernel(kernel, case) | dict(gradients=True))
+
+
+@each_kernel
+@pytest.mark.parametrize("layout", ["bshd", "sbhd"])
+def test_frequencies_for_each_sequence(layout, kernel):
+    x, weights, weight, positions = inputs_for(kernel)
+    rope, lengths = Rope(64, scaling=LongRope([1.0] * 32, range(2, 34), 2000)), np.int32([1000, 9000, 1500])
+    laid_out = x.swapaxes(0, 1) if layout == "sbhd" else x
+    q, _, _ = layer(laid_out, weights, weight, positions, rope=rope, seq_len=lengths, layout=layout, scale=1.0)
+    normed = oracle.rms_norm((oracle.f64(x) @ oracle.f64(weights[0])).reshape(3, -1, 4, 64), weight)
+    for i, length in enumerate(lengths):
+        wanted = oracle.rotate(normed, positions, inv_freq=rope.inv_freq(int(length)))
+        assert_close(oracle.to_bshd(np.asarray(q), layout)[i], wanted[i])
+
+
+RAGGED = {
+    "split-K": dict(s=5, dim=96, span="back"),
+    "ping-pong": dict(s=305, dim=96, span="back"),
+    "cooperative": dict(s=331, d=256),
+    "heads first": dict(b=2, s=151, d=64, layout="bhsd", weight_layout="hde"),
+}
+
+
+@pytest.mark.parametrize(**named(RAGGED))
 def test_ragged_tiles_on_a_ring_that_wraps(case):
     check_projection(**SMALL | dict(b=1, e=392, heads=(1, 1), bias="k") | case)
 
@@ -46,11 +94,13 @@ SPANS = {
 }
 
 
+@each_kernel
 @pytest.mark.parametrize("width", [64, 256])
 @pytest.mark.parametrize(**named(SPANS))
-def test_a_position_that_its_offset_takes_out_of_int32(case, width):
+def test_a_position_that_its_offset_takes_out_of_int32(case, width, kernel):
     offset = np.int32([2**31 - 500, -(2**31) + 500, 7])  # Positions are within 1000 of zero.
-    check_projection(**SMALL | dict(b=3, d=width, offset=offset, repeats=2) | case)
+    case = case | dict(d=width, offset=offset)
+    check_projection(**for_kernel(kernel, case), repeats=2)
 
 
 def seeded_case(seed):
@@ -59,7 +109,7 @@ def seeded_case(seed):
     dim = draw.one(d, d, d // 2, d // 4, 48, 12)
     return SMALL | dict(
         b=draw.one(1, 3),
-        s=draw.one(1, 63, 130, 449, 1100),
+        s=draw.one(1, 40, 130, 449, 449, 1100),
         e=draw.one(64, 320, 1024, 2048),
         heads=(kv_heads * draw.one(1, 2, 5), kv_heads),
         d=d,
@@ -80,15 +130,18 @@ def test_seeded_shapes(seed):
     check_projection(**seeded_case(seed))
 
 
-def test_a_layer_that_borrows_k_and_v():
-    x, weights, weight, positions = inputs()
+@each_kernel
+def test_a_layer_that_borrows_k_and_v(kernel):
+    x, weights, weight, positions = inputs_for(kernel)
     q, k, v = layer(x, (weights[0], None, None), weight, positions, k_norm=None)
     assert k is v is None
     assert_same_bits(q, layer(x, weights, weight, positions)[0])
 
 
-def test_the_product_is_not_rounded_before_the_norm():
-    x, weights = normal((1, 70, 512), "bfloat16"), [normal((512, 2, 128), "bfloat16", seed) for seed in range(3)]
+@each_kernel
+def test_the_product_is_not_rounded_before_the_norm(kernel):
+    x = normal((3, KERNELS[kernel], 512), "bfloat16")
+    weights = [normal((512, 2, 128), "bfloat16", seed) for seed in range(3)]
     q, _, v = layer(x, weights, np.ones(128, np.float32))
     exact_q, _, exact_v = (np.tensordot(oracle.f64(x), oracle.f64(weight), 1) for weight in weights)
     assert_close(q, oracle.rotate(oracle.rms_norm(exact_q)))
@@ -97,9 +150,10 @@ def test_the_product_is_not_rounded_before_the_norm():
 
 @pytest.mark.parametrize("pairing", ["half", "interleaved"])
 @pytest.mark.parametrize("frequency", [np.nan, np.inf, 2.0**41, 2.0**60])
-def test_an_angle_out_of_range_spoils_its_own_pair_alone(frequency, pairing):
+@each_kernel
+def test_an_angle_out_of_range_spoils_its_own_pair_alone(frequency, pairing, kernel):
     options = dict(inv_freq=np.float32([1] * 31 + [frequency]), rope=Rope(64, pairing=pairing))
-    fused, unfused = (oracle.f64(layer(*inputs(), fuse_matmul=flag, **options)[0]) for flag in (True, False))
+    fused, unfused = (oracle.f64(layer(*inputs_for(kernel), fuse_matmul=flag, **options)[0]) for flag in (True, False))
     assert 0 < np.isnan(fused).mean() <= 1 / 32
     assert_close(fused, unfused, tolerance=2**-7)
 
@@ -113,8 +167,9 @@ def agree_with_xla(transform, *args, launches=1):
 
 
 @pytest.mark.parametrize(**named(TRANSFORMS))
-def test_transforms(case):
-    agree_with_xla(case, *inputs())
+@each_kernel
+def test_transforms(case, kernel):
+    agree_with_xla(case, *inputs_for(kernel))
 
 
 def test_none_picks_it_and_the_backward_pass_is_one_kernel_and_two_matmuls():
@@ -126,16 +181,17 @@ def test_none_picks_it_and_the_backward_pass_is_one_kernel_and_two_matmuls():
     assert lowered.as_text().count("dot_general") == 2
 
 
-def test_none_leaves_a_long_narrow_matmul_of_few_tokens_to_cublas():
+def test_none_leaves_a_long_narrow_matmul_past_few_tokens_to_cublas():
     def is_fused(length):
         lowered = jax.jit(functools.partial(layer, fuse_matmul=None)).lower(*inputs(1, length, 8192, (8, 1), 128))
         return FUSED in lowered.as_text()
 
-    assert (is_fused(1), is_fused(1024)) == (False, True)
+    assert (is_fused(1), is_fused(200), is_fused(1024)) == (True, False, True)
 
 
-def test_a_cuda_graph_replays_it_on_new_inputs():
-    args = inputs()
+@each_kernel
+def test_a_cuda_graph_replays_it_on_new_inputs(kernel):
+    args = inputs_for(kernel)
     options = {"xla_gpu_graph_min_graph_size": 1, "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL"}
     captured = compile_for(layer, *args, compiler_options=options)
     for shift in range(4):

@@ -17,8 +17,19 @@ import time
 import jax
 import pytest
 from checks import check_cache, check_latent, check_qkv, check_rope
-from projection_checks import check_projection
-from sampling import FILLING, REAL, Draw, cache_case, fused_case, joint_case, latent_case, qkv_case, rope_case
+from projection_checks import check_projection, check_projection_and_cache
+from sampling import (
+    FILLING,
+    REAL,
+    Draw,
+    cache_case,
+    fused_case,
+    fused_step_case,
+    joint_case,
+    latent_case,
+    qkv_case,
+    rope_case,
+)
 
 SECONDS = float(os.environ.get("JAX_ROPE_RANDOM_SECONDS", 0))
 FIRST_SEED = int(os.environ.get("JAX_ROPE_RANDOM_SEED", 0))
@@ -33,6 +44,7 @@ OPS = [
     *[(check_cache, cache_case)] * 3,
     (check_latent, latent_case),
     *[(functools.partial(check_projection, fuse_matmul=ON_HOPPER), fused_case)] * 2,
+    *[(functools.partial(check_projection_and_cache, fuse_matmul=ON_HOPPER), fused_step_case)] * (2 if ON_GPU else 1),
 ]
 
 

@@ -11,8 +11,9 @@ import numpy as np
 import oracle
 import pytest
 from export_programs import (
-    FUSED_PROGRAMS,
+    ALL_FUSED_PROGRAMS,
     PROGRAMS,
+    STORED_FUSED,
     VARIANTS,
     allowing_dtypes_of,
     fused_path_of,
@@ -179,22 +180,21 @@ def test_a_stored_program_traced_afresh_gives_its_stored_results(program, implem
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("version", [1, 2])
-@pytest.mark.parametrize("program", FUSED_PROGRAMS)
+@pytest.mark.parametrize(("program", "version"), STORED_FUSED)
 def test_a_stored_fused_projection_still_gives_its_stored_results(program, version):
-    args = FUSED_PROGRAMS[program]
+    args = ALL_FUSED_PROGRAMS[program]
     compiled = compile_for(stored_fused(program, version).call, *args, compiler_options=UNTUNED)
     assert f"jax_rope_project_v{version}" in kernel_calls(compiled)
     assert_stored_results(program, compiled(*args))
 
 
 @pytest.mark.parametrize("fuse_matmul", [False, pytest.param(True, marks=pytest.mark.hopper)])
-@pytest.mark.parametrize("program", FUSED_PROGRAMS)
+@pytest.mark.parametrize("program", ALL_FUSED_PROGRAMS)
 def test_a_stored_projection_traced_afresh_gives_its_stored_results(program, fuse_matmul):
-    args = FUSED_PROGRAMS[program]
+    args = ALL_FUSED_PROGRAMS[program]
     compiled = compile_for(functools.partial(program, fuse_matmul), *args, compiler_options=UNTUNED)
     assert_stored_results(program, compiled(*args))
-    types = [(each.shape, each.dtype) for each in stored(program, "cuda", 1).in_avals]
+    types = [(each.shape, each.dtype) for each in stored_fused(program, 2).in_avals]
     assert types == [(each.shape, each.dtype) for each in jax.tree.leaves(args)]
 
 
@@ -223,7 +223,7 @@ def names_set_by(calls):
 
 
 def stored_fused_calls(version=1):
-    programs = (stored_fused(program, version).mlir_module() for program in FUSED_PROGRAMS)
+    programs = (stored_fused(program, version).mlir_module() for program, own in STORED_FUSED if own == version)
     return re.findall(rf"@jax_rope_project_v{version}.*", "\n".join(programs))
 
 
@@ -258,7 +258,7 @@ def test_the_stored_fused_projections_cover_each_width_and_dtype_and_leave_out_e
 def test_the_stored_artifacts_cover_every_target(platform):
     variants = [variant for variant in VARIANTS if variant[0] == platform]
     covered = {name for program in PROGRAMS for v in variants for name in targets(stored(program, *v))}
-    fused = (stored_fused(program, version) for program in FUSED_PROGRAMS for version in (1, 2))
+    fused = (stored_fused(*each) for each in STORED_FUSED)
     covered |= {name for exported in fused for name in targets(exported) if "project" in name}
     assert covered == {check.is_custom_call() for check in jax_rope.export_checks()}
 

@@ -9,9 +9,11 @@ import pathlib
 import jax
 import jax.numpy as jnp
 import numpy as np
+from checks import Norm
 from helpers import allowing, integers, normal
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from projection_checks import exactly_normed
 
 from jax_rope import (
     LayerNorm,
@@ -28,6 +30,7 @@ from jax_rope import (
     grid_positions,
     packed_positions,
     project_qkv,
+    project_qkv_and_cache,
 )
 from jax_rope.compat import apex, llmc, wall_x
 
@@ -258,6 +261,26 @@ def fused_mapped(fuse_matmul, x, weights, positions, offset):
     )
 
 
+def fused_forms(fuse_matmul, x, weights, cos, sin, positions, weight):
+    """Weights with E in the middle and last, results with the heads first, tables, and float positions."""
+    norms = {"q_norm": LayerNorm(weight, -weight), "k_norm": RMSNorm(weight, after_rope=True)}
+    options = {"layout": "bhsd", "fuse_matmul": fuse_matmul, **norms}
+    by_channel = Tables(cos, sin, per="channel", span="back")
+    transposed = [each.swapaxes(1, 2) for each in weights]
+    results = (
+        *project_qkv(x, weights, positions, by_channel, weight_layout="hed", **options),
+        *project_qkv(x, transposed, positions.astype(np.float32) / 4, offset=0.5, weight_layout="hde", **options),
+    )
+    return [each[:, :, ::149] for each in results]
+
+
+def fused_step(fuse_matmul, x, gain, weights, values, scales, v_cache, rows):
+    """An input norm, and stacked caches, one of them `Quantized`."""
+    options = {"cache_layout": "lbshd", "layer": 1, "cache_index": rows, "offset": rows, "k_norm": RMSNorm()}
+    options |= {"input_norm": RMSNorm(gain, eps=3.0, weight_offset=1.0), "fuse_matmul": fuse_matmul}
+    return project_qkv_and_cache(x, weights, Quantized(values, scales), v_cache, None, **options)
+
+
 def exact(dtype, *shapes):
     """Arrays of -1, 0 and 1. Their products are exact in 16 bits, however they are multiplied."""
     return tuple(integers(shape, -1, 2, jnp.dtype(dtype), seed) for seed, shape in enumerate(shapes))
@@ -293,6 +316,26 @@ FUSED_PROGRAMS = {
         np.int32([0, 2**30]),
     ),
 }
+# Those above are stored for both versions of the target, and these for the second.
+ALL_FUSED_PROGRAMS = FUSED_PROGRAMS | {
+    fused_forms: (
+        *exact("bfloat16", (2, 150, 72)),
+        exact("bfloat16", (2, 72, 64), (1, 72, 64), (1, 72, 64)),
+        *(normal((9, 32), seed=seed) for seed in (0, 1)),
+        integers((2, 150), high=9),
+        normal((64,)),
+    ),
+    fused_step: (
+        exactly_normed((3, 2, 64), "bfloat16", Norm(eps=3))[0],
+        *exact("float32", (64,)),
+        exact("bfloat16", (64, 2, 64), (64, 1, 64), (64, 1, 64)),
+        integers((2, 3, 3, 1, 64), -127, 128, "int8"),
+        normal((2, 3, 3, 1)),
+        normal((2, 3, 3, 1, 64), "bfloat16"),
+        np.int32([1, -1, 0]),
+    ),
+}
+STORED_FUSED = [(program, 1) for program in FUSED_PROGRAMS] + [(program, 2) for program in ALL_FUSED_PROGRAMS]
 
 # Axes of length 8 that come first are the ones to shard.
 PROGRAMS = {

@@ -44,7 +44,28 @@ def step_inputs(batch=2, length=3, hidden=64, heads=(4, 2), width=64, dtype="bfl
     return x, weights, weight, caches, integers((batch,), 0, 8)
 
 
-SMALL = dict(fuse_matmul=True, dtype="bfloat16", d=128, e=128, s=75, norm=Norm())
+def stacked_inputs(weight_layout, hidden, rows, layers=3):
+    """Those of `layers_in_a_scan`."""
+    x, norm = exactly_normed((2, 1, hidden), "bfloat16", Norm())
+    place = {"ehd": 1, "hed": 2, "hde": 3}[weight_layout]
+    weights = (exact_inputs((layers, hidden, heads, 128), "bfloat16", i, 16) for i, heads in enumerate((4, 2, 2)))
+    weights = [np.ascontiguousarray(np.moveaxis(each, 1, place)) for each in weights]
+    caches = [normal((layers, 2, rows, 2, 128), "bfloat16", seed) for seed in range(2)]
+    gains = np.stack([np.roll(norm.weight, layer) for layer in range(layers)]), normal((layers, 128))
+    return caches, x, weights, gains, np.int32([5, rows - 1])
+
+
+def layers_in_a_scan(caches, x, weights, gains, lengths, **options):
+    def body(caches, each):
+        number, weights, (input_gain, gain) = each
+        places = dict(cache_layout="lbshd", layer=number)
+        q, *caches = step(x, weights, gain, caches, lengths, input_norm=RMSNorm(input_gain), **places, **options)
+        return caches, q
+
+    return jax.lax.scan(body, caches, (jnp.arange(len(weights[0])), weights, gains))
+
+
+SMALL = dict(fuse_matmul=True, dtype="bfloat16", d=128, e=128, s=151, norm=Norm())
 CASES = {
     "three weights, apart": dict(s=9, e=4096, repeats=3),
     "three weights, joined": dict(s=300, bias="qv", repeats=3),
@@ -62,7 +83,7 @@ CASES = {
     "blocks": dict(blocks=2, d=256, dtype="float16", norm=Norm("float16", shape="hd")),
     "no rotation": dict(identity=True, q_multiplier=2.5),
     "learned frequencies": dict(inv_freq=normal((64,)), learned=True, norm=None, positions=None),
-    "any position": dict(positions=integers((2, 75), -(2**31), 2**31), inv_freq=7 * normal((64,))),
+    "any position": dict(positions=integers((2, 151), -(2**31), 2**31), inv_freq=7 * normal((64,))),
 }
 
 LAYER_NORM = Norm(centered=True, bias="float32")
@@ -174,4 +195,19 @@ TRANSFORMS = {
     "jvp": lambda f: lambda *args: jax.jvp(lambda *floats: f(*floats, args[3]), args[:3], args[:3]),
     "remat": lambda f: gradient_in_a_scan(jax.checkpoint(f)),
     "second order through a scan": lambda f: jax.value_and_grad(lambda *args: gradient_in_a_scan(f)(*args).sum(), 2),
+}
+
+
+def _twice(tree):
+    return jax.tree.map(lambda array: jnp.stack([array, -array]), tree)
+
+
+STEP_TRANSFORMS = {
+    "vmap of sequences": lambda f: jax.vmap(functools.partial(f, layout="shd"), (0, None, None, 0, 0)),
+    "vmap of batches": lambda f: lambda x, w, g, c, n: jax.vmap(lambda x, c: f(x, w, g, c, n))(*_twice((x, c))),
+    "vmap of weights": lambda f: lambda x, w, *rest: jax.vmap(lambda w: f(x, w, *rest))(_twice(w)),
+    "vmap of the input norm": lambda f: (
+        lambda *args: jax.vmap(lambda w: f(*args, input_norm=RMSNorm(w)))(_twice(jnp.ones(64)))
+    ),
+    "only the caches": lambda f: lambda *args: f(*args)[1:],
 }

@@ -169,6 +169,45 @@ class Draw(random.Random):
         scaled = Scaled(self.one("int8", FLOAT8), self.one("float32", "bfloat16", "float16"), self.chance(0.5))
         return self.one(dtype, dtype, "bfloat16", "int8", FLOAT8, scaled, scaled, scaled)
 
+    def kv_caches(self, case):
+        options = self.places(case, heads=True)
+        first = self.cache_kind(case["dtype"])
+        alike = "2" in options["cache_layout"] or self.chance(0.5)
+        options["cache_dtype"] = (first, first if alike else self.cache_kind(case["dtype"]))
+        for name, kind in zip(("k_scale", "v_scale"), options["cache_dtype"], strict=True):
+            if kind == "int8" or (kind == FLOAT8 and self.chance(0.7)):
+                options[name] = self.one(np.float32(0.04), np.linspace(0.03, 0.1, case["heads"][1], dtype=np.float32))
+        return options
+
+    def fused(self, sizes):
+        """A layer that the fused projection takes."""
+        case = self.sizes(dataclasses.replace(sizes, widths=(64, 128, 128, 256), dtypes=("bfloat16", "float16")))
+        d, dtype = case["d"], case["dtype"]
+        dim = self.one(d, d, d, d // 2, d // 4, 48, 12)
+        case |= dict(e=self.one(64, 72, 320, 392, 1024), weight_layout=self.one("ehd", "ehd", "hed", "hde"))
+        case |= dict(dim=dim, span=self.one("front", "back"), pairing=self.one("half", "half", "interleaved"))
+        case |= dict(scale=self.one(1.0, 1.0, 1.25), positions=self.one("batched", "one row", "shared"))
+        if self.option(0.4):
+            shape = self.one("rows", "rows", "bs", "1s", "bs1")
+            case["table"] = Table(self.one("pair", "channel"), shape, self.one("float32", dtype))
+            case |= dict(offset=np.int32(3)) if shape == "rows" and self.chance(0.3) else {}
+        else:
+            case["axes"] = self.one(None, None, (0, 2) * (dim // 4))
+            if self.chance(0.3):
+                case["offset"] = self.one(*np.int32([3, 2**31 - 500, -(2**31) + 500]), np.float32(-2.75))
+
+        def norm():
+            drawn = self.norm(dtype)
+            return dataclasses.replace(drawn, over="head", shape=drawn.shape.strip("()")) if self.chance(0.7) else None
+
+        case |= dict(norm=(norm(), norm()), v_norm=self.one(None, norm()), q_multiplier=self.one(None, None, 0.3))
+        if self.chance(0.4):
+            weight = self.one(dtype, "float32", None)
+            case["input_norm"] = Norm(weight, self.one(1e-6, 3), weight_offset=self.one(0.0, 1.0) if weight else 0.0)
+        packing = self.one(None, None, "concat", "grouped")
+        case |= dict(packing=packing, flat=self.chance(0.5), gate=packing != "grouped" and self.chance(0.25))
+        return case | dict(bias=self.one("", "", "qkv", "qkv" if packing else "k"))
+
 
 def seeds(*, native, xla):
     """Arguments for `pytest.mark.parametrize`. An XLA program takes several times longer to compile."""
@@ -214,14 +253,7 @@ def joint_case(seed, sizes=SMALL):
 def cache_case(seed, sizes=SMALL):
     draw = Draw(3000 + seed)
     case = draw.projection(sizes, learned=False)
-    case |= draw.places(case, heads=True)
-    first = draw.cache_kind(case["dtype"])
-    alike = "2" in case["cache_layout"] or draw.chance(0.5)
-    case["cache_dtype"] = (first, first if alike else draw.cache_kind(case["dtype"]))
-    for name, kind in zip(("k_scale", "v_scale"), case["cache_dtype"], strict=True):
-        if kind == "int8" or (kind == FLOAT8 and draw.chance(0.7)):
-            case[name] = draw.one(np.float32(0.04), np.linspace(0.03, 0.1, case["heads"][1], dtype=np.float32))
-    return case
+    return case | draw.kv_caches(case)
 
 
 def latent_case(seed, sizes=SMALL):
@@ -242,23 +274,13 @@ def latent_case(seed, sizes=SMALL):
 
 
 def fused_case(seed, sizes=REAL):
-    """One that the fused projection takes."""
     draw = Draw(5000 + seed)
-    case = draw.sizes(dataclasses.replace(sizes, widths=(64, 128, 128, 256), dtypes=("bfloat16", "float16")))
-    d, layout = case["d"], case["layout"].replace("bhsd", "bshd").replace("hsd", "shd")
-    dim = draw.one(d, d, d, d // 2, d // 4, 48, 12)
-    case |= dict(layout=layout, e=draw.one(64, 72, 320, 1024), dim=dim, span=draw.one("front", "back"))
-    case |= dict(pairing=draw.one("half", "half", "interleaved"), scale=draw.one(1.0, 1.0, 1.25))
-    case |= dict(axes=draw.one(None, None, (0, 2) * (dim // 4)), positions=draw.one("batched", "one row", "shared"))
-    if draw.chance(0.3):
-        case["offset"] = np.int32(draw.one(3, 2**31 - 500, -(2**31) + 500))
+    return draw.fused(sizes) | dict(gradients=draw.chance(0.5))
 
-    def norm():
-        weight = draw.one(case["dtype"], "float32", None)
-        offset = draw.one(0.0, 1.0) if weight else 0.0
-        return Norm(weight, weight_offset=offset, shape=draw.one("d", "hd")) if draw.chance(0.7) else None
 
-    case |= dict(norm=(norm(), norm()), v_norm=draw.one(None, norm()), q_multiplier=draw.one(None, None, 0.3))
-    packing = draw.one(None, None, "concat", "grouped")
-    case |= dict(packing=packing, gate=packing != "grouped" and draw.chance(0.25))
-    return case | dict(bias=draw.one("", "", "qkv", "qkv" if packing else "k"), gradients=draw.chance(0.5))
+def fused_step_case(seed, sizes=REAL):
+    """Most have the few tokens of a decoding step."""
+    draw = Draw(6000 + seed)
+    few = ((1, 1), (3, 1), (8, 1), (5, 4), (33, 1), (16, 5), (128, 1), (1, 131))
+    case = draw.fused(sizes if sizes.least else dataclasses.replace(sizes, tokens=few))
+    return case | draw.kv_caches(case)
