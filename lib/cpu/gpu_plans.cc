@@ -38,35 +38,53 @@ std::vector<Json> describe_rotation(const Work& work) {
   return launches;
 }
 
-std::vector<Json> describe_projection(const Work& work) {
+std::vector<Json> describe(const projection::Problem& problem) {
+  std::vector<Json> projections;
+  for (int i = 0; i < problem.count; ++i) {
+    const projection::Projection& own = problem.projections[i];
+    projections.push_back({{"width", own.width},
+                           {"run", own.weight.columns.run},
+                           {"stride", own.weight.columns.stride},
+                           {"weight_head_bytes", own.weight.head_bytes},
+                           {"weight_row_bytes", own.weight.row_bytes},
+                           {"saved_row_bytes", own.saved.row_bytes}});
+  }
+  return projections;
+}
+
+Json describe(const projection::PersistentPlan& plan) {
   using namespace projection;
+  std::vector<Json> tiles;
+  for (int32_t block = 0; block < plan.schedule.tiles() * kClusterBlocks; ++block) {
+    const auto find = plan.build == Build::kPingPong ? block_tile<PingPong> : block_tile<Cooperative>;
+    const BlockTile tile = find(plan, block / kClusterBlocks, block % kClusterBlocks);
+    tiles.push_back(std::vector<Json>{tile.projection, tile.token, tile.slabs * kSlabRows, tile.column});
+  }
+  return {{"ping_pong", plan.build == Build::kPingPong}, {"general", plan.build == Build::kGeneral}, {"tiles", tiles}};
+}
+
+Json describe(const projection::SplitKPlan& plan) {
+  return {{"splits", plan.splits},           {"stages", plan.stages},
+          {"rows", plan.rows},               {"token_tiles", plan.token_tiles},
+          {"column_tiles", plan.columns.count}, {"shared_bytes", plan.shared_bytes()}};
+}
+
+std::vector<Json> describe_projection(const Work& work) {
   std::vector<Json> launches;
-  for (const Plan& plan : plan_launches(work.jobs, kH100.multiprocessors)) {
-    std::vector<Json> projections, tiles;
-    for (int i = 0; i < plan.problem.count; ++i) {
-      const Projection& own = plan.problem.projections[i];
-      projections.push_back({{"width", own.result.width},
-                             {"run", own.columns.run},
-                             {"stride", own.columns.stride},
-                             {"weight_row_bytes", own.weight.row_bytes},
-                             {"saved_row_bytes", own.saved.row_bytes}});
-    }
-    for (int32_t block = 0; block < plan.schedule.tiles() * kClusterBlocks; ++block) {
-      const auto find = plan.ping_pong ? block_tile<PingPong> : block_tile<Cooperative>;
-      const BlockTile tile = find(plan, block / kClusterBlocks, block % kClusterBlocks);
-      tiles.push_back(std::vector<Json>{tile.projection, tile.token, tile.slabs * kSlabRows, tile.column});
-    }
-    launches.push_back({{"ping_pong", plan.ping_pong},
+  const auto add = [&](const auto& plan) {
+    const bool split_k = std::is_same_v<decltype(plan), const projection::SplitKPlan&>;
+    launches.push_back({{split_k ? "split_k" : "persistent", describe(plan)},
                         {"tokens", plan.problem.tokens},
                         {"head_dim", plan.problem.head_dim},
-                        {"projections", projections},
-                        {"tiles", tiles}});
-  }
+                        {"k_major", plan.problem.k_major},
+                        {"projections", describe(plan.problem)}});
+  };
+  for (const projection::Plan& plan : projection::plan_launches(work.jobs, kH100.multiprocessors)) std::visit(add, plan);
   return launches;
 }
 
 template <auto kRead, auto kDescribe>
-XLA_FFI_Error* describe(XLA_FFI_CallFrame* frame) {
+XLA_FFI_Error* answer(XLA_FFI_CallFrame* frame) {
   constexpr auto run = [](ffi::RemainingArgs args, ffi::RemainingRets results, ffi::Dictionary attributes) {
     return catch_errors([&] {
       Call call(args, results, attributes);
@@ -82,9 +100,9 @@ XLA_FFI_Error* describe(XLA_FFI_CallFrame* frame) {
 
 std::vector<Target> gpu_plans() {
   return {
-      {"rotate", 2, describe<read_rotate_v2, describe_rotation>},
-      {"project", 1, describe<read_project_v1, describe_projection>},
-      {"project", 2, describe<read_project_v2, describe_projection>},
+      {"rotate", 2, answer<read_rotate_v2, describe_rotation>},
+      {"project", 1, answer<read_project_v1, describe_projection>},
+      {"project", 2, answer<read_project_v2, describe_projection>},
   };
 }
 

@@ -11,6 +11,8 @@
 
 namespace jax_rope::cuda {
 
+cudaError_t copy(const std::vector<Copy>& copies, cudaStream_t stream);
+
 // Groups the jobs into launches, and runs each with one of the three kernels below.
 cudaError_t rotate(const Work& work, cudaStream_t stream);
 

@@ -30,11 +30,15 @@ cudaError_t launch_together(const std::vector<Job>& jobs, const Gpu& gpu, cudaSt
 
 }  // namespace
 
-cudaError_t rotate(const Work& work, cudaStream_t stream) {
-  for (const Copy& copy : work.copies) {
-    if (const cudaError_t error = cudaMemcpyAsync(copy.to, copy.from, copy.bytes, cudaMemcpyDeviceToDevice, stream))
-      return error;
+cudaError_t copy(const std::vector<Copy>& copies, cudaStream_t stream) {
+  for (const auto& [from, to, bytes] : copies) {
+    if (const cudaError_t error = cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream)) return error;
   }
+  return cudaSuccess;
+}
+
+cudaError_t rotate(const Work& work, cudaStream_t stream) {
+  if (const cudaError_t error = copy(work.copies, stream)) return error;
   const Gpu gpu = current_gpu();
   for (const std::vector<Job>& jobs : group_into_launches(work.jobs)) {
     if (const cudaError_t error = launch_together(jobs, gpu, stream)) return error;

@@ -25,6 +25,9 @@ struct BufferLayout {
   Integers order;  // The dimensions as they lie in memory, outermost first. If empty, they lie in order.
 };
 
+// Only a matmul's weight may have its channels apart in memory.
+enum class Order { kChannelsLast, kAny };
+
 class Buffer {
  public:
   Buffer(ffi::AnyBuffer buffer, const char* name, DTypes allowed)
@@ -36,7 +39,7 @@ class Buffer {
   }
 
   // A placeholder is never read, so it need not hold the elements.
-  void reinterpret(const BufferLayout& layout, bool is_placeholder) {
+  void reinterpret(const BufferLayout& layout, bool is_placeholder, Order allowed) {
     if (layout.shape.size()) {
       int64_t count = 1;
       for (int64_t size : layout.shape) {
@@ -48,7 +51,7 @@ class Buffer {
     }
     if (layout.order.size() == 0) return;
     const Integers order = layout_.order = layout.order;
-    bool valid = order.size() == layout_.shape.size() && order.back() == rank() - 1;
+    bool valid = order.size() == layout_.shape.size() && (allowed == Order::kAny || order.back() == rank() - 1);
     for (int d = 0; valid && d < rank(); ++d) valid = std::find(order.begin(), order.end(), d) != order.end();
     require(valid, "'orders' must list each dimension of ", *this, " once, and the last one last");
   }
@@ -115,23 +118,23 @@ struct Call {
 
   size_t buffer_count() const { return args.size() + results.size(); }
 
-  Buffer arg(int64_t index, const char* name, DTypes allowed) const {
+  Buffer arg(int64_t index, const char* name, DTypes allowed, Order order = Order::kChannelsLast) const {
     require(static_cast<size_t>(index) < args.size(), name, " is operand ", index, " of only ", args.size());
     const auto buffer = args.get<ffi::AnyBuffer>(index);
     require(buffer.has_value(), name, " is not a buffer");
-    return with_layout(Buffer(*buffer, name, allowed), index);
+    return with_layout(Buffer(*buffer, name, allowed), index, order);
   }
 
   Buffer result(int64_t index, const char* name, DTypes allowed) const {
     require(static_cast<size_t>(index) < results.size(), name, " is result ", index, " of only ", results.size());
     auto buffer = results.get<ffi::AnyBuffer>(index);
     require(buffer.has_value(), name, " is not a buffer");
-    return with_layout(Buffer(**buffer, name, allowed), args.size() + index);
+    return with_layout(Buffer(**buffer, name, allowed), args.size() + index, Order::kChannelsLast);
   }
 
  private:
-  Buffer with_layout(Buffer buffer, size_t number) const {
-    if (!layouts.empty()) buffer.reinterpret(layouts[number], has_placeholders);
+  Buffer with_layout(Buffer buffer, size_t number, Order order) const {
+    if (!layouts.empty()) buffer.reinterpret(layouts[number], has_placeholders, order);
     return buffer;
   }
 };

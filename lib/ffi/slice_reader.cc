@@ -16,7 +16,7 @@ class SliceReader {
         slice_(slice),
         context_(context),
         source_(call.arg(slice.buffers[kSource], "x", kFloats)),
-        heads_(slice.has(kMatmulWeight) ? call.arg(slice.buffers[kMatmulWeight], "the weight", {source_.dtype})
+        heads_(slice.has(kMatmulWeight) ? call.arg(slice.buffers[kMatmulWeight], "the weight", {source_.dtype}, Order::kAny)
                                         : source_),
         job_(slice.job) {
     require(source_.rank() >= kRank && source_.rank() < 64 && source_.size(kAxesDim) == 1, source_,
@@ -211,7 +211,11 @@ class SliceReader {
     require(source_.size(groups()) == 1 && source_.size(kHeadsDim) == 1, source_, " must have no heads");
     set_data(kSource, source_);
     for (int d = 0; d < inner(); ++d) set_stride(kSource, d, d == groups() ? 0 : source_.stride(d));
-    job_.matmul.hidden = source_.size(kLastDim), job_.matmul.weight_row_stride = heads_.stride(kAxesDim);
+    Matmul& matmul = job_.matmul;
+    matmul.hidden = source_.size(kLastDim);
+    matmul.weight_hidden_stride = heads_.stride(kAxesDim), matmul.weight_channel_stride = heads_.stride(kLastDim);
+    if (matmul.input_norm.width) matmul.input_norm.width = static_cast<int32_t>(minimum<int64_t>(matmul.hidden, INT32_MAX));
+    attach_parameter(kInputWeight, slice_.buffers[kInputWeight], kFloats, matmul.hidden);
     const uint64_t token_dims = ~(uint64_t{1} << groups());
     attach_heads(kMatmulWeight, heads_, slice_.source, token_dims, bit(kAxesDim));
     if (slice_.has(kMatmulBias)) attach_heads(kMatmulBias, parameter(kMatmulBias, kFloats), slice_.source, token_dims);

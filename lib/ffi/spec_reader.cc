@@ -125,6 +125,12 @@ class Reader {
     slice.buffers[kMatmulBias] = operand(from, "bias");
     read_option(from, "saved", slice.buffers[kSavedProduct]);
     read_option(from, "saved_after", slice.saved_after);
+    from.section("input_norm", [&](Attributes& inner) {
+      slice.job.matmul.input_norm.width = kAbsent;
+      slice.job.matmul.input_norm.eps = inner.required<double>("eps");
+      slice.buffers[kInputWeight] = operand(inner, "weight");
+      read_fields(inner, "input_norm", slice);
+    });
   }
 
   void read_norm(Attributes& from, SliceSpec& slice) {

@@ -39,16 +39,29 @@ JAX_ROPE_INLINE bool is_in_range(int32_t low, int32_t high, float frequency) {
   return fabsf(fmaf(high, 0x1p32f, low) * frequency) < kLargestAngle;
 }
 
-// cos and sin of the unrounded product: an FMA recovers its rounding error, and range reduction is in double precision.
-// There are no branches or library calls, so a loop over this vectorises.
+// An angle less a whole number of steps, of which `steps` holds the low bits.
 template <class Real>
-JAX_ROPE_INLINE CosSin<Real> exact_cos_sin(double position, double frequency) {
-  constexpr double kQuarterHigh = 0x1.921fb54442d18p+0, kQuarterLow = 0x1.1a62633145c07p-54;
+struct ReducedAngle {
+  uint32_t steps;
+  Real angle;
+};
+
+// Reduces the unrounded product by steps of `kQuarters` quarter turns. An FMA recovers its rounding error, and the rest
+// is in double precision. There are no branches or library calls, so a loop over this vectorises.
+template <class Real, int kQuarters>
+JAX_ROPE_INLINE ReducedAngle<Real> reduce_angle(double position, double frequency) {
+  constexpr double kStepHigh = kQuarters * 0x1.921fb54442d18p+0, kStepLow = kQuarters * 0x1.1a62633145c07p-54;
   constexpr double kRounder = 0x1.8p52;  // Adding it leaves the nearest integer in the low bits.
   const double product = position * frequency, error = fma(position, frequency, -product);
-  const double rounded = fma(product, 1 / kQuarterHigh, kRounder), quarters = rounded - kRounder;
-  const double reduced = fma(-quarters, kQuarterLow, fma(-quarters, kQuarterHigh, product)) + error;
-  return reduced_cos_sin(bit_cast<uint64_t>(rounded), static_cast<Real>(fabs(product) < kLargestAngle ? reduced : NAN));
+  const double rounded = fma(product, 1 / kStepHigh, kRounder), steps = rounded - kRounder;
+  const double reduced = fma(-steps, kStepLow, fma(-steps, kStepHigh, product)) + error;
+  return {static_cast<uint32_t>(bit_cast<uint64_t>(rounded)), static_cast<Real>(fabs(product) < kLargestAngle ? reduced : NAN)};
+}
+
+template <class Real>
+JAX_ROPE_INLINE CosSin<Real> exact_cos_sin(double position, double frequency) {
+  const ReducedAngle<Real> reduced = reduce_angle<Real, 1>(position, frequency);
+  return reduced_cos_sin(reduced.steps, reduced.angle);
 }
 
 // The GPU's own sine and cosine take an eighth as many instructions as the series. They are off by less than 1e-6,

@@ -35,13 +35,14 @@
   X(kMatmulWeight,  matmul.weight)         \
   X(kMatmulBias,    matmul.bias)           \
   X(kSavedProduct,  matmul.saved)          \
+  X(kInputWeight,   matmul.input_norm.weight) \
   X(kNormInput,     backward.input)        \
   X(kWeightSums,    backward.weight_sums)  \
   X(kBiasSums,      backward.bias_sums)    \
   X(kSequenceIndex, angles.sequence_index) \
   X(kCacheStep,     cache.step)
 
-// Single values. An attribute that is left out keeps the member's default.
+// Single values. An attribute that is left out keeps the member's default, and a section implies its width.
 #define JAX_ROPE_OPTIONS(X)                                                            \
   X(kScale,              angles.scale,              "rotation", "scale")               \
   X(kTransposed,         angles.transposed,         "rotation", "transposed")          \
@@ -55,6 +56,8 @@
   X(kNormCentered,       norm.centered,             "norm",     "centered")            \
   X(kNormAllHeads,       norm.all_heads,            "norm",     "all_heads")           \
   X(kNormAfterRope,      norm.after_rope,           "norm",     "after_rope")          \
+  X(kInputNorm,          matmul.input_norm.width,   "",         "")                    \
+  X(kInputWeightOffset,  matmul.input_norm.weight_offset, "input_norm", "weight_offset") \
   X(kConstantMultiplier, multiplier.constant,       "slice",    "constant_multiplier")
 
 #define JAX_ROPE_VIEWS(X) JAX_ROPE_PARAMETERS(X) JAX_ROPE_OTHER_VIEWS(X)

@@ -182,7 +182,8 @@ struct Backward {
 struct Matmul {
   View weight, bias;
   View saved;  // If present, the product is stored here too, for the backward pass.
-  int64_t hidden = 0, weight_row_stride = 0;
+  Norm input_norm;  // An RMS norm over the hidden width of x.
+  int64_t hidden = 0, weight_hidden_stride = 0, weight_channel_stride = 0;
 
   JAX_ROPE_INLINE explicit operator bool() const { return static_cast<bool>(weight); }
 };

@@ -129,10 +129,11 @@ int put_summed_first(const Slices& slices, std::vector<int>& order) {
   return count;
 }
 
-// A matmul's tokens span at most two dimensions, along which they share the weights and the frequencies.
+// A matmul's tokens span at most two dimensions, along which they share the weights.
 size_t count_matmul_dims(const Slices& slices, const std::vector<int>& order) {
   const auto shares_layer = [&](int d) {
-    constexpr Fields kPerToken = set_of({kSource, kTarget, kSavedProduct, kPositions, kOffset, kSequenceIndex});
+    constexpr Fields kPerToken =
+        kAngleViews | set_of({kSource, kTarget, kSavedProduct, kCacheIndex, kCacheLayer, kCacheStep, kCacheScale});
     return for_all(slices, [&](const auto& dimensions) { return is_constant(dimensions[d], ~kPerToken); });
   };
   return std::min<size_t>(2, std::find_if_not(order.begin(), order.end(), shares_layer) - order.begin());

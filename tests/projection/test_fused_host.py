@@ -187,13 +187,18 @@ def test_true_says_where_it_cannot_run():
 def plans_of(**case):
     with one_device():
         found = launches_of_check("projection_checks.compile_for", lambda: check_projection(**SMALL | case), "cuda")
-    return [plan for plan in found if "tiles" in plan]
+    return [plan for plan in found if "projections" in plan]
 
 
 def assert_tiles_cover_once(plan):
-    tile_width, cell = 128 if plan["ping_pong"] else 256, 64
+    if split := plan.get("split_k"):
+        assert 0 <= split["rows"] * split["token_tiles"] - plan["tokens"] < split["rows"]
+        assert 2 <= split["splits"] <= 8
+        assert split["shared_bytes"] <= 227 * 1024
+        return
+    tile_width, cell = 128 if plan["persistent"]["ping_pong"] else 256, 64
     counts = [np.zeros((-(-plan["tokens"] // cell), each["width"] // cell), int) for each in plan["projections"]]
-    for projection, token, tokens, column in plan["tiles"]:
+    for projection, token, tokens, column in plan["persistent"]["tiles"]:
         counts[projection][
             token // cell : (token + tokens) // cell, column // cell : (column + tile_width) // cell
         ] += 1
@@ -217,8 +222,8 @@ def test_each_build_is_reached_and_its_tiles_cover_the_results_once():
         weights = [spec(hidden, heads * width) for heads in (13, 3, 3)]
         [plan] = plans(layer, spec(1, tokens, hidden), weights, spec(width))
         assert_tiles_cover_once(plan)
-        reached.add((width, plan["ping_pong"]))
-    assert reached == {(64, True), (64, False), (128, True), (128, False), (256, False)}
+        reached.add((width, plan["persistent"]["ping_pong"] if "persistent" in plan else "split-K"))
+    assert reached == set(itertools.product((64, 128, 256), (True, False, "split-K"))) - {(256, True)}
 
 
 @pytest.mark.parametrize("program", FUSED_PROGRAMS)
@@ -226,7 +231,7 @@ def test_a_stored_call_is_planned_as_a_fresh_one(program):
     args = FUSED_PROGRAMS[program]
     stored = jax.export.deserialize(bytearray(fused_path_of(program, 1).read_bytes()))
     [old] = plan_from(lambda: jax.jit(dataclasses.replace(stored, platforms=("cpu",)).call)(*args))
-    fresh = [plan for plan in plans(functools.partial(program, True), *args) if "tiles" in plan]
+    fresh = [plan for plan in plans(functools.partial(program, True), *args) if "projections" in plan]
 
     def described(plan):
         return plan["tokens"], plan["head_dim"], sorted(sorted(each.items()) for each in plan["projections"])

@@ -9,6 +9,27 @@ namespace jax_rope::projection {
 
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+constexpr int kLineBytes = 128;
+
+__device__ __forceinline__ uint32_t rank_in_cluster() {
+  uint32_t rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+__device__ __forceinline__ uint32_t cluster_index() {
+  uint32_t index;
+  asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
+  return index;
+}
+
+// The address of a variable's counterpart in the given block of the cluster.
+__device__ __forceinline__ uint32_t address_in(uint32_t rank, const void* pointer) {
+  uint32_t remote;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(shared_address(pointer)), "r"(rank));
+  return remote;
+}
+
 // A barrier in shared memory. Its phase ends once all arrivals, and all bytes that were announced, are in.
 struct Mbarrier {
   uint64_t state;
@@ -22,11 +43,18 @@ struct Mbarrier {
                  : "memory");
   }
 
-  // Arrives at this barrier's counterpart in the given block of the cluster.
+  __device__ __forceinline__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  // These two arrive at this barrier's counterpart in the given block of the cluster.
   __device__ __forceinline__ void arrive_in(uint32_t rank) {
-    uint32_t remote;
-    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(shared_address(this)), "r"(rank));
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(remote) : "memory");
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in(rank, this)) : "memory");
+  }
+
+  __device__ __forceinline__ void arrive_expecting_in(uint32_t rank, uint32_t bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(address_in(rank, this)), "r"(bytes)
+                 : "memory");
   }
 
   __device__ __forceinline__ void wait(uint32_t parity) {
@@ -44,9 +72,23 @@ __device__ __forceinline__ void fence_mbarrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-// It orders no memory accesses but those that `fence_mbarrier_init` has fenced.
-__device__ __forceinline__ void sync_cluster() {
-  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+// The two halves of the cluster's barrier. It orders no memory accesses but those that `fence_mbarrier_init` has fenced.
+__device__ __forceinline__ void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+__device__ __forceinline__ void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// Stores to a block of the cluster, and counts the bytes at a barrier there. Both addresses come from `address_in`.
+__device__ __forceinline__ void store_async(uint32_t target, uint32_t value, uint32_t barrier) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
+               :
+               : "r"(target), "r"(value), "r"(barrier)
+               : "memory");
+}
+
+__device__ __forceinline__ void store_async(uint32_t target, float4 values, uint32_t barrier) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
+               :
+               : "r"(target), "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w), "r"(barrier)
+               : "memory");
 }
 
 template <int kThreads>
@@ -85,30 +127,59 @@ __device__ __forceinline__ void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// Starts copying a box of a matrix. What lies outside the matrix arrives as zeros.
-__device__ __forceinline__ void tma_load(void* target, const CUtensorMap& matrix, int row, int column, Mbarrier& done) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+__device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+// clang-format off
+#define JAX_ROPE_TMA_LOAD(rank, coordinates, ...)                                                             \
+  if constexpr (kMulticast) {                                                                                 \
+    asm volatile("cp.async.bulk.tensor." rank ".shared::cluster.global.mbarrier::complete_tx::bytes"          \
+                 ".multicast::cluster [%0], [%1, {" coordinates "}], [%2], 3;"                                \
+                 :: "r"(shared_address(target)), "l"(&array), "r"(shared_address(&done)), __VA_ARGS__ : "memory"); \
+  } else {                                                                                                    \
+    asm volatile("cp.async.bulk.tensor." rank ".shared::cluster.global.mbarrier::complete_tx::bytes"          \
+                 " [%0], [%1, {" coordinates "}], [%2];"                                                      \
+                 :: "r"(shared_address(target)), "l"(&array), "r"(shared_address(&done)), __VA_ARGS__ : "memory"); \
+  }
+// clang-format on
+
+// Starts copying a box of an array, whose coordinates go from the innermost out. What lies outside the array arrives as
+// zeros. With `kMulticast`, it goes to this address and barrier in the first two blocks of the cluster.
+template <bool kMulticast>
+__device__ __forceinline__ void tma_load(void* target, const CUtensorMap& array, Mbarrier& done, int i, int j) {
+  JAX_ROPE_TMA_LOAD("2d", "%3, %4", "r"(i), "r"(j))
+}
+
+template <bool kMulticast>
+__device__ __forceinline__ void tma_load(void* target, const CUtensorMap& array, Mbarrier& done, int i, int j, int k) {
+  JAX_ROPE_TMA_LOAD("3d", "%3, %4, %5", "r"(i), "r"(j), "r"(k))
+}
+
+// The same for a run of bytes. Its ends must be aligned to 16.
+__device__ __forceinline__ void bulk_load(void* target, const void* source, uint32_t bytes, Mbarrier& done) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                :
-               : "r"(shared_address(target)), "l"(&matrix), "r"(column), "r"(row), "r"(shared_address(&done))
+               : "r"(shared_address(target)), "l"(source), "r"(bytes), "r"(shared_address(&done))
                : "memory");
 }
 
-// The same, to this address and barrier in both blocks of the cluster.
-__device__ __forceinline__ void tma_load_multicast(void* target, const CUtensorMap& matrix, int row, int column,
-                                                   Mbarrier& done) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      " [%0], [%1, {%2, %3}], [%4], %5;"
-      :
-      : "r"(shared_address(target)), "l"(&matrix), "r"(column), "r"(row), "r"(shared_address(&done)), "h"(uint16_t{3})
-      : "memory");
+// Starts copying a box to an array. What would lie outside the array is dropped.
+__device__ __forceinline__ void tma_store(const CUtensorMap& array, const void* source, int i, int j) {
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1];"
+               :
+               : "l"(&array), "r"(shared_address(source)), "r"(i), "r"(j)
+               : "memory");
 }
 
-// Starts copying a box to a matrix. What would lie outside the matrix is dropped.
-__device__ __forceinline__ void tma_store(const CUtensorMap& matrix, int row, int column, const void* source) {
-  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
+__device__ __forceinline__ void tma_store(const CUtensorMap& array, const void* source, int i, int j, int k, int l) {
+  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];"
                :
-               : "l"(&matrix), "r"(column), "r"(row), "r"(shared_address(source))
+               : "l"(&array), "r"(shared_address(source)), "r"(i), "r"(j), "r"(k), "r"(l)
                : "memory");
 }
 
@@ -128,6 +199,16 @@ __device__ __forceinline__ void stmatrix(void* row, const uint32_t (&pairs)[4]) 
                :
                : "r"(shared_address(row)), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
                : "memory");
+}
+
+// Loads four, in the same way.
+__device__ __forceinline__ uint4 ldmatrix(const void* row) {
+  uint4 pairs;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs.x), "=r"(pairs.y), "=r"(pairs.z), "=r"(pairs.w)
+               : "r"(shared_address(row))
+               : "memory");
+  return pairs;
 }
 
 }  // namespace jax_rope::projection

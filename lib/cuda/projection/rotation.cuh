@@ -5,31 +5,22 @@
 
 namespace jax_rope::projection {
 
-template <int kColumns, int kHeadDim>
+template <class Values>
 struct Rotator {
-  using Values = Fragment<kColumns, kHeadDim>;
-  static constexpr int kHeads = Values::kHeads, kHeadOctets = Values::kHeadOctets;
+  static constexpr int kHeadDim = Values::kHeadDim, kHeads = Values::kHeads, kHeadStripes = Values::kHeadStripes;
+  static constexpr int kLanes = Values::kLanes, kRows = Values::kRows, kStripe = Values::kStripe;
 
   Values fragment;
   const Rotation& rotation;
+  const PairTable<kHeadDim>& table;
   float scale;
 
   // Picks the fastest method. Models that rotate part of each head nearly all take its first half or quarter.
   template <class Destination>
-  __device__ __forceinline__ void dispatch(const PairTable<kHeadDim>& table, const Positions& positions,
-                                           const Destination& destination) const {
-    const FastAngles<kHeadDim, true> angles{table, positions};
-    const int32_t distance = rotation.pair_distance;
-    const bool front_halves = rotation.start == 0 && rotation.dim == 2 * distance;
-    if (distance == 1 && !rotation.axes) {
-      interleaved(FastAngles<kHeadDim, false>{table, positions});
-    } else if (front_halves && distance == kHeadDim / 4) {
-      halves<kHeadDim / 4>(angles);
-    } else if (front_halves && distance == kHeadDim / 8) {
-      halves<kHeadDim / 8>(angles);
-    } else {
-      any_span(angles, destination);
-    }
+  __device__ __forceinline__ void dispatch(const Positions<Values>& positions, const Destination& destination) const {
+    const FastAngles<Values, true> angles{table, positions};
+    if (rotation.pair_distance == 1 && !rotation.axes) return interleaved(FastAngles<Values, false>{table, positions});
+    if (!front_halves<kHeadDim / 4>(angles) && !front_halves<kHeadDim / 8>(angles)) any_span(angles, destination);
   }
 
   template <class Angles, class Destination>
@@ -40,72 +31,104 @@ struct Rotator {
   // Half pairing over the first 2 * kDistance channels: a thread holds both partners.
   template <int kDistance, class Angles>
   __device__ __forceinline__ void halves(const Angles& angles) const {
-    unrolled<kDistance / kOctet>([&](int octet) {
-      unrolled<4>([&](int i) {
-        const int side = i / 2, row = i % 2;
-        const PairCoefficients<float> rotate = angles.at(kOctet * octet + 2 * lane_in_quad() + side, row, scale);
+    unrolled<kDistance / kStripe>([&](int stripe) {
+      const uint32_t first = kStripe * stripe + 2 * Values::lane();
+      unrolled<2 * kRows>([&](int i) {
+        const int side = i / kRows, row = i % kRows;
+        const PairCoefficients<float> rotate = angles.at(Pair{first, first, first + kDistance, side}, row, scale);
         unrolled<kHeads>([&](int head) {
-          apply(rotate, fragment(head, octet, row, side), fragment(head, octet + kDistance / kOctet, row, side));
+          apply(rotate, fragment(head, stripe, row, side), fragment(head, stripe + kDistance / kStripe, row, side));
         });
+      });
+    });
+  }
+
+  // Interleaved pairing: a thread's two adjacent channels are partners.
+  template <bool kWholeHead = false, class Angles>
+  __device__ __forceinline__ void interleaved(const Angles& angles) const {
+    near_span<kWholeHead>([&](int stripe) {
+      const uint32_t number = kLanes * stripe + Values::lane() - (kWholeHead ? 0 : rotation.start / 2);
+      const bool in_span = kWholeHead || number < rotation.dim / 2;
+      unrolled<kRows>([&](int row) {
+        const PairCoefficients<float> rotate = angles.at(Pair::interleaved(in_span ? number : 0), row, scale);
+        unrolled<kHeads>([&](int head) {
+          apply<!kWholeHead>(rotate, fragment(head, stripe, row, 0), fragment(head, stripe, row, 1), in_span);
+        });
+      });
+    });
+  }
+
+  // Makes the span NaN, for the tokens that `is_spoilt(row)` picks.
+  template <class Predicate>
+  __device__ __forceinline__ void spoil(const Predicate& is_spoilt) const {
+    unrolled<kHeads * kRows>([&](int i) {
+      fragment.for_each(i / kRows, i % kRows, [&](float& value, int stripe, int) {
+        const uint32_t inside = kStripe * stripe + 2 * Values::lane() - rotation.start;
+        value = select(is_spoilt(i % kRows) && inside < rotation.dim, NAN, value);
       });
     });
   }
 
  private:
-  // Interleaved pairing: a thread's two adjacent channels are partners.
-  template <class Angles>
-  __device__ __forceinline__ void interleaved(const Angles& angles) const {
-    near_span([&](int octet) {
-      const uint32_t pair = kQuad * octet + lane_in_quad() - rotation.start / 2;
-      unrolled<2>([&](int row) {
-        const PairCoefficients<float> rotate = angles.at(pair % (kHeadDim / 2), row, scale);
-        unrolled<kHeads>([&](int head) {
-          apply(rotate, fragment(head, octet, row, 0), fragment(head, octet, row, 1), pair < rotation.dim / 2);
-        });
-      });
-    });
+  // Returns whether that is the pairing, and a thread holds both partners.
+  template <int kDistance, class Angles>
+  __device__ __forceinline__ bool front_halves(const Angles& angles) const {
+    if constexpr (kDistance % kStripe == 0) {
+      if (rotation.start == 0 && rotation.dim == 2 * kDistance && rotation.pair_distance == kDistance) {
+        return halves<kDistance>(angles), true;
+      }
+    }
+    return false;
   }
 
-  // Any other half pairing. Registers cannot be indexed at run time, so partners are swapped through shared memory.
+  // Any other half pairing. Registers cannot be indexed at run time, so one side of one row at a time is rotated in
+  // shared memory. There each lane takes whole pairs.
   template <class Angles>
-  __device__ __forceinline__ void through_shared_memory(const Angles& angles,
-                                                        PartnerScratch<kColumns>& exchange) const {
-    unrolled<4>([&](int i) {
+  __device__ __forceinline__ void through_shared_memory(const Angles& angles, typename Values::Scratch& scratch) const {
+    const auto channel_in = [&](int head, uint32_t channel) -> float& {
+      return scratch[head * kHeadStripes + channel / kStripe][lane_id() - Values::lane() + channel % kStripe / 2];
+    };
+    unrolled<2 * kRows>([&](int i) {
       const int row = i / 2, side = i % 2;
-      near_span([&](int octet) {
-        unrolled<kHeads>(
-            [&](int head) { exchange[head * kHeadOctets + octet][lane_id()] = fragment(head, octet, row, side); });
-      });
-      __syncwarp();
-      near_span([&](int octet) {
-        const ChannelPair found = angles.table.of_channel[kQuad * octet + lane_in_quad()];
-        const int holder = lane_id() - lane_in_quad() + found.partner % kOctet / 2;
-        const PairCoefficients<float> rotate = angles.at(found.pair + side, row, scale);
-        const Coefficients<float> own = found.is_second ? rotate.b : rotate.a;
-        unrolled<kHeads>([&](int head) {
-          float& value = fragment(head, octet, row, side);
-          const float partner = exchange[head * kHeadOctets + found.partner / kOctet][holder];
-          value = select(found.in_span, own(value, partner), value);
+      const auto for_span = [&](const auto& body) {
+        near_span([&](int stripe) {
+          unrolled<kHeads>([&](int head) {
+            body(fragment(head, stripe, row, side), scratch[head * kHeadStripes + stripe][lane_id()]);
+          });
         });
-      });
+      };
+      for_span([](float value, float& stored) { stored = value; });
       __syncwarp();
+#pragma unroll 2
+      for (int32_t first = 0; first < rotation.dim / 2; first += kStripe) {
+        const bool exists = first + 2 * Values::lane() < rotation.dim / 2;
+        const uint32_t number = exists ? first + 2 * Values::lane() : 0;
+        const uint32_t a = table.first_channels[number], b = a + rotation.pair_distance;
+        const PairCoefficients<float> rotate = angles.at(Pair{number, a, b, side}, row, scale);
+        unrolled<kHeads>([&](int head) {
+          if (exists) apply(rotate, channel_in(head, rotation.start + a), channel_in(head, rotation.start + b));
+        });
+      }
+      __syncwarp();
+      for_span([](float& value, float stored) { value = stored; });
     });
   }
 
+  template <bool kMayBeOutside = false>
   __device__ __forceinline__ static void apply(const PairCoefficients<float>& rotate, float& a, float& b,
                                                bool in_span = true) {
     const float first = rotate.a(a, b), second = rotate.b(b, a);
-    a = select(in_span, first, a);
-    b = select(in_span, second, b);
+    a = kMayBeOutside ? select(in_span, first, a) : first;
+    b = kMayBeOutside ? select(in_span, second, b) : second;
   }
 
-  // Calls `body` for the octets of a head, skipping groups that miss the span. Smaller groups would expose latencies.
-  template <class Body>
+  // Calls `body` for the stripes of a head, skipping groups that miss the span. Smaller groups would expose latencies.
+  template <bool kWholeHead = false, class Body>
   __device__ __forceinline__ void near_span(const Body& body) const {
-    constexpr int kGroup = 4, kChannels = kGroup * kOctet;
+    constexpr int kGroup = minimum(4, kHeadStripes), kChannels = kGroup * kStripe;
     unrolled<kHeadDim / kChannels>([&](int group) {
-      if (kChannels * (group + 1) <= rotation.start || kChannels * group >= rotation.start + rotation.dim) return;
-      unrolled<kGroup>([&](int i) { body(kGroup * group + i); });
+      const bool misses = kChannels * (group + 1) <= rotation.start || kChannels * group >= rotation.start + rotation.dim;
+      if (kWholeHead || !misses) unrolled<kGroup>([&](int i) { body(kGroup * group + i); });
     });
   }
 };

@@ -1,29 +1,50 @@
 // Plans the launches of the fused projection. It is plain C++, so it can be tested with no GPU.
 //
-// A cluster of two blocks computes a tile of the result, and each block has two consumer warpgroups. There are two
-// tilings, which divide that work as CUTLASS's ping-pong and cooperative kernels do.
+// There are two kernels. The persistent one is for many tokens, where the tensor cores set the pace. The split-K one is
+// for few, where reading the weights does.
 #pragma once
 
-#include "plan/job.h"
+#include <variant>
+
 #include "plan/project/problem.h"
 #include "plan/project/schedule.h"
 
 namespace jax_rope::projection {
 
 constexpr int kWarpSize = 32, kWarpgroup = 128;
-constexpr int kConsumers = 2;  // Warpgroups that multiply. One more, the producer, loads.
-constexpr int kClusterBlocks = 2;
+constexpr int kConsumers = 2;      // Warpgroups that multiply.
 constexpr int kSlabRows = 64;      // A slab is the 64 tokens (M) of one wgmma instruction.
 constexpr int kWarpRows = 16;      // The tokens of a slab that one warp holds.
 constexpr int kPanelColumns = 64;  // A panel is 64 columns: the 128 bytes that TMA swizzles.
 constexpr int kTileK = 64;         // A k-tile is the part of the hidden width that one pipeline stage holds.
 
-// In both tilings, a cell is the least that a cluster works on: `kCellRows` tokens by `kCellTiles` tiles of columns.
-// The times are in microseconds, fitted on an H100.
+// The main loops need at least two. A k-tile past the hidden width reads zeros.
+JAX_ROPE_INLINE int32_t count_k_tiles(const Problem& problem) {
+  return problem.x.width > kTileK ? ceil_div(problem.x.width, kTileK) : 2;
+}
+
+// The results' columns, cut into tiles. Each projection starts a new one.
+struct ColumnTiles {
+  int32_t first[kMaxProjections], count;
+
+  JAX_ROPE_INLINE int32_t projection_of(int32_t tile) const {
+    int32_t projection = 0;
+    for (int i = 1; i < kMaxProjections; ++i) projection += tile >= first[i];
+    return projection;
+  }
+};
+
+// In the persistent kernel, a cluster of two blocks computes a tile of the result. There are two tilings, which divide
+// that work as CUTLASS's ping-pong and cooperative kernels do. In both, a cell is the least that a cluster works on:
+// `kCellRows` tokens by `kCellTiles` tiles of columns. The times are in microseconds, fitted on an H100.
+constexpr int kClusterBlocks = 2;
+
+enum class Build { kPingPong, kCooperative, kGeneral };
 
 // The warpgroups alternate: one runs its epilogue while the other multiplies. x is multicast to both blocks.
 struct PingPong {
-  static constexpr bool kPingPong = true;
+  static constexpr Build kBuild = Build::kPingPong;
+  static constexpr bool kPingPong = true, kGeneral = false;
   static constexpr int kColumns = 128, kSlabs = 3, kWarpgroupSlabs = 3, kStages = 5;
   static constexpr int kCellRows = kSlabRows, kCellTiles = kClusterBlocks;
   static constexpr double kTimePerKTile = 0.52, kTimePerTile = 1.3, kLaunchTime = 4.5;
@@ -31,25 +52,26 @@ struct PingPong {
 
 // The warpgroups each take a slab of one wide tile, which moves fewer bytes. The weight is multicast to both blocks.
 struct Cooperative {
-  static constexpr bool kPingPong = false;
+  static constexpr Build kBuild = Build::kCooperative;
+  static constexpr bool kPingPong = false, kGeneral = false;
   static constexpr int kColumns = 256, kSlabs = 2, kWarpgroupSlabs = 1, kStages = 4;
   static constexpr int kCellRows = kClusterBlocks * kSlabRows, kCellTiles = 1;
   static constexpr double kTimePerKTile = 0.65, kTimePerTile = 2, kLaunchTime = 4;
 };
 
-// One launch.
-struct Plan {
-  Problem problem;
-  TileSchedule schedule;
-  int32_t first_tile[kMaxProjections];  // Along the columns. Each projection starts a new tile.
-  bool ping_pong;
-  int32_t clusters = 0;
+// With the rarer steps too: tables, a layer norm, a norm after the rotation, and results with the heads outermost.
+struct General : Cooperative {
+  static constexpr Build kBuild = Build::kGeneral;
+  static constexpr bool kGeneral = true;
 };
 
-// The main loop needs at least two. A k-tile past the hidden width reads zeros.
-JAX_ROPE_INLINE int32_t count_k_tiles(const Problem& problem) {
-  return problem.x.width > kTileK ? ceil_div(problem.x.width, kTileK) : 2;
-}
+struct PersistentPlan {
+  Problem problem;
+  TileSchedule schedule;
+  ColumnTiles columns;
+  Build build;
+  int32_t clusters;
+};
 
 // One block's part of a tile. It may reach past the last token, and past its projection's last column.
 struct BlockTile {
@@ -57,17 +79,52 @@ struct BlockTile {
 };
 
 template <class Tiling>
-JAX_ROPE_INLINE BlockTile block_tile(const Plan& plan, int32_t number, int32_t rank) {
+JAX_ROPE_INLINE BlockTile block_tile(const PersistentPlan& plan, int32_t number, int32_t rank) {
   const Tile tile = plan.schedule.tile(number);
   const int32_t across = Tiling::kPingPong ? tile.column * kClusterBlocks + rank : tile.column;
   const int32_t below = Tiling::kPingPong ? 0 : rank * tile.height * kSlabRows;
-  int32_t projection = 0;
-  for (int i = 1; i < kMaxProjections; ++i) projection += across >= plan.first_tile[i];
-  const int32_t column = (across - plan.first_tile[projection]) * Tiling::kColumns;
+  const int32_t projection = plan.columns.projection_of(across);
+  const int32_t column = (across - plan.columns.first[projection]) * Tiling::kColumns;
   return {projection, tile.row * Tiling::kCellRows + below, tile.height, column};
 }
 
-// Jobs that share x share a launch. Throws on one that the kernel does not accept, as no other kernel has a matmul.
+// In the split-K kernel, a cluster computes one tile, and its blocks take turns at the k-tiles. Each block then owns
+// some of the tokens: it receives their partial sums in its inbox, adds them in a fixed order, and runs the epilogue.
+struct SplitK {
+  static constexpr int kMaxTokens = 128;                // Beyond these, the persistent kernel is faster.
+  static constexpr int kMinSplits = 2, kMaxSplits = 8;  // `st.async` needs a cluster, and 8 is its portable limit.
+  static constexpr int kMaxStages = 8;
+  static constexpr int kMaxTileValues = 128 * 128;  // What an inbox has room for.
+  static constexpr int kWarpTokens = 2;             // In the epilogue.
+  static constexpr int kSharedBytes = 228 << 10, kFixedSharedBytes = 12 << 10;
+
+  JAX_ROPE_INLINE static constexpr int columns(int head_dim) { return head_dim < 128 ? 128 : head_dim; }
+
+  // One block's sums for one token, then the sum of the squares of its part of x, and padding.
+  JAX_ROPE_INLINE static constexpr int message_floats(int head_dim) { return columns(head_dim) + 4; }
+};
+
+struct SplitKPlan {
+  Problem problem;
+  Decoding decoding;
+  ColumnTiles columns;
+  int32_t rows, token_tiles;  // The tokens of a tile, and how many tiles they take.
+  int32_t splits, stages;
+  int32_t knobs;  // KNOB
+
+  JAX_ROPE_INLINE int32_t stage_bytes() const {
+    return (SplitK::columns(problem.head_dim) + rows) * kTileK * kElementBytes;
+  }
+
+  int32_t shared_bytes() const {
+    const int32_t messages = ceil_div(rows, splits * SplitK::kWarpTokens) * splits * SplitK::kWarpTokens;
+    return SplitK::kFixedSharedBytes + stages * stage_bytes() + messages * SplitK::message_floats(problem.head_dim) * 4;
+  }
+};
+
+using Plan = std::variant<PersistentPlan, SplitKPlan>;
+
+// Jobs that share x share a launch.
 std::vector<Plan> plan_launches(const std::vector<Job>& jobs, int multiprocessors);
 
 }  // namespace jax_rope::projection
