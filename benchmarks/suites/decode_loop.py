@@ -94,7 +94,7 @@ class Loop:
 
 
 def jobs(size: Size) -> Iterator[Job]:
-    layers, tokens, rows = (2, 3, 4) if size.smoke else (8, 32, 512)
+    layers, tokens, rows = (2, 3, 64) if size.smoke else (8, 32, 512)
     for hidden, batch in [(64, 2)] if size.smoke else [(1024, 1), (4096, 8)]:
         for scan in (False, True):
             yield Loop(Decoder.of(hidden, batch, 1, rows, size.dtype), scan, layers, tokens).job()
