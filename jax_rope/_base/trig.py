@@ -36,21 +36,28 @@ def exact_cos_sin(
     return _cos_sin(shape, arrays[0], tuple(arrays[1:]))
 
 
+def computed_once(cos: Array, sin: Array) -> tuple[Array, Array]:
+    """Keep XLA from working these out again for each head that reads them.
+
+    On a GPU it weighs that cost itself, and saves a small call a kernel. On a CPU, JAX 0.10 heeds the stack alone.
+    """
+
+    def stored(both: tuple[Array, Array]) -> tuple[Array, ...]:
+        return tuple(jnp.unstack(lax.optimization_barrier(jnp.stack(both))))
+
+    return lax.platform_dependent((cos, sin), cuda=tuple, rocm=tuple, default=stored)
+
+
 def _broadcast(array: Array, shape: tuple | None) -> Array:
     return array if shape is None else jnp.broadcast_to(array, shape)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _cos_sin(shape: tuple | None, frequencies: Array, terms: tuple[Array, ...]) -> tuple[Array, Array]:
-    if frequencies.dtype == np.float64:
-        positions = sum(terms[1:], terms[0])
-        cos, sin = _cos_sin_float64(frequencies, jnp.where(_in_range(frequencies, terms), positions, math.nan))
-        return _broadcast(cos, shape), _broadcast(sin, shape)
-    limbs = _turns_per_position(frequencies)
-    phases = [_phase(_position_limbs(term), limbs) for term in terms]
-    angle = sum(phases[1:], phases[0]).astype(np.float32) * (2 * math.pi / 2**32)
-    angle = jnp.where(_in_range(frequencies, terms), angle, math.nan) + _zero_with_derivatives(frequencies, terms)
-    return _broadcast(jnp.cos(angle), shape), _broadcast(jnp.sin(angle), shape)
+    cos, sin = computed_once(
+        *(_cos_sin_float64 if frequencies.dtype == np.float64 else _cos_sin_float32)(frequencies, terms)
+    )
+    return _broadcast(cos, shape), _broadcast(sin, shape)
 
 
 @partial(_cos_sin.defjvp, symbolic_zeros=True)
@@ -88,19 +95,20 @@ def split_mantissa(value: Array) -> tuple[Array, Array]:
     return high, value - high
 
 
-def _cos_sin_float64(frequencies: Array, positions: Array) -> tuple[Array, Array]:
+def _cos_sin_float32(frequencies: Array, terms: tuple[Array, ...]) -> tuple[Array, Array]:
+    limbs = _turns_per_position(frequencies)
+    phases = [(_float_phase if term.dtype == np.float32 else _integer_phase)(term, limbs) for term in terms]
+    angle = sum(phases[1:], phases[0]).astype(np.float32) * (2 * math.pi / 2**32)
+    angle = jnp.where(_in_range(frequencies, terms), angle, math.nan) + _zero_with_derivatives(frequencies, terms)
+    return jnp.cos(angle), jnp.sin(angle)
+
+
+def _cos_sin_float64(frequencies: Array, terms: tuple[Array, ...]) -> tuple[Array, Array]:
+    positions = jnp.where(_in_range(frequencies, terms), sum(terms[1:], terms[0]), math.nan)
     (position_high, position_low), (high, low) = split_mantissa(positions), split_mantissa(frequencies)
     major, minor = position_high * high, position_high * low + position_low * frequencies
     cos, sin, minor_cos, minor_sin = jnp.cos(major), jnp.sin(major), jnp.cos(minor), jnp.sin(minor)
     return cos * minor_cos - sin * minor_sin, sin * minor_cos + cos * minor_sin
-
-
-def _position_limbs(positions: Array) -> Array:
-    """Stack float32 values of at most 12 significant bits that add up to `positions`."""
-    if positions.dtype == np.float32:
-        return jnp.stack(split_mantissa(positions), -1)
-    masks = np.array([_LIMB_MASK, _LIMB_MASK << 12, 0xFF << 24], np.uint32).astype(positions.dtype)
-    return jnp.stack([positions & mask for mask in masks], -1).astype(np.float32)
 
 
 def _turns_per_position(frequencies: Array) -> Array:
@@ -118,8 +126,23 @@ def _turns_per_position(frequencies: Array) -> Array:
     return jnp.stack(scaled, -1) * signed_power[..., None]
 
 
-def _phase(position_limbs: Array, frequency_limbs: Array) -> Array:
-    """Return the angle in units of 2**-32 turns, so that int32 overflow drops the whole turns."""
-    turns = position_limbs[..., :, None] * frequency_limbs[..., None, :]
-    fraction = turns - lax.round(turns, lax.RoundingMethod.TO_NEAREST_EVEN)
-    return (fraction * 2.0**31).astype(np.int32).sum((-2, -1), dtype=np.int32) * 2
+def _split_turns(turns: Array) -> tuple[Array, Array]:
+    """Return a *phase*, in units of 2**-32 turns so that int32 overflow drops whole turns, and the units left over."""
+    halved = (turns - lax.round(turns, lax.RoundingMethod.TO_NEAREST_EVEN)) * 2.0**31
+    whole = halved.astype(np.int32)
+    return whole * 2, (halved - whole.astype(np.float32)) * 2
+
+
+def _float_phase(positions: Array, limbs: Array) -> Array:
+    high, low = (_split_turns(half[..., None] * limbs)[0] for half in split_mantissa(positions))
+    return (high + low).sum(-1, dtype=np.int32)
+
+
+def _integer_phase(positions: Array, limbs: Array) -> Array:
+    """Each half of a position counts steps. The phase of a step is worked out once for all positions."""
+
+    def of_steps(count: Array, step: float) -> Array:
+        phase, left_over = (part.sum(-1, dtype=part.dtype) for part in _split_turns(limbs * step))
+        return count.astype(np.int32) * phase + (count.astype(np.float32) * left_over).astype(np.int32)
+
+    return of_steps(positions >> 16, 2.0**16) + of_steps(positions & 0xFFFF, 1.0)

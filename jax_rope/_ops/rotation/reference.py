@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jax_rope._base.trig import exact_cos_sin
+from jax_rope._base.trig import computed_once, exact_cos_sin
 from jax_rope._ops.plan import IN_GROUP, HeadSlice, PartPlan, Rotation, SliceNorm, compute_dtype
 from jax_rope._ops.rotation.lookup import by_column, read_rows
 
@@ -49,6 +49,8 @@ def with_rows_read(rotation: Rotation, like: Array) -> Rotation:
     return dataclasses.replace(read_already, cos=cos, sin=sin, column_cos=None, column_sin=None, grid_width=None)
 
 
+# So that derivatives save the operands alone, and not cos, sin and the normed heads in float32 for each head.
+@partial(jax.checkpoint, prevent_cse=False)
 def transform(rotation: Rotation, plan: PartPlan, x: Array) -> list[Array]:
     """Return a result for each slice, all of which are from `x`."""
     angles = _cos_sin(rotation, x) if rotation.dim and any(slice_.span for slice_ in plan.slices) else None
@@ -119,7 +121,7 @@ def _cos_sin(rotation: Rotation, x: Array) -> CosSin:
     if frequencies is None:
         by_token = with_rows_read(rotation, x)
         tables = [by_column(table, by_token.axes) for table in (by_token.cos, by_token.sin) if table is not None]
-        cos, sin = (jnp.cos(*tables), jnp.sin(*tables)) if rotation.holds_angles else tables
+        cos, sin = computed_once(jnp.cos(*tables), jnp.sin(*tables)) if rotation.holds_angles else tables
     else:
         positions = sequence_index(rotation, x) if positions is None else by_column(positions, rotation.axes)
         frequencies = frequencies.astype(dtype) if dtype == np.float64 else frequencies
@@ -189,17 +191,36 @@ def _rotate(rotation: Rotation, slice_: HeadSlice, heads: Array, angles: CosSin 
     """The result keeps the dtype of `heads`."""
     if angles is None or slice_.span is None:
         return heads
-    dim, distance, width = rotation.dim, rotation.pair_distance, heads.shape[-1]
+    if (rest := heads.shape[-1] - rotation.dim) != 0:  # It may be symbolic.
+        if slice_.span == "back":
+            before, span = jnp.split(heads, [rest], -1)
+            return jnp.concatenate([before, _rotate(rotation, slice_, span, angles)], -1)
+        span, after = jnp.split(heads, [rotation.dim], -1)
+        return jnp.concatenate([_rotate(rotation, slice_, span, angles), after], -1)
+    by_flipping, by_halves = partial(_turn_by_flipping, rotation), partial(_turn_by_halves, rotation)
+    if 2 * rotation.pair_distance != rotation.dim:
+        return by_flipping(heads, *angles)
+    return lax.platform_dependent(heads, *angles, cuda=by_flipping, rocm=by_flipping, default=by_halves)
 
-    def partners(array: Array, count: int) -> list[Array]:
-        members = jnp.unstack(array.reshape(*array.shape[:-1], dim // (2 * distance), count, distance), axis=-2)
-        return [members[0], members[-1]]
 
-    start = width - dim if slice_.span == "back" else 0
-    before, span, after = lax.split(heads, [start, dim, width - start - dim], heads.ndim - 1)
-    a, b = partners(span.astype(angles[0].dtype), 2)
-    (cos_a, cos_b), (sin_a, sin_b) = (partners(table, 2 if rotation.per_channel else 1) for table in angles)
+def _turn_by_flipping(rotation: Rotation, span: Array, cos: Array, sin: Array) -> Array:
+    """For any pairing. It stacks nothing, which would change the layout on a TPU and is slow on a GPU."""
+
+    def paired(array: Array, members: int) -> Array:
+        blocks = rotation.dim // (2 * rotation.pair_distance)
+        return array.reshape(*array.shape[:-1], blocks, members, rotation.pair_distance)
+
+    x = paired(span.astype(cos.dtype), 2)
+    cos, sin = (paired(table, 2 if rotation.per_channel else 1) for table in (cos, sin))
+    sin *= np.array([[-1], [1]], sin.dtype, ndmin=sin.ndim)
+    sin = jnp.flip(sin, -2) if rotation.transposed else sin
+    return (x * cos + jnp.flip(x, -2) * sin).astype(span.dtype).reshape(span.shape)
+
+
+def _turn_by_halves(rotation: Rotation, span: Array, cos: Array, sin: Array) -> Array:
+    """The same for half pairing, as TPU code spells it. On a CPU, a flip is not vectorised."""
+    a, b = jnp.split(span.astype(cos.dtype), 2, -1)
+    (cos_a, cos_b), (sin_a, sin_b) = (jnp.split(t, 2, -1) if rotation.per_channel else (t, t) for t in (cos, sin))
     if rotation.transposed:
         sin_a, sin_b = -sin_b, -sin_a
-    span = jnp.stack([a * cos_a - b * sin_a, b * cos_b + a * sin_b], -2).reshape(*heads.shape[:-1], dim)
-    return jnp.concatenate([run.astype(heads.dtype) for run in (before, span, after) if run.shape[-1] != 0], -1)
+    return jnp.concatenate([a * cos_a - b * sin_a, b * cos_b + a * sin_b], -1).astype(span.dtype)
