@@ -7,6 +7,7 @@ from typing import Self
 
 import jax
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding
 
@@ -29,6 +30,8 @@ from jax_rope._ops.projection.xla_matmul import Linear
 
 _Outputs = tuple[tuple[Array, ...], list[Array]]
 """The results, and the products that are saved for the derivatives."""
+CHECKPOINT_NAME = "jax_rope_qkv"
+"""That of both, for remat policies. With only one of them saved, the kernel would have to multiply again."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,9 +97,11 @@ class Projector:
         if not (device_mesh := mesh.mesh_of((linear, arguments))).explicit_axes:
             return outputs
         # The results must be sharded as those of `unfused` are, whose tangents they take.
-        results, saved = jax.eval_shape(self.unfused, linear, arguments)
-        types = ((results[0], *results[3:]), outputs[1]) if caches else (results, saved)
-        return jax.tree.map(lambda array, like: mesh.reshard(array, mesh.spec_of(like), device_mesh), outputs, types)
+        # `eval_shape` would drop their sharding on a mesh that also has Auto axes.
+        types = jax.make_jaxpr(self.unfused)(linear, arguments).out_avals
+        types = [types[0], *types[len(QKV) :], *outputs[1]] if caches else types
+        specs = jax.tree.unflatten(jax.tree.structure(outputs), map(mesh.spec_of, types))
+        return jax.tree.map(partial(mesh.reshard, mesh=device_mesh), outputs, specs)
 
     def may_fuse(self, linear: Linear, arguments: Arguments) -> bool:
         """As far as tracing can tell. `Project` decides again once the devices are known."""
@@ -106,7 +111,8 @@ class Projector:
             accepted.require("implementation='xla' asks for plain jax.numpy" if self.fuse else None)
             return False
         if self.fuse is None:
-            on_hopper = not availability.why_no_projection(["cuda"], jax.local_devices())
+            devices = mesh.devices_for(mesh.mesh_of(linear), jax.local_devices())
+            on_hopper = not availability.why_no_projection(["cuda"], devices)
             if not on_hopper or mesh.has_auto_shards((linear, arguments)) or not costs.fusing_pays(linear):
                 return False
         obstacle = next(FusedPlanner(linear, arguments, self.options, self.layout).obstacles(), None)
@@ -121,7 +127,12 @@ def project(
     if out_sharding is None:
         return _project(projector, linear, arguments)
     heads = read_heads(linear, projector.options, projector.layout)
-    return on_each_shard(lambda *both: (_project(projector, *both), ()), heads, out_sharding, linear, arguments)[0]
+    sharded = partial(on_each_shard, lambda *both: (_project(projector, *both), ()), heads, out_sharding)
+    # Without the checkpoint, the backward pass would keep the weights as they were moved: a whole copy, under FSDP.
+    policies = jax.checkpoint_policies
+    is_plain = arguments.implementation == "xla"
+    policy = policies.dots_saveable if is_plain else policies.save_only_these_names(CHECKPOINT_NAME)
+    return jax.checkpoint(sharded, prevent_cse=False, policy=policy)(linear, arguments)[0]
 
 
 def _project(projector: Projector, linear: Linear, arguments: Arguments) -> tuple[Array, ...]:
@@ -140,7 +151,6 @@ def _run(projector: Projector, linear: Linear, arguments: Arguments) -> _Outputs
 
 def _forward_pass(projector: Projector, linear: Linear, arguments: Arguments) -> _Outputs:
     """XLA's matmuls stay outside `_run`, since a remat policy cannot see into a `custom_jvp`."""
-    linear = xla_matmul.with_norm_applied(linear)  # So the kernel is the one for any number of tokens.
     if projector.fuse:
         return _run(projector, linear, arguments)
     unfused = projector.unfused(linear, arguments)
@@ -165,11 +175,18 @@ def _run_jvp(projector: Projector, primals: tuple[Linear, Arguments], tangents: 
         letters = QKV if len(keys) == 1 else QKV[key[0]]
         return key in projector.saved or any(arguments.norms[f"{each}_norm"][0] or each in rotated for each in letters)
 
+    def prepared(linear: Linear) -> Linear:
+        """No norm is left for the kernel. It needs whole weights, and gathers that are alike are done only once."""
+        normed = xla_matmul.with_norm_applied(linear)
+        return normed if projector.fuse is False else xla_matmul.with_weights_gathered(normed)
+
     needed = tuple(filter(is_needed, keys))
-    results, saved = _forward_pass(dataclasses.replace(projector, saved=needed), linear, arguments)
+    outputs = _forward_pass(dataclasses.replace(projector, saved=needed), prepared(linear), arguments)
+    results, saved = jax.tree.map(partial(checkpoint_name, name=CHECKPOINT_NAME), outputs)
     # The checkpoint saves x and the weights, in place of the copies of either that the matmuls read.
     multiply = xla_matmul.concatenated_product if concatenates else xla_matmul.separate_products
-    recomputed, d_products = sparse_jvp(jax.checkpoint(multiply, prevent_cse=False), linear, d_linear)
+    checkpointed = jax.checkpoint(lambda linear: multiply(prepared(linear)), prevent_cse=False)
+    recomputed, d_products = sparse_jvp(checkpointed, linear, d_linear)
     products = dict(zip(keys, recomputed, strict=True)) | dict(zip(needed, saved, strict=True))
     point = list(products.values()), arguments
     _, d_results = sparse_jvp(

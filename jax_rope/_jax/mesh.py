@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax
 from jax import Array, lax
 from jax.core import ShapedArray
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractDevice, AbstractMesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from jax_rope._jax.operands import T
@@ -39,6 +39,12 @@ def axes_in(spec: Sequence[MeshAxes]) -> set[str]:
 def mesh_of(tree: object) -> AbstractMesh:
     meshes = (type_of(leaf).sharding.mesh for leaf in jax.tree.leaves(tree))
     return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
+
+
+def devices_for(mesh: AbstractMesh, present: Sequence[jax.Device]) -> Sequence[jax.Device | AbstractDevice]:
+    """The devices that are present, unless the mesh is of another kind, as when compiling ahead of time."""
+    named = mesh.abstract_device
+    return present if named is None or any(each.device_kind == named.device_kind for each in present) else [named]
 
 
 def is_sharded(tree: object) -> bool:

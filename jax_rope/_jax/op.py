@@ -5,14 +5,15 @@ import math
 from collections.abc import Sequence
 from typing import ClassVar, Generic, NamedTuple, Self
 
-import jax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
 
 from jax_rope._jax.alignment import align
 from jax_rope._jax.ffi import FfiCall
+from jax_rope._jax.mesh import devices_for
 from jax_rope._jax.operands import OperandsT, OpFunction, Results, ResultTypes
+from jax_rope._native.availability import Device
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +21,7 @@ class CompileTarget:
     """The devices that a program is for, which are known only when it is lowered."""
 
     platforms: Sequence[str]
-    accelerators: Sequence[jax.Device]
+    accelerators: Sequence[Device]
     """Those that may run the program. Empty where they are unknown, as in an export."""
     devices: int
     """How many the compiler may still shard the operation over."""
@@ -35,8 +36,9 @@ class CompileTarget:
             devices = math.prod(size for axis, size in axes.mesh.shape.items() if axis not in axes.manual_axes)
         else:
             devices = axes.num_devices
-        backend = None if module.lowering_parameters.for_export else module.backend
-        accelerators = [] if backend is None else [device for device in backend.devices() if device.platform != "cpu"]
+        present = [] if module.backend is None else module.backend.devices()
+        known = [] if module.lowering_parameters.for_export else devices_for(mesh, present)
+        accelerators = [device for device in known if device.platform != "cpu"]
         explicit = devices > 1 and mesh.explicit_axes and all(mesh.shape[axis] == 1 for axis in mesh.auto_axes)
         return cls(module.platforms, accelerators, devices, mesh if explicit else None)
 

@@ -2,13 +2,18 @@
 
 import functools
 import importlib
+import re
 import warnings
 from collections.abc import Sequence
 from types import ModuleType
+from typing import TypeAlias
 
 import jax
+from jax.sharding import AbstractDevice
 
 from jax_rope import _native as native
+
+Device: TypeAlias = jax.Device | AbstractDevice
 
 
 @functools.cache
@@ -61,11 +66,18 @@ def _dotted(version: int) -> str:
     return f"{version // 1000}.{version % 1000 // 10}"
 
 
-def why_no_projection(platforms: Sequence[str], accelerators: Sequence[jax.Device]) -> str | None:
+def _is_hopper(device: Device) -> bool:
+    """A device that a mesh describes, for compiling ahead of time, has only a name."""
+    if capability := getattr(device, "compute_capability", None):
+        return str(capability) == "9.0"
+    return bool(re.search(r"\b(H100|H800|H20|G?H200)\b", device.device_kind))
+
+
+def why_no_projection(platforms: Sequence[str], accelerators: Sequence[Device]) -> str | None:
     """Return the reason that the fused projection cannot run on these, or None if nothing is known against it."""
     if list(platforms) != ["cuda"]:
         return f"it runs on Hopper GPUs, and this program is for {', '.join(platforms)}"
-    if others := {each.device_kind for each in accelerators if getattr(each, "compute_capability", None) != "9.0"}:
+    if others := {each.device_kind for each in accelerators if not _is_hopper(each)}:
         return f"it runs on Hopper GPUs, of compute capability 9.0, and not on {', '.join(sorted(others))}"
     if isinstance(native.cuda_module, ModuleType) and ("project", 2) not in native.cuda_module.handlers:
         return "this build left it out; reinstall jax_rope with 90 among CUDAARCHS"

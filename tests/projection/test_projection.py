@@ -30,6 +30,7 @@ CASES = {
     "tables": dict(table=Table("channel"), learned=True, q_multiplier="batched"),
     "learned frequencies": dict(inv_freq=normal((8,)), learned=True, dtype="float64"),
     "a width each": dict(flat=False, d=(16, 12, 6), dim=8, span="back", layout="bhsd", bias="k"),
+    "an input norm": dict(input_norm=Norm(weight_offset=1.0), weight_layout="hed", gate=True, bias="q"),
     "no tokens": dict(s=0, norm=Norm()),
 }
 

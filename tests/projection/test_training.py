@@ -174,12 +174,14 @@ def test_out_sharding_needs_a_mesh():
     assert_refused(lambda: layer(X, WEIGHTS, GAIN, out_sharding=OUT), "out_sharding", "set_mesh")
 
 
+policies = jax.checkpoint_policies
+BY_NAME = policies.save_only_these_names("jax_rope_qkv")
 POLICIES = {  # Each, and whether the fused kernel stays.
-    "dots": (jax.checkpoint_policies.dots_saveable, False),
-    "dots with no batch": (jax.checkpoint_policies.dots_with_no_batch_dims_saveable, False),
-    "offloaded dots": (jax.checkpoint_policies.offload_dot_with_no_batch_dims("device", "pinned_host"), False),
-    "nothing": (jax.checkpoint_policies.nothing_saveable, True),
-    "everything": (jax.checkpoint_policies.everything_saveable, True),
+    "dots": (policies.dots_saveable, False),
+    "dots with no batch": (policies.dots_with_no_batch_dims_saveable, False),
+    "offloaded dots": (policies.offload_dot_with_no_batch_dims("device", "pinned_host"), False),
+    "nothing": (policies.nothing_saveable, True),
+    "everything": (policies.everything_saveable, True),
 }
 
 
@@ -224,9 +226,37 @@ def test_remat_costs_no_more_than_with_three_matmuls(case, concatenated, fuse_ma
     (work, saved), (plain_work, plain_saved) = cost(ours), cost(three_matmuls)
     forward = live_program(lambda *args: jax.vjp(under_remat(ours, policy), *args)[0], *args)
     # With no remat, a concatenated product is saved whole, v's part too.
-    v_product = 4 * 16 * 16 * (concatenated and policy is jax.checkpoint_policies.everything_saveable)
+    v_product = 4 * 16 * 16 * (concatenated and policy is policies.everything_saveable)
     assert 0 < work <= plain_work and saved <= plain_saved + v_product
     assert ("jax_rope_project" in forward) == (stays_fused and fuse_matmul is None)
+
+
+@pytest.mark.parametrize("wrap", [given(), given(out_sharding=OUT)], ids=["plain", "out_sharding"])
+@pytest.mark.parametrize("fuse_matmul", [None, False])
+def test_a_policy_that_goes_by_name_repeats_no_matmul(fuse_matmul, wrap, fusing_by_default):
+    def multiplies(policy):
+        function = under_remat(functools.partial(wrap(layer), fuse_matmul=fuse_matmul), policy)
+        text = live_program(lambda *args: with_vjp(function)(function(*args), *args), X[:, :1], WEIGHTS, GAIN)
+        return text.count("jax_rope_project["), text.count("dot_general[")
+
+    offloading = policies.save_and_offload_only_these_names(
+        names_which_can_be_saved=[],
+        names_which_can_be_offloaded=["jax_rope_qkv"],
+        offload_src="device",
+        offload_dst="pinned_host",
+    )
+    assert multiplies(BY_NAME) == multiplies(offloading) == multiplies(policies.everything_saveable) < multiplies(None)
+
+
+@pytest.mark.parametrize("implementation", [None, "xla"])
+def test_out_sharding_saves_no_gathered_weights(implementation):
+    mesh = make_mesh("explicit")
+    weights = jax.device_put(WEIGHTS, NamedSharding(mesh, P("data")))
+    function = functools.partial(layer, weight=GAIN, out_sharding=P("data"), implementation=implementation)
+    with jax.set_mesh(mesh):
+        saved = jax.tree.leaves(jax.eval_shape(lambda x, weights: jax.vjp(function, x, weights)[1], X, weights))
+    assert {each.sharding.spec[0] for each in saved if each.shape in ((24, 32), (24, 16))} == {"data"}
+    assert any(each.shape == (4, 16, 32) for each in saved)
 
 
 def test_without_remat_the_alternative_is_not_compiled(fusing_by_default):

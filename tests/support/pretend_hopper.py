@@ -2,12 +2,25 @@
 
 import contextlib
 import dataclasses
+import types
 from unittest import mock
 
 import jax
 
+from jax_rope import _native
 from jax_rope._jax.op import CompileTarget
 from jax_rope._native import availability
+
+
+@contextlib.contextmanager
+def built_for_hopper():
+    """Any build will do where nothing is launched."""
+    module = types.SimpleNamespace(handlers={("project", 2): None})
+    with (
+        mock.patch.object(availability, "why_unusable", return_value=None),
+        mock.patch.object(_native, "cuda_module", module),
+    ):
+        yield
 
 
 @contextlib.contextmanager

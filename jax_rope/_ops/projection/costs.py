@@ -33,7 +33,8 @@ def concatenating_pays(linear: Linear, *, training: bool) -> bool:
     """Concatenating copies the weights, and their gradient. It saves launches, and passes over x and its gradient."""
     tokens, hidden, widths = _sizes(linear)
     bound_by_x = min(widths) < 512  # Wider matmuls hide the time to read it again.
-    launch_cost = 3_000_000 if jax.default_backend() == "gpu" else 0  # In elements that could be copied meanwhile.
+    on_gpu = mesh.devices_for(mesh.mesh_of(linear), jax.local_devices())[0].platform in ("gpu", "cuda")
+    launch_cost = 3_000_000 if on_gpu else 0  # In elements that could be copied meanwhile.
     return (training or bound_by_x) and hidden * (sum(widths) - tokens) < launch_cost
 
 

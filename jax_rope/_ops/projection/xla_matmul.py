@@ -54,6 +54,16 @@ def apply_input_norm(x: Array, norm: SliceNorm) -> Array:
     return rms_norm(of_full_rank, x.astype(compute_dtype(x.dtype))).astype(x.dtype)
 
 
+def with_weights_gathered(linear: Linear) -> Linear:
+    """Along E, over Explicit axes."""
+
+    def gathered(weight: Array) -> Array:
+        spec = [None if dim == linear.hidden_dim(weight) else axes for dim, axes in enumerate(mesh.spec_of(weight))]
+        return mesh.reshard(weight, spec, mesh.mesh_of(weight))
+
+    return dataclasses.replace(linear, weights=tuple(map(gathered, linear.weights)))
+
+
 def as_matrices(linear: Linear) -> Linear:
     """Merge each weight's heads with their channels, where they lie side by side, and each bias's."""
     weights, first = linear.weights, linear.weight_layout.index("h")
