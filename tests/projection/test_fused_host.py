@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import itertools
 import re
-import types
 
 import jax
 import numpy as np
@@ -22,11 +21,12 @@ from helpers import (
 )
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from projection_cases import CASES, SMALL, TRANSFORMS, inputs, layer
-from projection_checks import FUSED, check_projection, one_device
+from pretend_hopper import built_for_hopper
+from projection_cases import CASES, FEATURES, SMALL, STEP, STEPS, TRANSFORMS, for_kernel, inputs, layer
+from projection_checks import FUSED, check_projection, check_projection_and_cache, one_device
 from sharding_cases import collectives, make_mesh
 
-from jax_rope import RMSNorm, Rope, Tables, _native, export_checks
+from jax_rope import RMSNorm, Rope, Tables, export_checks
 from jax_rope._native import availability
 from jax_rope._ops.plan import SliceNorm
 from jax_rope._ops.projection import accepted
@@ -34,10 +34,9 @@ from jax_rope._ops.projection.fused import Project
 
 
 @pytest.fixture(autouse=True)
-def as_if_built_for_hopper(monkeypatch):
-    """Nothing here launches the kernel, so any build will do."""
-    monkeypatch.setattr(availability, "why_unusable", lambda platform: None)
-    monkeypatch.setattr(_native, "cuda_module", types.SimpleNamespace(handlers={("project", 2): None}))
+def as_if_built_for_hopper():
+    with built_for_hopper():
+        yield
 
 
 def fused_calls(function, *args):
@@ -213,6 +212,22 @@ def test_the_planner_takes_each_call_that_python_sends(case):
     counts = [heads, kv_heads, kv_heads] + [heads] * case.get("gate", False)
     assert sorted(each["width"] for each in plan["projections"]) == sorted(count * sizes["d"] for count in counts)
     assert plan["tokens"] == batch * sizes["s"]
+    assert_tiles_cover_once(plan)
+
+
+@pytest.mark.parametrize(**named(FEATURES))
+def test_the_kernel_for_many_tokens_takes_each_step_and_form_of_operand(case):
+    [plan] = plans_of(**for_kernel("large", case))
+    assert "persistent" in plan
+    assert plan["k_major"] == (case.get("weight_layout") == "hde")
+    assert_tiles_cover_once(plan)
+
+
+@pytest.mark.parametrize(**named(STEPS))
+def test_a_decode_step_is_one_launch(case):
+    check = functools.partial(check_projection_and_cache, **STEP | case)
+    [plan] = launches_of_check("projection_checks.compile_for", check, "cuda")
+    assert "split_k" in plan
     assert_tiles_cover_once(plan)
 
 

@@ -15,7 +15,7 @@ from helpers import assert_refused, instructions_of_size, kernel_calls, normal, 
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from pretend_hopper import as_if_on_hopper, built_for_hopper
-from projection_cases import inputs, layers_in_a_scan, stacked_inputs, step_inputs, three_matmuls
+from projection_cases import STEP_TRANSFORMS, inputs, layers_in_a_scan, stacked_inputs, step_inputs, three_matmuls
 from projection_checks import FUSED, ROTATE
 from sharding_cases import QUICK, collectives, make_mesh
 
@@ -47,6 +47,7 @@ def test_the_default_goes_by_the_number_of_tokens(hopper):
     assert kernels(functools.partial(step, fuse_matmul=True), *step_inputs(3, 43)) == [FUSED]
     by_sequence = jax.vmap(functools.partial(step, layout="shd"), (0, None, None, 0, 0))
     assert [kernels(by_sequence, *step_inputs(batch, 4)) for batch in (32, 33)] == [[FUSED], [ROTATE]]
+    assert kernels(STEP_TRANSFORMS["vmap of batches"](step), *step_inputs()) == [ROTATE]
 
 
 def test_the_input_norm_joins_the_kernel_only_to_infer_on_few_tokens(hopper):

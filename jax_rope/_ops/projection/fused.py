@@ -85,12 +85,15 @@ class Project(RotationOp[Inputs]):
         return super().lowering(types, target)
 
     def _is_slower_under_vmap(self, types: RotateOperands) -> bool:
-        """The kernel would repeat a matmul, take a launch for each set of weights, or get more tokens than it suits."""
+        """The kernel would repeat a matmul, take a launch for each entry of `vmap`, or get more tokens than it suits."""
         x, plans = types.parts[0].first, [part.parameters for part in types.parts]
         weights = jax.tree.leaves([(plan.input_norm, [each.weight for each in plan.matmuls]) for plan in plans])
         if any(self.repeats_x) or any(size != 1 for weight in weights for size in weight.shape[:-RANK]):
             return True
-        is_split_k = any(part.buffers or part.parameters.input_norm for part in types.parts)
+        writes_cache = any(part.buffers for part in types.parts)
+        if writes_cache and _token_dims(x) > 2:
+            return True
+        is_split_k = writes_cache or bool(plans[0].input_norm)
         most = costs.FEW_TOKENS * mesh.shard_count(mesh.mesh_of(x), mesh.spec_of(x))
         return is_split_k and (is_symbolic(*x.shape) or math.prod(x.shape[:-1]) > most)
 
@@ -164,10 +167,14 @@ def _flat_map(rotation: Rotation, plan: PartPlan) -> DimMap:
     return (*(dims for dims in outer if dims != heads), heads + width)
 
 
+def _token_dims(x: Array) -> int:
+    return sum(size != 1 for size in x.shape[:IN_GROUP])
+
+
 def _with_flat_tokens(rotation: Rotation, x: Array) -> Rotation:
     """The kernel takes two dimensions of tokens. With a position for every token, it can merge more into one."""
     has_positions = rotation.lookup or rotation.frequencies is not None
-    if not has_positions or sum(size != 1 for size in x.shape[:IN_GROUP]) <= 2:
+    if not has_positions or _token_dims(x) <= 2:
         return rotation
 
     def for_each_token(array: Array) -> Array:
