@@ -85,7 +85,7 @@ class Project(RotationOp[Inputs]):
         return super().lowering(types, target)
 
     def _is_slower_under_vmap(self, types: RotateOperands) -> bool:
-        """The kernel would repeat a matmul, take a launch for each entry of `vmap`, or get more tokens than it suits."""
+        """The kernel would repeat a matmul, take a launch for each mapped entry, or get more tokens than it suits."""
         x, plans = types.parts[0].first, [part.parameters for part in types.parts]
         weights = jax.tree.leaves([(plan.input_norm, [each.weight for each in plan.matmuls]) for plan in plans])
         if any(self.repeats_x) or any(size != 1 for weight in weights for size in weight.shape[:-RANK]):
