@@ -1,7 +1,7 @@
-"""Identity functions that steer XLA. They are primitives because what they lower to depends on the devices."""
+"""Identity functions that steer XLA. They are primitives, to lower by device or to transpose in their own way."""
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import cast
 
 import jax
@@ -14,6 +14,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jax_rope._jax import mesh, remat
 from jax_rope._jax.op import CompileTarget
+from jax_rope._jax.versions import MappedAxis
 
 _replicate_last_dim = Primitive("jax_rope_replicate_last_dim")
 _replicate_last_dim.def_abstract_eval(lambda aval: aval)
@@ -56,3 +57,24 @@ mlir.register_lowering(_copies, _lower_copies)
 batching.primitive_batchers[_copies] = lambda args, dims, count: (separate_copies(args[0], count), [*dims] * count)
 partial_eval.partial_eval_jaxpr_custom_rules[_copies] = remat.never_saved
 ad.deflinear2(_copies, lambda cotangents, _, count: [reduce(jnp.add, map(ad.instantiate_zeros, cotangents))])
+
+_transposed_as = Primitive("jax_rope_transposed_as")
+_transposed_as.def_impl(lambda tangent, _: tangent)
+_transposed_as.def_abstract_eval(lambda aval, _: aval)
+
+
+def transposed_as(tangent: Array, twin: Array) -> Array:
+    """Return `tangent`, with the transpose of `twin`, which must be another spelling of the same linear function."""
+    return _transposed_as.bind(tangent, twin)
+
+
+def _batch_twins(axis: MappedAxis, args: Sequence[Array], dims: Sequence[int | None]) -> tuple[Array, int | None]:
+    if all(dim is None for dim in dims):
+        return transposed_as(*args), None
+    at_front = partial(batching.bdim_at_front, size=axis.size, mesh_axis=axis.explicit_mesh_axis)
+    return transposed_as(*map(at_front, args, dims)), 0
+
+
+mlir.register_lowering(_transposed_as, lambda _, tangent, twin: [tangent])
+batching.fancy_primitive_batchers[_transposed_as] = _batch_twins
+ad.deflinear2(_transposed_as, lambda cotangent, *_: [None, cotangent])

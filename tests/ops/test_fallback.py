@@ -2,14 +2,12 @@
 
 import math
 import re
-from unittest import mock
 
 import jax
-import oracle
 import pytest
-from helpers import PAIRINGS, assert_all_close, compile_for, integers, nbytes, normal, spec, with_vjp
+from helpers import PAIRINGS, compile_for, nbytes, spec, with_vjp
 
-from jax_rope import RMSNorm, Rope, apply_rope, apply_rope_tables
+from jax_rope import RMSNorm, Rope, apply_rope, apply_rope_and_cache
 
 X, POSITIONS = spec(2, 64, 12, 32), spec(2, 64, dtype="int32")
 
@@ -40,9 +38,14 @@ def test_no_loop_over_heads_works_out_an_angle(pairing):
 
 @pytest.mark.parametrize(("platform", "pairing"), [("tpu", "interleaved"), ("cuda", "interleaved"), ("cuda", "half")])
 def test_partners_are_flipped_and_not_stacked(platform, pairing):
-    text = lowered_for(platform, rotation(pairing))
+    text = lowered_for(platform, rotation(pairing, RMSNorm()))
     assert largest(re.findall(r"stablehlo.reverse.*tensor<([\dx]+)x\w+>$", text, re.MULTILINE)) == X.size
     assert largest(re.findall(r"stablehlo.(?:concatenate|pad).*tensor<([\dx]+)x\w+>$", text, re.MULTILINE)) < X.size
+
+
+@pytest.mark.parametrize(("platform", "norm"), [("tpu", RMSNorm()), ("cpu", RMSNorm()), ("cuda", None)])
+def test_other_calls_with_half_pairing_take_the_halves(platform, norm):
+    assert "stablehlo.reverse" not in lowered_for(platform, rotation("half", norm))
 
 
 def test_a_gpu_may_fuse_the_angles_of_a_small_call():
@@ -55,18 +58,10 @@ def test_the_backward_pass_saves_no_more_than_the_input(norm):
     assert nbytes(saved) < nbytes(X) * (bool(norm) + 0.1)
 
 
-@pytest.mark.parametrize("per", ["pair", "channel"])
-def test_the_gpus_spelling_of_half_pairing_is_right(per):
-    x, positions = normal((2, 5, 3, 8)), integers((2, 5), high=7)
-    cos, sin = normal((2, 7, 4 if per == "pair" else 8))
+@pytest.mark.parametrize(("index", "unique"), [((), True), ((2,), True), ((2, 64), False)])
+def test_only_consecutive_rows_are_promised_to_differ(index, unique):
+    def write(x, cache, index):
+        return apply_rope_and_cache((x, x, x), cache, cache, None, offset=1, cache_index=index, implementation="xla")
 
-    def function(x, positions):
-        return apply_rope_tables(x, cos, sin, per=per, positions=positions, implementation="xla")
-
-    with mock.patch("jax.lax.platform_dependent", lambda *args, cuda, **_: cuda(*args)):
-        jax.clear_caches()
-        assert "= rev[" in str(jax.make_jaxpr(function)(x, positions))
-        found = jax.jit(both_directions(function))(x, positions)
-    jax.clear_caches()
-    expected = [oracle.rotate_tables(x, cos, sin, per=per, positions=positions, transpose=t) for t in (False, True)]
-    assert_all_close(found, expected)
+    text = jax.jit(write).lower(X, spec(2, 128, 12, 32), spec(*index, dtype="int32")).as_text()
+    assert set(re.findall(r"unique_indices = (\w+)", text)) == {str(unique).lower()}

@@ -62,10 +62,12 @@ def store(cache: Array, members: Sequence[Array], write: CacheWrite, rotation: R
         return array.transpose(*range(vmap_rank), *(array.ndim + axis for axis in order)).squeeze(vmap_rank)
 
     heads = [by_token(member) for member in members]
+    # Where rows may repeat, a GPU stores with atomics, which take six times as long.
+    unique = write.consecutive
     if partitioned and heads[0].shape[-4] == 1:
         # XLA turns a scatter of one row into slices, and may then read another shard's row where it has nothing to
         # write. Writing the token twice keeps it a scatter.
-        heads = [jnp.repeat(each, 2, -4) for each in heads]
+        heads, unique = [jnp.repeat(each, 2, -4) for each in heads], False
     tokens = heads[0].shape[:-3]
     window = [dim for dim in dims if dim not in ("l", "b", "p", "s")]
     two_is_first = "".join(window).startswith("2")
@@ -95,7 +97,7 @@ def store(cache: Array, members: Sequence[Array], write: CacheWrite, rotation: R
     )
 
     def scatter(cache: Array, indices: Array, updates: Array) -> Array:
-        return lax.scatter(cache, indices, updates, numbers, mode="drop")
+        return lax.scatter(cache, indices, updates, numbers, unique_indices=unique, mode="drop")
 
     for _ in range(vmap_rank):
         scatter = jax.vmap(scatter)

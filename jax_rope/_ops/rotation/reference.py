@@ -13,6 +13,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jax_rope._base.trig import computed_once, exact_cos_sin
+from jax_rope._jax.hints import transposed_as
 from jax_rope._ops.plan import IN_GROUP, HeadSlice, PartPlan, Rotation, SliceNorm, compute_dtype
 from jax_rope._ops.rotation.lookup import by_column, read_rows
 
@@ -61,7 +62,7 @@ def transform(rotation: Rotation, plan: PartPlan, x: Array) -> list[Array]:
             heads = heads.astype(compute_dtype(x.dtype))
         if norm and not norm.after_rope:
             heads = _normalise(rotation, norm, heads)
-        heads = _rotate(rotation, slice_, heads, angles)
+        heads = _rotate(rotation, slice_, heads, angles, alone=not norm and len(plan.slices) == 1)
         if norm and norm.after_rope:
             heads = _normalise(rotation, norm, heads)
         results.append((heads if multiplier is None else heads * multiplier).astype(x.dtype))
@@ -162,7 +163,9 @@ def _rms_normalise_jvp(
     unit, inverse = _rms_normalise(mean, eps, *primals)
     scaled = tangents[0] * inverse
     radial = mean(unit * scaled)
-    return (unit, inverse), (scaled - unit * radial, -inverse * radial)
+    # The second form has less range, but its transpose sums over a head in the same pass as the squares.
+    along = transposed_as(unit * radial, primals[0] * (inverse * radial))
+    return (unit, inverse), (scaled - along, -inverse * radial)
 
 
 def _times_weight(norm: SliceNorm, values: Array) -> Array:
@@ -187,34 +190,44 @@ def _normalise(rotation: Rotation, norm: SliceNorm, heads: Array) -> Array:
     return heads if norm.bias is None else heads + norm.bias.astype(heads.dtype)
 
 
-def _rotate(rotation: Rotation, slice_: HeadSlice, heads: Array, angles: CosSin | None) -> Array:
-    """The result keeps the dtype of `heads`."""
+def _rotate(
+    rotation: Rotation, slice_: HeadSlice, heads: Array, angles: CosSin | None, *, alone: bool = False
+) -> Array:
+    """The result keeps the dtype of `heads`. `alone` says that no norm or packing shares its loop."""
     if angles is None or slice_.span is None:
         return heads
-    if (rest := heads.shape[-1] - rotation.dim) != 0:  # It may be symbolic.
-        if slice_.span == "back":
-            before, span = jnp.split(heads, [rest], -1)
-            return jnp.concatenate([before, _rotate(rotation, slice_, span, angles)], -1)
-        span, after = jnp.split(heads, [rotation.dim], -1)
-        return jnp.concatenate([_rotate(rotation, slice_, span, angles), after], -1)
     by_flipping, by_halves = partial(_turn_by_flipping, rotation), partial(_turn_by_halves, rotation)
-    if 2 * rotation.pair_distance != rotation.dim:
-        return by_flipping(heads, *angles)
-    return lax.platform_dependent(heads, *angles, cuda=by_flipping, rocm=by_flipping, default=by_halves)
+
+    def turn(span: Array) -> Array:
+        if 2 * rotation.pair_distance != rotation.dim:
+            return by_flipping(span, *angles)
+        # On a GPU, a concatenation is the fastest way to end a loop, but slow inside a sum or another concatenation.
+        on_gpu = by_halves if alone else by_flipping
+        return lax.platform_dependent(span, *angles, cuda=on_gpu, rocm=on_gpu, default=by_halves)
+
+    rest = heads.shape[-1] - rotation.dim
+    if rest == 0:
+        return turn(heads)
+    front, back = jnp.split(heads, [rest if slice_.span == "back" else rotation.dim], -1)
+    return jnp.concatenate([front, turn(back)] if slice_.span == "back" else [turn(front), back], -1)
 
 
 def _turn_by_flipping(rotation: Rotation, span: Array, cos: Array, sin: Array) -> Array:
-    """For any pairing. It stacks nothing, which would change the layout on a TPU and is slow on a GPU."""
+    """For any pairing. Stacking each pair's results would change the layout on a TPU, and is slow on a GPU."""
+    blocks, distance = rotation.dim // (2 * rotation.pair_distance), rotation.pair_distance
 
-    def paired(array: Array, members: int) -> Array:
-        blocks = rotation.dim // (2 * rotation.pair_distance)
-        return array.reshape(*array.shape[:-1], blocks, members, rotation.pair_distance)
+    def paired(array: Array, members: int = 2) -> Array:
+        lead = array.shape[:-1]
+        return jnp.broadcast_to(array.reshape(*lead, blocks, members, distance), (*lead, blocks, 2, distance))
 
-    x = paired(span.astype(cos.dtype), 2)
+    def flat(array: Array) -> Array:
+        return array.reshape(*array.shape[:-3], rotation.dim)
+
     cos, sin = (paired(table, 2 if rotation.per_channel else 1) for table in (cos, sin))
     sin *= np.array([[-1], [1]], sin.dtype, ndmin=sin.ndim)
     sin = jnp.flip(sin, -2) if rotation.transposed else sin
-    return (x * cos + jnp.flip(x, -2) * sin).astype(span.dtype).reshape(span.shape)
+    x = span.astype(cos.dtype)
+    return (x * flat(cos) + flat(jnp.flip(paired(x), -2)) * flat(sin)).astype(span.dtype)
 
 
 def _turn_by_halves(rotation: Rotation, span: Array, cos: Array, sin: Array) -> Array:
