@@ -4,10 +4,13 @@ import math
 import re
 
 import jax
+import oracle
 import pytest
-from helpers import PAIRINGS, compile_for, nbytes, spec, with_vjp
+from helpers import PAIRINGS, assert_close, compile_for, nbytes, normal, spec, with_vjp
 
 from jax_rope import RMSNorm, Rope, apply_rope, apply_rope_and_cache
+from jax_rope._ops.plan import HeadSlice, Rotation
+from jax_rope._ops.rotation import reference
 
 X, POSITIONS = spec(2, 64, 12, 32), spec(2, 64, dtype="int32")
 
@@ -65,3 +68,16 @@ def test_only_consecutive_rows_are_promised_to_differ(index, unique):
 
     text = jax.jit(write).lower(X, spec(2, 128, 12, 32), spec(*index, dtype="int32")).as_text()
     assert set(re.findall(r"unique_indices = (\w+)", text)) == {str(unique).lower()}
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize("per", ["pair", "channel"])
+@pytest.mark.parametrize(("distance", "fields"), [(4, {}), (2, {"blocks": 2}), (1, {"pairing": "interleaved"})])
+def test_the_spellings_of_other_platforms_are_right(platform, per, distance, fields, monkeypatch):
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *args, default, **by: by.get(platform, default)(*args))
+    x, tables = normal((1, 5, 3, 12)), tuple(normal((2, 1, 5, 1, 4 if per == "pair" else 8)))
+    for transposed in (False, True):
+        options = {"per_channel": per == "channel", "transposed": transposed, "sequence_axis": -3, "head_axis": -2}
+        rotation = Rotation(dim=8, pair_distance=distance, **options)
+        found = jax.jit(reference._rotate)(rotation, HeadSlice(span="back"), x, tables)
+        assert_close(found, oracle.rotate_tables(x, *tables, per=per, span="back", transpose=transposed, **fields))

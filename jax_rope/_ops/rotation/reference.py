@@ -160,11 +160,12 @@ def _rms_normalise_jvp(
     mean: _Mean, eps: float, primals: tuple[Array], tangents: tuple[Array]
 ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
     """The rule of `rsqrt` cubes the inverse, which leaves float32's range long before the squares do."""
-    unit, inverse = _rms_normalise(mean, eps, *primals)
-    scaled = tangents[0] * inverse
+    (values,), (tangent,) = primals, tangents
+    unit, inverse = _rms_normalise(mean, eps, values)
+    scaled = tangent * inverse
     radial = mean(unit * scaled)
     # The second form has less range, but its transpose sums over a head in the same pass as the squares.
-    along = transposed_as(unit * radial, primals[0] * (inverse * radial))
+    along = transposed_as(unit * radial, values * (inverse * (inverse * mean(values * scaled))))
     return (unit, inverse), (scaled - along, -inverse * radial)
 
 
@@ -196,44 +197,48 @@ def _rotate(
     """The result keeps the dtype of `heads`. `alone` says that no norm or packing shares its loop."""
     if angles is None or slice_.span is None:
         return heads
-    by_flipping, by_halves = partial(_turn_by_flipping, rotation), partial(_turn_by_halves, rotation)
+    rest = heads.shape[-1] - rotation.dim
+    by_flipping, by_stacking = partial(_turn_by_flipping, rotation), partial(_turn_by_stacking, rotation)
+    # The spelling that each compiler does best. Only a CPU gains by stacking: on a TPU, it changes the layout.
+    on_tpu = partial(_turn_halves, rotation, -1) if 2 * rotation.pair_distance == rotation.dim else by_flipping
+    # On a GPU, a concatenation is the fastest way to end a loop, but slow inside a sum or another concatenation.
+    on_gpu = on_tpu if alone and rest == 0 else by_flipping
 
     def turn(span: Array) -> Array:
-        if 2 * rotation.pair_distance != rotation.dim:
-            return by_flipping(span, *angles)
-        # On a GPU, a concatenation is the fastest way to end a loop, but slow inside a sum or another concatenation.
-        on_gpu = by_halves if alone else by_flipping
-        return lax.platform_dependent(span, *angles, cuda=on_gpu, rocm=on_gpu, default=by_halves)
+        x = span.astype(angles[0].dtype)
+        turned = lax.platform_dependent(x, *angles, cpu=by_stacking, cuda=on_gpu, rocm=on_gpu, default=on_tpu)
+        return turned.astype(span.dtype)
 
-    rest = heads.shape[-1] - rotation.dim
     if rest == 0:
         return turn(heads)
     front, back = jnp.split(heads, [rest if slice_.span == "back" else rotation.dim], -1)
     return jnp.concatenate([front, turn(back)] if slice_.span == "back" else [turn(front), back], -1)
 
 
-def _turn_by_flipping(rotation: Rotation, span: Array, cos: Array, sin: Array) -> Array:
-    """For any pairing. Stacking each pair's results would change the layout on a TPU, and is slow on a GPU."""
-    blocks, distance = rotation.dim // (2 * rotation.pair_distance), rotation.pair_distance
-
-    def paired(array: Array, members: int = 2) -> Array:
-        lead = array.shape[:-1]
-        return jnp.broadcast_to(array.reshape(*lead, blocks, members, distance), (*lead, blocks, 2, distance))
-
-    def flat(array: Array) -> Array:
-        return array.reshape(*array.shape[:-3], rotation.dim)
-
-    cos, sin = (paired(table, 2 if rotation.per_channel else 1) for table in (cos, sin))
-    sin *= np.array([[-1], [1]], sin.dtype, ndmin=sin.ndim)
-    sin = jnp.flip(sin, -2) if rotation.transposed else sin
-    x = span.astype(cos.dtype)
-    return (x * flat(cos) + flat(jnp.flip(paired(x), -2)) * flat(sin)).astype(span.dtype)
-
-
-def _turn_by_halves(rotation: Rotation, span: Array, cos: Array, sin: Array) -> Array:
-    """The same for half pairing, as TPU code spells it. On a CPU, a flip is not vectorised."""
-    a, b = jnp.split(span.astype(cos.dtype), 2, -1)
-    (cos_a, cos_b), (sin_a, sin_b) = (jnp.split(t, 2, -1) if rotation.per_channel else (t, t) for t in (cos, sin))
+def _turn_halves(rotation: Rotation, axis: int, x: Array, cos: Array, sin: Array) -> Array:
+    """The pairs' first channels are the first half along `axis`."""
+    a, b = jnp.split(x, 2, axis)
+    (cos_a, cos_b), (sin_a, sin_b) = (jnp.split(t, 2, axis) if rotation.per_channel else (t, t) for t in (cos, sin))
     if rotation.transposed:
         sin_a, sin_b = -sin_b, -sin_a
-    return jnp.concatenate([a * cos_a - b * sin_a, b * cos_b + a * sin_b], -1).astype(span.dtype)
+    return jnp.concatenate([a * cos_a - b * sin_a, b * cos_b + a * sin_b], axis)
+
+
+def _paired(rotation: Rotation, array: Array) -> Array:
+    """To `[..., blocks, 2, pair_distance]`, or with 1 in place of 2 for a table with a column for each pair."""
+    blocks = rotation.dim // (2 * rotation.pair_distance)
+    return array.reshape(*array.shape[:-1], blocks, 2 * array.shape[-1] // rotation.dim, rotation.pair_distance)
+
+
+def _turn_by_stacking(rotation: Rotation, x: Array, cos: Array, sin: Array) -> Array:
+    return _turn_halves(rotation, -2, *(_paired(rotation, array) for array in (x, cos, sin))).reshape(x.shape)
+
+
+def _turn_by_flipping(rotation: Rotation, x: Array, cos: Array, sin: Array) -> Array:
+    def by_channel(array: Array) -> Array:
+        *lead, blocks, _, distance = array.shape
+        return jnp.broadcast_to(array, (*lead, blocks, 2, distance)).reshape(*lead, rotation.dim)
+
+    partners, cos, sin = jnp.flip(_paired(rotation, x), -2), _paired(rotation, cos), _paired(rotation, sin)
+    sin *= np.array([[-1], [1]], sin.dtype, ndmin=sin.ndim)
+    return x * by_channel(cos) + by_channel(partners) * by_channel(jnp.flip(sin, -2) if rotation.transposed else sin)
