@@ -33,6 +33,7 @@ from jax_rope import (
     project_qkv_and_cache,
 )
 from jax_rope.compat import apex, llmc, wall_x
+from jax_rope.scaling import LongRope
 
 DIRECTORY = pathlib.Path(__file__).parents[1] / "exported"
 VARIANTS = [("cpu", 1), ("cpu", 8), ("cuda", 1), ("cuda", 8)]  # platform, devices
@@ -188,7 +189,17 @@ def operand_forms(implementation, x, inv_freq, positions, cos, sin, values, scal
     )
 
 
-# The programs below call `jax_rope_project_v1`, and are stored for one Hopper GPU alone.
+def long_rope(dim):
+    return Rope(dim, scaling=LongRope([1.0] * (dim // 2), [4.0] * (dim // 2), 16))
+
+
+def sequence_frequencies(implementation, x, positions, seq_len):
+    """Frequencies that vary along the batch."""
+    options = {"seq_len": seq_len, "implementation": implementation}
+    return with_gradients(lambda x: apply_rope(x, positions, long_rope(8), **options), x)
+
+
+# The programs below call the fused projection, and are stored for one Hopper GPU alone.
 
 
 def with_summed_gradient(function, weight):
@@ -281,6 +292,20 @@ def fused_step(fuse_matmul, x, gain, weights, values, scales, v_cache, rows):
     return project_qkv_and_cache(x, weights, Quantized(values, scales), v_cache, None, **options)
 
 
+def fused_paged_step(fuse_matmul, x, weight, k_cache, v_cache, slots, positions):
+    """Frequencies for each sequence, a packed weight with its heads apart, and pages, of int8 with a fixed scale."""
+    options = {"num_heads": 2, "num_kv_heads": 1, "seq_len": positions[:, -1] + 1, "slots": slots, "v_scale": 0.5}
+    return project_qkv_and_cache(
+        x, weight, k_cache, v_cache, positions, long_rope(64), fuse_matmul=fuse_matmul, **options
+    )
+
+
+def fused_q_alone(fuse_matmul, x, weight, positions):
+    """Frequencies for each sequence in the kernel for many tokens, and a layer that borrows k and v."""
+    options = {"seq_len": positions[:, -1] + 1, "fuse_matmul": fuse_matmul}
+    return project_qkv(x, (weight, None, None), positions, long_rope(64), **options)[0][:, ::149]
+
+
 def exact(dtype, *shapes):
     """Arrays of -1, 0 and 1. Their products are exact in 16 bits, however they are multiplied."""
     return tuple(integers(shape, -1, 2, jnp.dtype(dtype), seed) for seed, shape in enumerate(shapes))
@@ -334,6 +359,14 @@ ALL_FUSED_PROGRAMS = FUSED_PROGRAMS | {
         normal((2, 3, 3, 1, 64), "bfloat16"),
         np.int32([1, -1, 0]),
     ),
+    fused_paged_step: (
+        *exact("bfloat16", (2, 2, 64), (64, 4, 64)),
+        normal((3, 2, 1, 64), "bfloat16"),
+        integers((3, 2, 1, 64), -127, 128, "int8"),
+        np.int32([[4, -1], [1, 2]]),
+        np.int32([[3, 4], [40, 41]]),
+    ),
+    fused_q_alone: (*exact("bfloat16", (2, 150, 64), (64, 2, 64)), np.int32([np.arange(150) % 9, np.arange(150)])),
 }
 STORED_FUSED = [(program, 1) for program in FUSED_PROGRAMS] + [(program, 2) for program in ALL_FUSED_PROGRAMS]
 
@@ -402,6 +435,7 @@ PROGRAMS = {
         normal((8, 3, 2, 1), "bfloat16"),
         np.int32([[i % 4 - 1, i % 4] for i in range(8)]),
     ),
+    sequence_frequencies: (normal((8, 3, 2, 8)), integers((8, 3), high=9), np.int32([9, 40] * 4)),
 }
 
 
