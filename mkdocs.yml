@@ -8,21 +8,23 @@ theme:
 nav:
   - Home: index.md
   - install.md
-  - guide.md
-  - layers.md
-  - projection.md
-  - caches.md
-  - recipes.md
-  - drop-in.md
-  - models.md
-  - families.md
-  - positions.md
-  - sharding.md
-  - porting.md
-  - accuracy.md
-  - benchmarks.md
-  - api.md
-  - architecture.md
+  - By task:
+      - training.md
+      - serving.md
+      - diffusion.md
+      - models.md
+      - migrating.md
+  - Reference:
+      - guide.md
+      - layers.md
+      - caches.md
+      - sharding.md
+      - projection.md
+      - families.md
+      - accuracy.md
+      - benchmarks.md
+      - api.md
+      - architecture.md
 
 validation:
   omitted_files: warn

@@ -1,7 +1,9 @@
-"""Rewrite the tables in the docs and the README, and draw the chart of errors, from the result files."""
+"""Rewrite the tables in the docs and both READMEs, and draw the chart of errors, from the result files."""
 
 import argparse
 import re
+from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -10,13 +12,14 @@ from . import results, tables
 from .results import Result
 
 _NO_RESULT = "No result has been recorded."
-# The README's rows: a suite, a pattern for its jobs, their title, and the rival that is their floor.
+# The README's rows, whole layers first: a suite, a pattern for its jobs, and their title.
 _HEADLINE = (
-    ("core", "qkv-norm", "Qwen3 8B: norm on each head", "copy"),
-    ("steps", ".*(?<!-tables)", "{}", "copy"),
-    ("projection", r"matmul/\d+", "`project_qkv`, {}", "matmul"),
-    ("decode_step", r"\d+/(1|32)", "decode step, {}", "matmul"),
-    ("decode_loop", ".*", "whole layer, {}", "neither"),
+    ("generate", ".*", "whole model, one token: {}"),
+    ("decode_loop", ".*/scan", "whole layer, decoding: {}"),
+    ("training", ".*/none", "attention layer, training: {}"),
+    ("decode_step", "1024/1|4096/8", "decode step: {}"),
+    ("projection", r"matmul/(?!2048)\d+", "projection: {}"),
+    ("core", "qkv-norm", "split, QK-norm and rotation"),
 )
 
 
@@ -26,15 +29,18 @@ def _between_markers(text: str, name: str, content: str) -> str:
 
 
 def _headline(found: list[Result]) -> str:
-    rows, captions = [], []
-    for suite, jobs, title, floor in _HEADLINE:
-        result = next((result for result in found if result["suite"] == suite), None)
-        captions.append(tables.caption(result) if result else f"No result has been recorded for `{suite}`.")
-        for row in tables.measured(result) if result else ():
-            if re.fullmatch(jobs, row["job"]):
-                rows.append(row | {"about": title.format(row["about"]), "floor": tables.figure(floor)(row)})
-    columns = tables.BESIDE_JNP | {"floor µs": lambda row: row["floor"]}
-    return f"{tables.listing('forward / backward', rows, columns)}\n\n{' '.join(dict.fromkeys(captions))}"
+    """Each suite's rows come from its first result in `found`."""
+    rows, missing = [], []
+    for suite, jobs, title in _HEADLINE:
+        if result := next((result for result in found if result["suite"] == suite), None):
+            card = re.sub(r"^NVIDIA | \d+GB.*", "", result["device"])
+            chosen = (row for row in tables.measured(result) if re.fullmatch(jobs, row["job"]))
+            rows += [row | {"about": title.format(row["about"]), "card": card} for row in chosen]
+        else:
+            missing.append(f"`{suite}`")
+    columns = {"ours µs": tables.figure("ours"), "speed-up": tables.over("jnp|jnp packed", "ours")}
+    note = f"\n\nNo result has been recorded for {', '.join(missing)}." if missing else ""
+    return tables.listing("job", rows, columns | {"card": lambda row: row["card"]}) + note
 
 
 def _draw_errors(result: Result, path: Path) -> None:
@@ -49,17 +55,30 @@ def _draw_errors(result: Result, path: Path) -> None:
     figure.savefig(path, dpi=130, metadata={"Software": None})
 
 
-def write(found: list[Result], root: Path) -> None:
-    """Every device gets its tables. The README and the chart show the most recent GPU, or else the CPU."""
-    found = sorted(found, key=lambda result: (result["platform"] != "cpu", result["date"]), reverse=True)
-    page, readme = root / "docs" / "benchmarks.md", root / "README.md"
+def _fill(page: Path, found: list[Result], render: Callable[[Result], str]) -> None:
     text = page.read_text(encoding="utf-8")
     for suite in re.findall(r"<!-- (\w+) -->", text):
-        matching = [result for result in found if result["suite"] == suite]
-        text = _between_markers(text, suite, "\n\n".join(map(tables.render, matching)) or _NO_RESULT)
-        if matching and suite == "accuracy":
-            _draw_errors(matching[0], root / "docs" / "images" / "accuracy.png")
+        matching = [render(result) for result in found if result["suite"] == suite]
+        text = _between_markers(text, suite, "\n\n".join(matching) or _NO_RESULT)
     page.write_text(text, encoding="utf-8")
+
+
+def write(found: list[Result], root: Path) -> None:
+    """Every device gets its tables. The README and the chart show the most recent GPU, or else the CPU.
+
+    Of two cards that ran a suite on one day, they show the one that ran more suites.
+    """
+    runs = Counter((result["date"], result["device"]) for result in found)
+    found = sorted(
+        found,
+        key=lambda each: (each["platform"] != "cpu", each["date"], runs[each["date"], each["device"]]),
+        reverse=True,
+    )
+    _fill(root / "docs" / "benchmarks.md", found, tables.summary)
+    _fill(root / "benchmarks" / "results" / "README.md", found, tables.render)
+    if accuracy := next((result for result in found if result["suite"] == "accuracy"), None):
+        _draw_errors(accuracy, root / "docs" / "images" / "accuracy.png")
+    readme = root / "README.md"
     text = _between_markers(readme.read_text(encoding="utf-8"), "headline", _headline(found))
     readme.write_text(text, encoding="utf-8")
 

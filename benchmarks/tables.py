@@ -187,6 +187,17 @@ _RENDERERS = {
     "sweep": _sweep,
 }
 
+_OVER_JNP = {"ours µs": figure("ours"), "speed-up": over("jnp", "ours")}
+_OVER_BOTH = _OVER_JNP | {"over jnp packed": over("jnp packed", "ours")}
+# The few columns that the manual shows of its longer tables.
+_SUMMARIES: Mapping[str, Columns] = {
+    "decode_loop": _OVER_BOTH | {"ours / neither": over("ours", "neither")},
+    "decode_step": _OVER_BOTH | {"ours / matmul": over("ours", "matmul")},
+    "training": _OVER_JNP | {"ours / einsum": over("ours", "einsum", "{:.3f}x")},
+    "steps": _OVER_JNP | {"of a copy's rate": over("copy", "ours", "{:.0%}")},
+    "fallback": {"xla / jnp": over("ours", "jnp")},
+}
+
 
 def measured(result: Result) -> list[Row]:
     return [row for row in result["rows"] if "times" in row or "max_error" in row]
@@ -200,9 +211,17 @@ def caption(result: Result) -> str:
     return ", ".join([result["device"], *versions, result["date"], *warnings]) + "."
 
 
-def render(result: Result) -> str:
+def _with_notes(result: Result, tables: Iterable[str]) -> str:
     """A result's tables, then whatever failed or was skipped."""
     notes = [f"- {row['job']} failed: {problem}" for row in result["rows"] for problem in problems(row)]
     notes += [f"- {row['job']} skipped: {row['skipped']}" for row in result["rows"] if "skipped" in row]
-    parts = [caption(result), *_RENDERERS[result["suite"]](measured(result)), "\n".join(notes)]
-    return "\n\n".join(filter(None, parts))
+    return "\n\n".join(filter(None, [caption(result), *tables, "\n".join(notes)]))
+
+
+def render(result: Result) -> str:
+    return _with_notes(result, _RENDERERS[result["suite"]](measured(result)))
+
+
+def summary(result: Result) -> str:
+    columns = _SUMMARIES.get(result["suite"])
+    return _with_notes(result, [listing("job", measured(result), columns)]) if columns else render(result)

@@ -17,7 +17,7 @@ from jax_rope._specs import LayerNorm, Quantized, QueryScale, RMSNorm, Rope, Tab
 
 from jax_rope import compat  # isort: skip  # It is built on the names above.
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "LayerNorm",

@@ -1,6 +1,13 @@
 #!/bin/sh
 # Runs tests under compute-sanitizer: compute_sanitizer.sh CHECK [pytest's arguments]. Logs go to build/sanitizer/CHECK.
-# With tests/kernels as the argument, it runs the kernels' own tests alone.
+# With tests/kernels as the argument, it runs the kernels' own tests alone. JOBS sets the number of processes.
+#
+# After changing this script or JAX's version, plant an overrun of a few bytes in a kernel: with the wrong allocator,
+# memcheck misses it.
+#
+# A clean racecheck proves little. Warps that wait at different named barriers can race, as when q is normed over all
+# heads and k by head. Version 2025.3 misses that, and 2026.1 finds it in the forward kernel alone. So run
+# tests/kernels/test_random.py too.
 set -eu
 check=${1:-}
 pytest=${PYTEST:-pytest}
@@ -23,7 +30,7 @@ case $check in
     names="(not hopper or ragged) and not $needs_cublas"
     # A share grows to about 10 GB of host memory, and some to 17.
     jobs=$(free -g | awk -v cores="$jobs" '/^Mem:/ { fit = int($2 / 16) + 1; print fit < cores ? fit : cores }')
-    # Version 2025.3 misses races between warps that wait at different named barriers.
+    # 2026.1 comes with CUDA 13.2, and as conda-forge's cuda-sanitizer-api.
     year=$(compute-sanitizer --version | sed -n 's/^Version \([0-9]*\).*/\1/p')
     if [ "${year:-0}" -lt 2026 ]; then
       echo "racecheck needs compute-sanitizer 2026.1 or later: put CUDA 13.2's on PATH." >&2 && exit 2

@@ -3,6 +3,9 @@
 Tables have one column per channel, and the two halves of a row may differ. A table narrower than the head
 turns the first channels and copies the rest. Each function returns an array with the shape and dtype of `t`, and
 takes `implementation=` as `jax_rope.apply_rope` does.
+
+Unlike Apex, these take tables with more rows than there are tokens, and refuse 16-bit angles. Apex leaves thd tokens
+past `cu_seqlens[-1]` unwritten, and does not check for a sequence that is longer than `freqs`.
 """
 
 import jax

@@ -1,6 +1,7 @@
 """The RoPE kernels of ml-rust's boostr: `[B, H, S, D]` arrays, and tables with one column per pair.
 
 Each function returns an array with the shape and dtype of `x`, and takes `implementation=` as `jax_rope`'s own do.
+boostr reads past the end of a table with fewer than S rows, and drops gradients; these do neither.
 """
 
 from numbers import Real

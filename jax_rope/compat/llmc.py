@@ -1,4 +1,8 @@
-"""The Llama 3 RoPE of llm.c: adjacent channels pair up, and one table holds cosines and sines in turn."""
+"""The Llama 3 RoPE of llm.c: adjacent channels pair up, and one table holds cosines and sines in turn.
+
+Results are returned, and sizes come from the arrays. The table's angles are exact products, where llm.c's are float32
+ones, so its late rows differ.
+"""
 
 import jax
 import jax.numpy as jnp

@@ -1,4 +1,8 @@
-"""The multimodal RoPE and vision position kernels of X-Square-Robot's wall-x."""
+"""The multimodal RoPE and vision position kernels of X-Square-Robot's wall-x.
+
+wall-x rounds down a side that `spatial_merge_size` does not divide, which shifts every later image, and reads the
+number of patches back from the device. Here such a side is an error unless it is traced, and a traced grid never syncs.
+"""
 
 from collections.abc import Callable, Sequence
 

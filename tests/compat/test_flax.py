@@ -139,7 +139,7 @@ class Adapted(nnx.Module):
 
 
 def test_the_nnx_recipe_keeps_what_the_projections_do_and_trains_their_adapters():
-    page = run_page(ROOT / "docs" / "drop-in.md")
+    page = run_page(ROOT / "docs" / "migrating.md")
     model = page.Attention(nnx.Rngs(0))
     model.q, model.k, model.v = map(Adapted, (model.q, model.k, model.v))
 
@@ -157,19 +157,21 @@ def test_the_nnx_recipe_keeps_what_the_projections_do_and_trains_their_adapters(
 
 @pytest.mark.parametrize(("layer", "x"), [("bfloat16", "float32"), ("float32", "bfloat16"), (None, "bfloat16")])
 def test_the_nnx_recipe_keeps_the_layers_dtype(layer, x):
-    page = run_page(ROOT / "docs" / "drop-in.md")
+    page = run_page(ROOT / "docs" / "migrating.md")
     model, args = page.Attention(nnx.Rngs(0), layer), (page.x.astype(x), page.positions)
     assert jax.eval_shape(model.after, *args) == jax.eval_shape(model.before, *args)
 
 
 def test_the_maxtext_recipe_reads_each_shards_own_q_k_and_v():
-    page = run_page(ROOT / "docs" / "drop-in.md")
-    fused = np.concatenate([each.reshape(2, 6, 2, -1, 64) for each in page.projected], axis=3).reshape(2, 6, 8, 64)
+    page = run_page(ROOT / "docs" / "migrating.md")
+    q, k, v = page.q, page.k, page.v
+    fused = np.concatenate([each.reshape(2, 6, 2, -1, 64) for each in (q, k, v)], axis=3).reshape(2, 6, 8, 64)
     mesh, positions = jax.sharding.Mesh(jax.devices("cpu")[:2], ("tensor",)), np.asarray(page.positions)
     found = jax.jit(lambda qkv: page.after_fused(qkv, positions, mesh))(
         jax.device_put(fused, jax.NamedSharding(mesh, jax.P()))
     )
-    assert_all_close(found, page.before(*page.projected, positions), tolerance=2e-5)
+    expected = page.old_rope(q, positions, 1e4) / 8, page.old_rope(k, positions, 1e4), v
+    assert_all_close(found, expected, tolerance=2e-5)
 
 
 class NnxLayer(nnx.Module):

@@ -155,8 +155,7 @@ def test_no_family_has_two_rows():
 
 
 def test_the_docs_list_every_family():
-    page = "".join((ROOT / "docs" / name).read_text() for name in ("families.md", "positions.md"))
+    page = "".join((ROOT / "docs" / name).read_text() for name in ("families.md", "diffusion.md"))
     assert not [
         name for name in (*FAMILIES, *REFUSED, *own_code.FAMILIES, *diffusers.FAMILIES) if f"`{name}`" not in page
     ]
-    assert f"[{len(FAMILIES)} model types]" in page and f"[{len(diffusers.FAMILIES)} classes]" in page

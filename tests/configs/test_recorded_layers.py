@@ -1,6 +1,6 @@
 """One call gives what transformers' and diffusers' own layers hand to attention. tools/record_layers.py recorded them.
 
-Each function below is that model's row of the table in docs/recipes.md, at the recording's sizes.
+Each function below is that model's row of the table in docs/layers.md, at the recording's sizes.
 """
 
 import jax

@@ -249,8 +249,7 @@ def test_the_printed_multiplier_is_that_of_qkv_options_for_padding_too(family):
     assert printed[0] == printed[1] == printed[2] < printed[-1]
 
 
-def test_the_docs_count_the_families_and_name_those_refused():
+def test_the_docs_name_the_families_that_are_refused():
     page = (ROOT / "docs" / "families.md").read_text()
     section = page.partition("## Attention steps")[2].partition("\n## ")[0]
-    assert f"{len(STEPS)} " in section
     assert not [name for name in UNSTATED if f"`{name}`" not in section]

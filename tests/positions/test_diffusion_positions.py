@@ -116,7 +116,7 @@ def test_the_records_tell_a_wrong_norm(name, wrong):
 
 
 def test_a_class_is_accepted_only_if_it_is_recorded_and_listed():
-    section = (ROOT / "docs" / "positions.md").read_text().partition("## Diffusion")[2]
+    section = (ROOT / "docs" / "diffusion.md").read_text().partition("## Diffusion")[2]
     table = "".join(line for line in section.partition("\n## ")[0].splitlines() if line.startswith("|"))
     assert set(re.findall(r"`(\w+Model)`", table)) == set(CASES)
     for name, (case, _) in by_family("diffusers.jsonl", "_class_name").items():

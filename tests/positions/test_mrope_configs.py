@@ -75,7 +75,7 @@ def test_samples_may_be_packed_without_a_config():
 
 
 def test_a_model_is_accepted_only_if_it_is_recorded_and_listed():
-    page = (ROOT / "docs" / "positions.md").read_text()
+    page = (ROOT / "docs" / "diffusion.md").read_text()
     table = page.partition("| `model_type` |")[2].partition("\n\n")[0]
     listed = re.findall(r"`(\w+)`", " ".join(line.split("|")[1] for line in table.splitlines()[1:]))
     assert set(listed) - {"talker_config"} == set(CASES) - {"qwen3_omni_moe_talker"}

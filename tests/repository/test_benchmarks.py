@@ -11,7 +11,6 @@ import runpy
 import shutil
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -51,6 +50,7 @@ from benchmarks.suites import (
 # The baselines are written as people write them.
 pytestmark = pytest.mark.standard_promotion
 
+REPORT_PAGES = "docs/benchmarks.md", "benchmarks/results/README.md"
 SIZE = replace(TINY, dtype="float32")
 CORE = {job.name: job for job in core.jobs(SIZE)}
 STEPS = {job.name: job for job in steps.jobs(SIZE)}
@@ -439,11 +439,46 @@ def test_prefill_rows_become_a_range_for_each_dtype_that_names_the_slowest_layou
 
 
 def test_the_published_tables_are_those_of_the_stored_results():
-    page = (ROOT / "docs" / "benchmarks.md").read_text(encoding="utf-8")
-    stored = list(results.RESULTS.glob("*.json"))
+    manual, full = ((ROOT / page).read_text(encoding="utf-8") for page in REPORT_PAGES)
+    stored = [results.load(path) for path in results.RESULTS.glob("*.json")]
     assert stored
-    for path in stored:
-        assert tables.render(results.load(path)) in page, f"{path.name}: run `python -m benchmarks.report`"
+    for result in stored:
+        assert tables.render(result) in full, "run `python -m benchmarks.report`"
+        assert (tables.summary(result) in manual) == (f"<!-- {result['suite']} -->" in manual)
+
+
+def report_into(folder, found):
+    """The manual's page, the full tables and the README, as the report leaves copies of them."""
+    pytest.importorskip("matplotlib")
+    from benchmarks import report
+
+    pages = [folder / page for page in (*REPORT_PAGES, "README.md")]
+    for page in pages:
+        if not page.exists():
+            page.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / page.relative_to(folder), page)
+    report.write(found, folder)
+    return [page.read_text(encoding="utf-8") for page in pages]
+
+
+def test_the_headline_names_the_latest_card_of_each_row_and_takes_the_faster_jnp(tmp_path):
+    def result(suite, job, device, date):
+        times = {"inference": {"ours": {"us": 10}, "jnp/a": {"us": 30}, "jnp packed": {"us": 20}}}
+        heading = {"suite": suite, "device": device, "platform": "gpu", "date": date, "versions": {}}
+        return heading | {"smoke": False, "complete": True, "rows": [{"job": job, "about": suite, "times": times}]}
+
+    h100, h200 = "NVIDIA H100 80GB HBM3", "NVIDIA H200"
+    found = [result("projection", "matmul/1024", h100, "1"), result("generate", "qwen3", h100, "1")]
+    found += [result("decode_step", "1024/1", card, "2") for card in (h100, h200)]
+    manual, _, readme = report_into(tmp_path, [*found, result("generate", "qwen3", h200, "2")])
+    lines = readme.partition("<!-- headline -->\n\n")[2].partition("\n\n")[0].splitlines()[2:]
+    assert [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines] == [
+        ["whole model, one token: generate", "10.0", "2.00x", "H200"],
+        ["decode step: decode_step", "10.0", "2.00x", "H200"],
+        ["projection: projection", "10.0", "2.00x", "H100"],
+    ]
+    assert "No result has been recorded for `decode_loop`, `training`, `core`." in readme
+    assert all(tables.summary(each) in manual for each in found)
 
 
 def test_a_smoke_run_becomes_tables_and_a_chart(tmp_path):
@@ -464,22 +499,15 @@ def test_a_smoke_run_becomes_tables_and_a_chart(tmp_path):
     with pytest.raises(SystemExit):
         report.main(["--results", str(folder)])  # it never publishes a smoke run
 
-    (tmp_path / "docs").mkdir()
-    page = Path(shutil.copy(ROOT / "docs" / "benchmarks.md", tmp_path / "docs"))
-    readme = tmp_path / "README.md"
-    readme.write_text("before\n<!-- headline -->\nstale\n<!-- /headline -->\nafter\n")
-    report.write(found, tmp_path)
-    text, headline = (path.read_text(encoding="utf-8") for path in (page, readme))
-    assert all(tables.render(result) in text for result in found)
-    assert all(f"<!-- {suite} -->" in text for suite in command.SUITES)
-    assert headline.startswith("before\n") and headline.endswith("after\n")
-    assert all(title in headline for title in ("Qwen3", "Gemma-4", "`project_qkv`", "whole layer"))
-    assert "stale" not in headline
-    assert "<!-- decode_sweep -->\n\nNo result has been recorded." in text
+    manual, full, readme = pages = report_into(tmp_path, found)
+    assert all(tables.render(result) in full for result in found)
+    assert all(f"<!-- {suite} -->" in full for suite in command.SUITES)
+    assert "<!-- fallback -->\n\nNo result has been recorded." in manual
+    titles = "whole model", "whole layer", "training:", "projection:", "QK-norm and rotation"
+    assert [readme.index(title) for title in titles] == sorted(map(readme.index, titles))
     images = {path.name for path in (tmp_path / "docs" / "images").iterdir()}
     assert images == {"accuracy.png"}
-    report.write(found, tmp_path)
-    assert page.read_text(encoding="utf-8") == text
+    assert report_into(tmp_path, found) == pages
 
 
 def test_the_demo_accepts_the_library_and_rejects_a_wrong_rotation(monkeypatch, capsys):

@@ -2,6 +2,20 @@
 
 The rows are in `transformers.py`, `diffusers.py` and `own_code.py`, and `composite.py` leads to them from models with
 several parts. `axes.py`, `layers.py`, `steps.py` and `positions.py` hold the parts of rows that need code.
+
+To add a family, with torch and transformers installed:
+
+1. Add a row to `transformers.py`.
+2. Run `python tools/record_families.py MODEL_TYPE`. It builds tiny models from the configs in `tools/family_cases.py`,
+   and records the rotation that each attention layer really applies.
+3. Run `python tools/record_steps.py MODEL_TYPE`, which records what each layer hands to attention, with random norm
+   weights and a changed `eps`. That checks the row's `step`; `step=None` leaves it out.
+4. Run `python tools/list_families.py`, then `pytest tests/configs`, which needs neither torch nor a network.
+
+A diffusers class goes likewise into `diffusers.py` and `tools/diffusers_cases.py`, and is recorded by
+`tools/record_diffusers.py`. For its positions and step, give its row a layout from `positions.py`, say in
+`tools/pipeline_cases.py` how its pipeline calls it, and run `tools/record_pipelines.py`. A model with M-RoPE gets its
+layout in `composite.py`, and is recorded by `tools/record_prompts.py`. List either in docs/diffusion.md.
 """
 
 from jax_rope._config.families import diffusers, own_code, transformers
