@@ -6,14 +6,14 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from jax_rope._config.families import ALIASES, diffusers, transformers
+from jax_rope._config.families import ALIASES, axes, diffusers, transformers
 from jax_rope._config.family import Family
 
 PAGE = Path(__file__).parents[1] / "docs" / "families.md"
 
 
 def _kind(family: Family) -> str:
-    if family.arrange:
+    if family.arrange not in (None, axes.reversed_turn):
         return "Several position axes, vision towers included"
     return "Latent attention" if family.span == "back" else f"{family.pairing.capitalize()} pairing"
 

@@ -15,6 +15,21 @@ The words used throughout the package:
   axes, and is 1 in all but positions, tables and a matmul's weight, which has E there. The three layout dimensions are
   batch, sequence and groups in the caller's order, so that no layout needs a transpose. I counts the heads in a group:
   1 unless the array is packed, and the rows of a table that is read at positions.
+
+To add an operand, follow `q_multiplier`:
+
+1. Take it in `_api/`. `_canonical/arguments.py` checks and shapes it, and `qkv_planner.py` hands it to its slice.
+2. Declare it here, as `HeadSlice.multiplier` is, and say what it does in `rotation/reference.py`. As a leaf it is
+   batched, sharded and sent to the kernels.
+3. Give it a `View` in `lib/plan/job.h`, and a row in `lib/plan/fields.h`, by which it is read, checked and strided.
+4. Use it in `lib/cpu/forward.h`, `lib/cpu/backward.h` and `lib/cuda/general.cu`.
+5. Decide its derivative. A leaf of `Rotation` gets the reference's, and one of `SliceNorm` needs partial sums from the
+   backward kernels. The rules take any other leaf for a constant, so it must refuse a tangent.
+6. Test and store it, in `checks.py`, `sampling.py` and `export_programs.py` of `tests/support/`.
+
+It is then right on every platform and in every op. To make it fast on a GPU, handle it in the tiled kernels and add it
+to `kAccepted` in `lib/plan/rotate/choose_kernel.cc`. For the fused projection, add a step to its epilogue, and list it
+in `lib/plan/project/plan.cc` and `projection/accepted.py`.
 """
 
 import dataclasses
