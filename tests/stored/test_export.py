@@ -198,13 +198,18 @@ def test_a_stored_projection_traced_afresh_gives_its_stored_results(program, fus
     assert types == [(each.shape, each.dtype) for each in jax.tree.leaves(args)]
 
 
+# Some of their bfloat16 results lie within the angles' error of a tie, so a GPU may round them the other way.
+NEAR_TIES = {"fused_paged_step", "fused_q_alone"}
+
+
 def assert_stored_results(program, results):
+    tolerance = 2**-8 if program.__name__ in NEAR_TIES else 1e-5
     with np.load(results_path(program)) as file:
         for got, wanted in zip(jax.tree.leaves(results), file.values(), strict=True):
             if jnp.issubdtype(got.dtype, np.integer):
                 np.testing.assert_array_equal(got, wanted)
             else:
-                assert_close(got, wanted, tolerance=1e-12 if got.dtype == np.float64 else 1e-5)
+                assert_close(got, wanted, tolerance=1e-12 if got.dtype == np.float64 else tolerance)
 
 
 def names_read_by(reader):
