@@ -97,6 +97,18 @@ def test_table_gradients_that_xla_assembles_from_the_shards(name, mode):
     dataclasses.replace(Sharded.named(name, mode), case=with_table_gradients(name)).check_values()
 
 
+def test_a_table_whose_axes_and_rows_are_both_sharded(implementation):
+    def function(x, positions, table):
+        options = {"per": "pair", "axes": (3, 1, 0, 2), "implementation": implementation}
+        return apply_rope_tables(x, table, table, positions=positions[..., :4], **options)
+
+    x, positions, table = normal((1, 4, 8, 8)), integers((4, 1, 8), high=12), normal((4, 12, 4))
+    specs = P(None, "data"), P("data", None, "heads"), P("heads", "data")
+    shardings = [NamedSharding(make_mesh("auto", (2, 1, 4)), spec) for spec in specs]
+    expected = oracle.rotate_tables(x, table, table, per="pair", positions=positions[..., :4], axes=(3, 1, 0, 2))
+    assert_close(jax.jit(function, in_shardings=shardings)(x, positions, table), expected)
+
+
 @pytest.mark.parametrize("mode", ["auto", "explicit"])
 @pytest.mark.parametrize("layout", LAYOUTS[1:])
 def test_every_layout(layout, mode):

@@ -1,6 +1,7 @@
 """Reads a table's rows at positions in `jax.numpy`, with a gradient that has the same bits on every run."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 
 import jax
@@ -52,7 +53,10 @@ def read_rows(
     rows = jnp.where(inside, positions, 0).astype(np.int32)
     if table.shape[POSITION_AXIS] > _FEW_AXES:  # A whole row of each axis's table would be mostly thrown away.
         table, rows = by_column(table, axes), by_column(rows, axes)
-    values = by_column(_gather(table.astype(compute_dtype(table.dtype)), rows, sequence_axis), axes)
+    # A gather for each axis: in JAX 0.10 and 0.11, XLA may misread a table whose axes and rows are both sharded.
+    tables = jnp.split(table.astype(compute_dtype(table.dtype)), table.shape[POSITION_AXIS], POSITION_AXIS)
+    by_axis = zip(tables, itertools.cycle(jnp.split(rows, rows.shape[POSITION_AXIS], POSITION_AXIS)))
+    values = by_column(jnp.concatenate([_gather(*each, sequence_axis) for each in by_axis], POSITION_AXIS), axes)
     wanted = inside.all(POSITION_AXIS, keepdims=True)
     # True for every token, but not for the padding of an uneven shard, which XLA's scatter would add to row 0.
     for dim, size in enumerate(wanted.shape):
