@@ -33,6 +33,7 @@ std::vector<Json> describe_rotation(const Work& work) {
     const cuda::LaunchConfig config = cuda::plan_launch(jobs, kH100, launch);
     launches.push_back({{"kernel", static_cast<int>(config.kernel)},
                         {"features", config.features},
+                        {"separate_jobs", launch.separate_jobs},
                         {"vector_bytes", config.vector_bytes}});
   }
   return launches;
@@ -64,9 +65,12 @@ Json describe(const projection::PersistentPlan& plan) {
 }
 
 Json describe(const projection::SplitKPlan& plan) {
-  return {{"splits", plan.splits},           {"stages", plan.stages},
-          {"rows", plan.rows},               {"token_tiles", plan.token_tiles},
-          {"column_tiles", plan.columns.count}, {"shared_bytes", plan.shared_bytes()}};
+  return {{"splits", plan.splits},
+          {"stages", plan.stages},
+          {"rows", plan.rows},
+          {"token_tiles", plan.token_tiles},
+          {"column_tiles", plan.columns.count},
+          {"shared_bytes", plan.shared_bytes()}};
 }
 
 std::vector<Json> describe_projection(const Work& work) {
@@ -79,7 +83,8 @@ std::vector<Json> describe_projection(const Work& work) {
                         {"k_major", plan.problem.k_major},
                         {"projections", describe(plan.problem)}});
   };
-  for (const projection::Plan& plan : projection::plan_launches(work.jobs, kH100.multiprocessors)) std::visit(add, plan);
+  for (const projection::Plan& plan : projection::plan_launches(work.jobs, kH100.multiprocessors))
+    std::visit(add, plan);
   return launches;
 }
 

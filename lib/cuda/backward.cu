@@ -28,6 +28,7 @@ __device__ __forceinline__ Tile tile_at(const Launch& launch, uint32_t number) {
 template <class Vec, Features kFeatures>
 class BackwardPass {
   static constexpr bool kCrossesWarps = kFeatures & kCrossWarp, kByHead = kFeatures & kHeadAngles;
+  static constexpr bool kMayCenter = kFeatures & kLayerNorm, kMaySeparate = supports_separate_backward(kFeatures);
   static constexpr int kStages = pipeline_stages(kFeatures);
   using Values = FloatFragment<Vec::kSize>;
 
@@ -44,7 +45,7 @@ class BackwardPass {
 #pragma unroll 1
     for (uint32_t number = tiles_.first; number < tiles_.end; number += launch_.blocks_per_gradient) {
       const Tile tile = tile_at(launch_, number);
-      if (!kCrossesWarps || !launch_.separate_jobs || job_.span_lanes) {
+      if (!kMaySeparate || !launch_.separate_jobs || job_.span_lanes) {
         __syncthreads();  // Every thread has now finished with the last tile's coefficients.
         fill_coefficients<Vec, kFeatures, 4>(launch_, tile);
         __syncthreads();
@@ -95,7 +96,7 @@ class BackwardPass {
         in_register(__cvta_generic_to_shared(coefficients_of<Vec>(launch_, row, lane_.coefficients)));
     const uint32_t coefficients_step = step * rows * launch_.row_vectors * coefficient_bytes(Vec::kSize);
     uint32_t to = start_of(job_.target, tile, head);
-    const bool in_job = !kCrossesWarps || warp_uniform(thread_in_job()) < job_.threads;
+    const bool in_job = !kMaySeparate || warp_uniform(thread_in_job()) < job_.threads;
     const bool multiplies = kFeatures & kMultiply && job_.multiplies, changes = job_.norm.width || multiplies;
 #pragma unroll 1
     for (uint32_t done = 0; done < tile.tokens; done += step) {
@@ -129,9 +130,9 @@ class BackwardPass {
     if (kFeatures & kLayerNorm && job_.backward.bias_sums.data)
       bias_gradient_.each([](float& sum, float g) { sum += g; }, cotangent);
     const auto finish = [&](float& g, float d, float weight, float& sum) {
-      const float normalised = normaliser.normalised(d);
+      const float normalised = normaliser.normalised<kMayCenter>(d);
       sum += g * normalised;
-      g = normaliser.pull_back(normalised, g * weight);
+      g = normaliser.pull_back<kMayCenter>(normalised, g * weight);
     };
     cotangent.each(finish, x, weights_, weight_gradient_);
     if (rotates && norm_is_last) rotate(launch_, coefficients, lane_, cotangent);
@@ -263,7 +264,7 @@ class BackwardPass {
 
 template <class Vec, Features kFeatures>
 __global__ void __maxnreg__(backward_registers(kFeatures)) tiled_backward(const __grid_constant__ Launch launch) {
-  const bool separate = kFeatures & kCrossWarp && launch.separate_jobs;
+  const bool separate = supports_separate_backward(kFeatures) && launch.separate_jobs;
   uint32_t job = 0;
 #pragma unroll 1
   do {

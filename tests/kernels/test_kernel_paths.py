@@ -22,7 +22,7 @@ from checks import (
     named,
 )
 from helpers import assert_close, integers, normal, run, with_vjp
-from kernel_cases import CACHE, FULL, INTERLEAVED, NORM, QKV, ROPE, SECTIONS, STEPS, TABLES, sized
+from kernel_cases import CACHE, FULL, IN_TURN, INTERLEAVED, NORM, QKV, ROPE, SECTIONS, STEPS, TABLES, sized
 from sampling import FLOAT8
 
 from jax_rope import RMSNorm, apply_rope, apply_rope_tables, grid_positions, packed_positions
@@ -161,6 +161,13 @@ def tokens(request):
 @pytest.mark.parametrize(**named(STEPS))
 def test_a_models_step(case, tokens):
     check_qkv("native", **sized(case, tokens))
+
+
+@pytest.mark.gpu
+@model_sized
+@pytest.mark.parametrize(**named(IN_TURN))
+def test_a_backward_pass_whose_jobs_run_in_turn(case):
+    check_qkv("native", **case)
 
 
 @model_sized

@@ -17,8 +17,10 @@ class BackwardPlanner : TilePlanner {
   bool plan() {
     launch_.heads_per_thread = 1;
     if (norm_over_heads_) make_room_for_all_heads();
+    if (!norm_over_heads_ && mostly_copies()) launch_.separate_jobs = jobs_.size();
     // Two or more blocks of the default size share a multiprocessor, so one reads while another computes angles.
-    step_ = cheapest_busy_tile(kDefaultThreads, max_threads());
+    step_ = launch_.separate_jobs && !norm_over_heads_ ? TileShape{1, 1}
+                                                       : cheapest_busy_tile(kDefaultThreads, max_threads());
     if (threads(step_) > max_threads()) return false;
     assign_threads(step_, 0);
     // Where the jobs run one after another, a small one fills the block with more tokens.
@@ -45,8 +47,24 @@ class BackwardPlanner : TilePlanner {
     return std::min(threads_that_fit(registers()), gpu_.block_shared_bytes * 2 / 3 / pipeline_bytes(1));
   }
 
+  // Jobs that run one after another each wait for their first loads, which only many tokens repay.
+  bool fills_gpu() const { return jobs_[0].tokens() >= 32 * gpu_.multiprocessors; }
+
+  // Beside a norm's threads, those that only copy a gate or v would mostly wait.
+  bool mostly_copies() const {
+    int64_t lanes = 0;
+    for (size_t i = 0; i < jobs_.size(); ++i)
+      lanes += jobs_[i].norm ? 0 : int64_t{jobs_[i].heads} * launch_.jobs[i].lanes.value;
+    const int64_t largest = threads({1, 1}, true);
+    return supports_separate_backward(config_.features) && fills_gpu() && 2 * lanes >= lanes_per_token_ &&
+           kDefaultThreads / 2 < largest && largest <= kDefaultThreads;
+  }
+
   void make_room_for_all_heads() {
-    if (threads({1, 1}) > max_threads()) launch_.separate_jobs = jobs_.size();
+    // A block that is alone on its multiprocessor leaves it idle at every barrier.
+    const bool makes_room_for_two =
+        fills_gpu() && 2 * threads({1, 1}) > max_threads() && 2 * threads({1, 1}, true) <= max_threads();
+    if (threads({1, 1}) > max_threads() || makes_room_for_two) launch_.separate_jobs = jobs_.size();
     const Build& large = kBackwardBuilds[std::size(kBackwardBuilds) - 1];
     if (threads({1, 1}) > max_threads() && config_.vector_bytes >= large.min_vector_bytes)
       config_.features = large.features;

@@ -55,7 +55,16 @@ inline constexpr Build kBackwardBuilds[] = {
 };
 
 JAX_ROPE_INLINE constexpr int forward_registers(Features features) { return features & kHeadAngles ? 80 : 64; }
-JAX_ROPE_INLINE constexpr int backward_registers(Features features) { return features & kLargeBlock ? 64 : 128; }
+
+// With 96, two blocks that each hold 40 heads share a multiprocessor. Smaller blocks lose more than they gain by that.
+JAX_ROPE_INLINE constexpr int backward_registers(Features features) {
+  return features & kLargeBlock ? 64 : features & kCrossWarp && !(features & kLayerNorm) ? 96 : 128;
+}
+
+// See `Launch::separate_jobs`. Beside a layer norm's registers, it is only worth having where a norm needs it.
+JAX_ROPE_INLINE constexpr bool supports_separate_backward(Features features) {
+  return features & kCrossWarp || !(features & kLayerNorm);
+}
 
 // See `Launch::tokens_first`. With a norm, that order gains nothing and costs registers.
 JAX_ROPE_INLINE constexpr bool supports_tokens_first(Features features) {
