@@ -44,7 +44,7 @@ def _project_and_cache(projector: Projector, linear: Linear, arguments: Argument
             return Written(results, caches.updated(buffers))
         # The kernel rounds k and v to x's dtype, so a cache of another would hold them rounded twice.
         rounds_once = all(cache.values.dtype == linear.x.dtype for cache in caches.given)
-        if rounds_once and costs.fusing_pays_before_a_cache_write(linear):
+        if rounds_once and costs.fusing_pays(linear, then_writes_cache=True):
             results, _ = projector.fused(linear, arguments)
             (_, *gates), updated = _write(results, projector.layout, arguments.doing_nothing(), caches)
             return Written((results[0], *gates), updated)

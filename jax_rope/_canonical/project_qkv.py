@@ -90,7 +90,7 @@ class Projector:
 
     def fused(self, linear: Linear, arguments: Arguments, caches: KvCaches | None = None) -> _Outputs:
         """With caches, their buffers take the place of the saved products, and the results have no k or v."""
-        if not self.fuse and not costs.has_few_tokens(linear):
+        if not self.fuse and not costs.fusing_input_norm_pays(linear):
             linear = xla_matmul.with_norm_applied(linear)
         op = Project(arguments.implementation, required=bool(self.fuse))
         outputs = FusedPlanner(linear, arguments, self.options, self.layout, self.saved, caches).run(op)

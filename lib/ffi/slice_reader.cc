@@ -16,8 +16,9 @@ class SliceReader {
         slice_(slice),
         context_(context),
         source_(call.arg(slice.buffers[kSource], "x", kFloats)),
-        heads_(slice.has(kMatmulWeight) ? call.arg(slice.buffers[kMatmulWeight], "the weight", {source_.dtype}, Order::kAny)
-                                        : source_),
+        heads_(slice.has(kMatmulWeight)
+                   ? call.arg(slice.buffers[kMatmulWeight], "the weight", {source_.dtype}, Order::kAny)
+                   : source_),
         job_(slice.job) {
     require(source_.rank() >= kRank && source_.rank() < 64 && source_.size(kAxesDim) == 1, source_,
             " must be [..., 1, row, row, row, heads, width]");
@@ -214,7 +215,8 @@ class SliceReader {
     Matmul& matmul = job_.matmul;
     matmul.hidden = source_.size(kLastDim);
     matmul.weight_hidden_stride = heads_.stride(kAxesDim), matmul.weight_channel_stride = heads_.stride(kLastDim);
-    if (matmul.input_norm.width) matmul.input_norm.width = static_cast<int32_t>(minimum<int64_t>(matmul.hidden, INT32_MAX));
+    if (matmul.input_norm.width)
+      matmul.input_norm.width = static_cast<int32_t>(minimum<int64_t>(matmul.hidden, INT32_MAX));
     attach_parameter(kInputWeight, slice_.buffers[kInputWeight], kFloats, matmul.hidden);
     const uint64_t token_dims = ~(uint64_t{1} << groups());
     attach_heads(kMatmulWeight, heads_, slice_.source, token_dims, bit(kAxesDim));

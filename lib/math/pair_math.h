@@ -55,7 +55,8 @@ JAX_ROPE_INLINE ReducedAngle<Real> reduce_angle(double position, double frequenc
   const double product = position * frequency, error = fma(position, frequency, -product);
   const double rounded = fma(product, 1 / kStepHigh, kRounder), steps = rounded - kRounder;
   const double reduced = fma(-steps, kStepLow, fma(-steps, kStepHigh, product)) + error;
-  return {static_cast<uint32_t>(bit_cast<uint64_t>(rounded)), static_cast<Real>(fabs(product) < kLargestAngle ? reduced : NAN)};
+  return {static_cast<uint32_t>(bit_cast<uint64_t>(rounded)),
+          static_cast<Real>(fabs(product) < kLargestAngle ? reduced : NAN)};
 }
 
 template <class Real>

@@ -29,36 +29,36 @@
   X(kCacheScale,  cache.scale,          "cache",    "fixed_scale", kFloat32,    1)
 
 // Views with rules of their own, which `ffi/slice_reader.cc` attaches one by one.
-#define JAX_ROPE_OTHER_VIEWS(X)            \
-  X(kSource,        source)                \
-  X(kTarget,        target)                \
-  X(kMatmulWeight,  matmul.weight)         \
-  X(kMatmulBias,    matmul.bias)           \
-  X(kSavedProduct,  matmul.saved)          \
+#define JAX_ROPE_OTHER_VIEWS(X)               \
+  X(kSource,        source)                   \
+  X(kTarget,        target)                   \
+  X(kMatmulWeight,  matmul.weight)            \
+  X(kMatmulBias,    matmul.bias)              \
+  X(kSavedProduct,  matmul.saved)             \
   X(kInputWeight,   matmul.input_norm.weight) \
-  X(kNormInput,     backward.input)        \
-  X(kWeightSums,    backward.weight_sums)  \
-  X(kBiasSums,      backward.bias_sums)    \
-  X(kSequenceIndex, angles.sequence_index) \
+  X(kNormInput,     backward.input)           \
+  X(kWeightSums,    backward.weight_sums)     \
+  X(kBiasSums,      backward.bias_sums)       \
+  X(kSequenceIndex, angles.sequence_index)    \
   X(kCacheStep,     cache.step)
 
-// Single values. An attribute that is left out keeps the member's default, and a section implies its width.
-#define JAX_ROPE_OPTIONS(X)                                                            \
-  X(kScale,              angles.scale,              "rotation", "scale")               \
-  X(kTransposed,         angles.transposed,         "rotation", "transposed")          \
-  X(kPerChannel,         angles.per_channel,        "rotation", "per_channel")         \
-  X(kLookup,             angles.lookup,             "rotation", "lookup")              \
-  X(kHoldsAngles,        angles.holds_angles,       "rotation", "holds_angles")        \
-  X(kHoldsCosThenSin,    angles.holds_cos_then_sin, "rotation", "holds_cos_then_sin")  \
-  X(kGridWidth,          angles.grid_width,         "rotation", "grid_width")          \
-  X(kNormWidth,          norm.width,                "norm",     "width")               \
-  X(kWeightOffset,       norm.weight_offset,        "norm",     "weight_offset")       \
-  X(kNormCentered,       norm.centered,             "norm",     "centered")            \
-  X(kNormAllHeads,       norm.all_heads,            "norm",     "all_heads")           \
-  X(kNormAfterRope,      norm.after_rope,           "norm",     "after_rope")          \
-  X(kInputNorm,          matmul.input_norm.width,   "",         "")                    \
-  X(kInputWeightOffset,  matmul.input_norm.weight_offset, "input_norm", "weight_offset") \
-  X(kConstantMultiplier, multiplier.constant,       "slice",    "constant_multiplier")
+// Single values. An attribute that is left out keeps the member's default. One with no name is set by its section.
+#define JAX_ROPE_OPTIONS(X)                                                                    \
+  X(kScale,              angles.scale,                    "rotation",   "scale")               \
+  X(kTransposed,         angles.transposed,               "rotation",   "transposed")          \
+  X(kPerChannel,         angles.per_channel,              "rotation",   "per_channel")         \
+  X(kLookup,             angles.lookup,                   "rotation",   "lookup")              \
+  X(kHoldsAngles,        angles.holds_angles,             "rotation",   "holds_angles")        \
+  X(kHoldsCosThenSin,    angles.holds_cos_then_sin,       "rotation",   "holds_cos_then_sin")  \
+  X(kGridWidth,          angles.grid_width,               "rotation",   "grid_width")          \
+  X(kNormWidth,          norm.width,                      "norm",       "width")               \
+  X(kWeightOffset,       norm.weight_offset,              "norm",       "weight_offset")       \
+  X(kNormCentered,       norm.centered,                   "norm",       "centered")            \
+  X(kNormAllHeads,       norm.all_heads,                  "norm",       "all_heads")           \
+  X(kNormAfterRope,      norm.after_rope,                 "norm",       "after_rope")          \
+  X(kInputNorm,          matmul.input_norm.width,         "",           "")                    \
+  X(kInputWeightOffset,  matmul.input_norm.weight_offset, "input_norm", "weight_offset")       \
+  X(kConstantMultiplier, multiplier.constant,             "slice",      "constant_multiplier")
 
 #define JAX_ROPE_VIEWS(X) JAX_ROPE_PARAMETERS(X) JAX_ROPE_OTHER_VIEWS(X)
 

@@ -181,7 +181,7 @@ struct Backward {
 // With a `weight`, the job's source is x, and its heads are x @ weight + bias. Only the fused projection takes this.
 struct Matmul {
   View weight, bias;
-  View saved;  // If present, the product is stored here too, for the backward pass.
+  View saved;       // If present, the product is stored here too, for the backward pass.
   Norm input_norm;  // An RMS norm over the hidden width of x.
   int64_t hidden = 0, weight_hidden_stride = 0, weight_channel_stride = 0;
 

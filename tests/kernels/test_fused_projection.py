@@ -18,9 +18,22 @@ from helpers import (
     integers,
     kernel_calls,
     normal,
+    spec,
     with_vjp,
 )
-from projection_cases import CASES, DIFFERENTIATED, FEATURES, KERNELS, SMALL, TRANSFORMS, for_kernel, inputs, layer
+from projection_cases import (
+    CASES,
+    DIFFERENTIATED,
+    FEATURES,
+    KERNELS,
+    LONG_HIDDEN,
+    RAGGED,
+    SMALL,
+    TRANSFORMS,
+    for_kernel,
+    inputs,
+    layer,
+)
 from projection_checks import FUSED, UNTUNED, check_projection, one_device
 from sampling import Draw
 
@@ -32,7 +45,7 @@ each_kernel = pytest.mark.parametrize("kernel", KERNELS)
 
 
 def inputs_for(kernel):
-    return inputs(3, KERNELS[kernel])
+    return inputs(3, 2 if kernel == "split-K" else KERNELS[kernel])
 
 
 @pytest.mark.parametrize(**named(CASES))
@@ -44,7 +57,7 @@ def test_results_and_gradients(case):
 @pytest.mark.parametrize(**named({name: case for name, case in CASES.items() if "s" not in case}))
 def test_results_for_few_tokens(case):
     positions = {"positions": case["positions"][:, :50]} if np.ndim(case.get("positions")) else {}
-    check_projection(**SMALL | case | positions | dict(s=50, gradients=False))
+    check_projection(**SMALL | case | positions | dict(s=50, e=LONG_HIDDEN + 72, gradients=False))
 
 
 @each_kernel
@@ -74,17 +87,9 @@ def test_frequencies_for_each_sequence(layout, kernel):
         assert_close(oracle.to_bshd(np.asarray(q), layout)[i], wanted[i])
 
 
-RAGGED = {
-    "split-K": dict(s=5, dim=96, span="back"),
-    "ping-pong": dict(s=305, dim=96, span="back"),
-    "cooperative": dict(s=331, d=256),
-    "heads first": dict(b=2, s=151, d=64, layout="bhsd", weight_layout="hde"),
-}
-
-
 @pytest.mark.parametrize(**named(RAGGED))
 def test_ragged_tiles_on_a_ring_that_wraps(case):
-    check_projection(**SMALL | dict(b=1, e=392, heads=(1, 1), bias="k") | case)
+    check_projection(**case)
 
 
 SPANS = {
@@ -140,8 +145,9 @@ def test_a_layer_that_borrows_k_and_v(kernel):
 
 @each_kernel
 def test_the_product_is_not_rounded_before_the_norm(kernel):
-    x = normal((3, KERNELS[kernel], 512), "bfloat16")
-    weights = [normal((512, 2, 128), "bfloat16", seed) for seed in range(3)]
+    hidden = LONG_HIDDEN if kernel == "split-K" else 512
+    x = normal((3, KERNELS[kernel], hidden), "bfloat16")
+    weights = [normal((hidden, 2, 128), "bfloat16", seed) for seed in range(3)]
     q, _, v = layer(x, weights, np.ones(128, np.float32))
     exact_q, _, exact_v = (np.tensordot(oracle.f64(x), oracle.f64(weight), 1) for weight in weights)
     assert_close(q, oracle.rotate(oracle.rms_norm(exact_q)))
@@ -181,17 +187,17 @@ def test_none_picks_it_and_the_backward_pass_is_one_kernel_and_two_matmuls():
     assert lowered.as_text().count("dot_general") == 2
 
 
-def test_none_leaves_a_long_narrow_matmul_past_few_tokens_to_cublas():
+def test_none_leaves_a_packed_weight_to_xla_between_few_tokens_and_many():
     def is_fused(length):
-        lowered = jax.jit(functools.partial(layer, fuse_matmul=None)).lower(*inputs(1, length, 8192, (8, 1), 128))
-        return FUSED in lowered.as_text()
+        function = functools.partial(layer, fuse_matmul=None, num_heads=32, num_kv_heads=8)
+        return FUSED in jax.jit(function).lower(spec(1, length, 4096), spec(4096, 6144), spec(128)).as_text()
 
     assert (is_fused(1), is_fused(200), is_fused(1024)) == (True, False, True)
 
 
-@each_kernel
-def test_a_cuda_graph_replays_it_on_new_inputs(kernel):
-    args = inputs_for(kernel)
+@pytest.mark.parametrize("length", [2, 131, 4001], ids=["split-K", "one wave", "from the queue"])
+def test_a_cuda_graph_replays_it_on_new_inputs(length):
+    args = inputs(3, length)
     options = {"xla_gpu_graph_min_graph_size": 1, "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL"}
     captured = compile_for(layer, *args, compiler_options=options)
     for shift in range(4):

@@ -22,14 +22,14 @@ from helpers import (
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from pretend_hopper import built_for_hopper
-from projection_cases import CASES, FEATURES, SMALL, STEP, STEPS, TRANSFORMS, for_kernel, inputs, layer
+from projection_cases import CASES, FEATURES, RAGGED, SMALL, STEP, STEPS, TRANSFORMS, for_kernel, inputs, layer
 from projection_checks import FUSED, check_projection, check_projection_and_cache, one_device
 from sharding_cases import collectives, make_mesh
 
 from jax_rope import RMSNorm, Rope, Tables, export_checks
 from jax_rope._native import availability
 from jax_rope._ops.plan import SliceNorm
-from jax_rope._ops.projection import accepted
+from jax_rope._ops.projection import accepted, costs
 from jax_rope._ops.projection.fused import Project
 
 
@@ -216,9 +216,10 @@ def test_the_planner_takes_each_call_that_python_sends(case):
 
 
 @pytest.mark.parametrize(**named(FEATURES))
-def test_the_kernel_for_many_tokens_takes_each_step_and_form_of_operand(case):
-    [plan] = plans_of(**for_kernel("large", case))
-    assert "persistent" in plan
+@pytest.mark.parametrize(("kernel", "planned"), [("split-K", "split_k"), ("large", "persistent")])
+def test_each_kernel_takes_each_step_and_form_of_operand(case, kernel, planned):
+    [plan] = plans_of(**for_kernel(kernel, case))
+    assert planned in plan
     assert plan["k_major"] == (case.get("weight_layout") == "hde")
     assert_tiles_cover_once(plan)
 
@@ -231,14 +232,30 @@ def test_a_decode_step_is_one_launch(case):
     assert_tiles_cover_once(plan)
 
 
+@pytest.mark.parametrize(**named(RAGGED))
+def test_the_ragged_cases_reach_what_they_are_named_for(case, request):
+    [plan], name = plans_of(**case), request.node.callspec.id
+    if name.startswith("split-K"):
+        split = plan["split_k"]
+        assert (split["rows"] > 64) == ("two slabs" in name)
+        assert case["e"] > 64 * split["splits"] * split["stages"] or case["input_norm"]
+    else:
+        assert plan["persistent"]["ping_pong"] == name.startswith("ping-pong")
+        assert (len(plan["persistent"]["tiles"]) > 132) == name.endswith("queue")
+
+
 def test_each_build_is_reached_and_its_tiles_cover_the_results_once():
     reached = set()
-    for width, tokens, hidden in itertools.product((64, 128, 256), (1, 449, 4100, 16_384), (64, 4096)):
+    for width, tokens, hidden in itertools.product((64, 128, 256), (1, 100, 449, 4100, 16_384), (64, 4096)):
         weights = [spec(hidden, heads * width) for heads in (13, 3, 3)]
         [plan] = plans(layer, spec(1, tokens, hidden), weights, spec(width))
         assert_tiles_cover_once(plan)
-        reached.add((width, plan["persistent"]["ping_pong"] if "persistent" in plan else "split-K"))
-    assert reached == set(itertools.product((64, 128, 256), (True, False, "split-K"))) - {(256, True)}
+        if split := plan.get("split_k"):
+            reached.add((width, "two slabs" if split["rows"] > 64 else "one slab"))
+        else:
+            reached.add((width, "ping-pong" if plan["persistent"]["ping_pong"] else "cooperative"))
+    every = set(itertools.product((64, 128, 256), ("ping-pong", "cooperative", "one slab", "two slabs")))
+    assert reached == every - {(256, "ping-pong"), (256, "two slabs")}
 
 
 @pytest.mark.parametrize("program", FUSED_PROGRAMS)
@@ -291,6 +308,7 @@ def hopper_host(monkeypatch):
     monkeypatch.setattr(
         availability, "why_no_projection", lambda platforms, _: None if "cuda" in platforms else "no GPU"
     )
+    monkeypatch.setattr(costs, "fusing_pays", lambda *_, **__: True)
     monkeypatch.setattr(Project, "lowering", lambda *args: lowered.append(1) or lowering(*args))
     jax.clear_caches()
     with jax.default_device(jax.devices("cpu")[0]):

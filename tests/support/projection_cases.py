@@ -122,6 +122,11 @@ FEATURES = {
         table=Table("pair", "1s", "float16"), pairing="interleaved", dtype="float16", d=64, dim=20, span="front"
     ),
     "tables by channel, in a quarter": dict(table=Table("channel", "bs1"), d=256, dim=64, span="front"),
+    "tables by channel, in x's dtype": dict(table=Table("channel", "1s", "bfloat16"), scale=0.7),
+    "tables by pair, interleaved": dict(table=Table("pair", "1s"), pairing="interleaved", d=64),
+    "16-bit tables by pair": dict(table=Table("pair", "bs", "float16"), dtype="float16", d=64),
+    "16-bit tables, interleaved": dict(table=Table("channel", "bs", "bfloat16"), pairing="interleaved", d=256),
+    "tables before a norm": dict(table=Table("channel", "1s"), norm=Norm(after_rope=True), scale=1.3),
     "rows outside the tables": dict(table=Table(), positions="outside", dim=64, span="front"),
     "rows outside, with an offset": dict(table=Table("channel"), positions="outside", offset=np.int32([0, 2, -1])),
 }
@@ -140,17 +145,32 @@ INPUT_NORMS = {
     "no weight": dict(input_norm=Norm(weight=None), packing="grouped", layout="bhsd", bias="qkv"),
 }
 KERNELS = {"split-K": 37, "large": 131}
-"""A sequence length for each. Three sequences of the first are at most 128 tokens, and neither is a multiple of 16."""
+"""A sequence length for each, for three sequences. Neither is a multiple of 16."""
+LONG_HIDDEN = 2048
+"""With this much more hidden width, the planner splits it for the first."""
 
 
 def for_kernel(kernel, case):
     case = SMALL | dict(b=3, s=KERNELS[kernel], gradients=False) | case
+    case["e"] += LONG_HIDDEN * (kernel == "split-K")
     if "b" not in case.get("layout", "b"):
         case |= dict(b=1, s=3 * case["s"])
     shape = (*([3] if "axes" in case else []), case["b"], case["s"])
     made = {"fractions": 300 * normal(shape), "outside": integers(shape, -2, Table().rows + 2)}
     return case | {"positions": made[case["positions"]]} if isinstance(case.get("positions"), str) else case
 
+
+RAGGED = {
+    "split-K": dict(s=5, dim=96, span="back", e=4488),
+    "split-K, in two slabs": dict(s=101, e=2120, heads=(2, 1), d=64, input_norm=Norm(), gradients=False),
+    "ping-pong": dict(s=305, dim=96, span="back"),
+    "cooperative": dict(s=331, d=256),
+    "heads first": dict(b=2, s=151, d=64, heads=(3, 1), layout="bhsd", weight_layout="hde"),
+    "ping-pong, from the queue": dict(s=7001, d=64, e=72, gradients=False),
+    "cooperative, from the queue": dict(s=6001, d=256, e=72, gradients=False),
+}
+"""Small enough for racecheck. Each has partial tiles, and goes round its ring of stages."""
+RAGGED = {name: SMALL | dict(b=1, e=392, heads=(1, 1), bias="k") | case for name, case in RAGGED.items()}
 
 FLOAT8 = "float8_e4m3fn"
 STEP = dict(fuse_matmul=True, dtype="bfloat16", d=128, e=128, b=3, s=1, norm=Norm(), input_norm=Norm())

@@ -1,4 +1,4 @@
-"""Which way to project is the fastest, by shape. The constants were fitted on an H100."""
+"""Which way to project is the fastest, by shape. The constants were fitted on an H100 and an H200."""
 
 import math
 from collections.abc import Sequence
@@ -17,16 +17,20 @@ def has_few_tokens(linear: Linear) -> bool:
     return _sizes(linear)[0] <= FEW_TOKENS
 
 
-def fusing_pays(linear: Linear) -> bool:
-    """The kernel for many tokens has no split-K, so cuBLAS wins where tiles are few and the hidden width is large."""
-    tokens, hidden, widths = _sizes(linear)
+def fusing_pays(linear: Linear, *, then_writes_cache: bool = False) -> bool:
+    """Only XLA's one matmul of a packed weight can beat it: past a few tokens, until its tiles fill the GPU often.
+
+    `then_writes_cache` says that k and v take a second kernel either way.
+    """
+    tokens, _, widths = _sizes(linear)
     tiles = math.ceil(tokens / 64) * math.ceil(sum(widths) / 128)
-    return has_few_tokens(linear) or tiles >= min(128, (hidden - 4096) / 64)
+    return len(widths) > 1 or tokens * sum(widths) <= 200_000 or tiles >= (1024 if then_writes_cache else 512)
 
 
-def fusing_pays_before_a_cache_write(linear: Linear) -> bool:
-    """For many tokens. k and v take a second kernel either way, so it saves one launch or two, and a pass over q."""
-    return fusing_pays(linear)
+def fusing_input_norm_pays(linear: Linear) -> bool:
+    """The kernel applies the norm's weight to x again for each head."""
+    tokens, hidden, _ = _sizes(linear)
+    return tokens <= (FEW_TOKENS if hidden < 2048 else FEW_TOKENS // 2)
 
 
 def concatenating_pays(linear: Linear, *, training: bool) -> bool:

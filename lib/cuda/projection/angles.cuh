@@ -10,12 +10,33 @@ namespace jax_rope::projection {
 // Under half pairing a thread has two adjacent pairs. `number` and the two channels, which count from the span's
 // start, are then the even one's, and `side` picks one.
 struct Pair {
+  static constexpr int kUnknown = -1;
+
   uint32_t number, a, b;
   int side;
   bool is_interleaved = false;
+  int stripe_of_a = kUnknown, stripe_of_b = kUnknown;  // Where the compiler knows them.
 
-  __device__ __forceinline__ static Pair interleaved(uint32_t number) { return {number, 2 * number, 0, 0, true}; }
+  __device__ __forceinline__ static Pair interleaved(uint32_t number, int stripe = kUnknown) {
+    return {number, 2 * number, 2 * number, 0, true, stripe, stripe};
+  }
 };
+
+__device__ __forceinline__ void rotate_pair(const PairCoefficients<float>& rotate, float& a, float& b) {
+  const float first = rotate.a(a, b);
+  b = rotate.b(b, a), a = first;
+}
+
+__device__ __forceinline__ void rotate_pair(const PairCoefficients<float>& rotate, float& a, float& b, bool in_span) {
+  float first = a, second = b;
+  rotate_pair(rotate, first, second);
+  a = select(in_span, first, a), b = select(in_span, second, b);
+}
+
+// Clamped, since the axes are in device memory, where no handler can check them.
+__device__ __forceinline__ uint32_t axis_of(const Rotation& rotation, uint32_t pair) {
+  return rotation.axes ? minimum<uint32_t>(__ldg(rotation.axes + pair), rotation.axis_count - 1) : 0;
+}
 
 // A `FixedPointFrequency` in two halves, for 32-bit multiplies.
 struct alignas(8) SplitFrequency {
@@ -46,8 +67,7 @@ struct alignas(16) PairTable {
     if (thread >= kHeadDim / 2) return;
     const bool is_pair = 2 * thread < rotation.dim;
     const float frequency = is_pair && rotation.frequencies ? rotation.frequencies[thread] : 0;
-    // Clamped, since the axes are in device memory, where no handler can check them.
-    axes[thread] = is_pair && rotation.axes ? minimum<uint32_t>(rotation.axes[thread], rotation.axis_count - 1) : 0;
+    axes[thread] = is_pair ? axis_of(rotation, thread) : 0;
     frequencies[thread] = SplitFrequency::of(frequency);
     if (!(fabsf(frequency) * 0x1p31f < kLargestAngle)) atomicOr(&needs_float64, 1);
     first_channels[thread] = thread + thread / rotation.pair_distance * rotation.pair_distance;
@@ -78,6 +98,12 @@ struct TokenReader {
   }
 };
 
+// Returns `reader_of(row)`, for a warp whose tokens start at `first_token`.
+template <class Layout>
+__device__ __forceinline__ auto token_readers(const Problem& problem, int32_t first_token) {
+  return [&problem, first_token](int row) { return TokenReader<Layout>(problem, first_token, row); };
+}
+
 // The positions of a thread's tokens, read before the matmul ends so that their latency is hidden. With tables, these
 // are their rows.
 template <class Values>
@@ -87,16 +113,15 @@ struct Positions {
 
   int32_t of_row[Values::kRows];
 
-  template <bool kMayHaveTables>
-  __device__ __forceinline__ static Positions read(const Problem& problem, int32_t first_token,
-                                                   const PairTable<Values::kHeadDim>& table) {
-    const Rotation& rotation = problem.rotation;
+  template <bool kMayHaveTables, class Readers>
+  __device__ __forceinline__ static Positions read(const Rotation& rotation, const Readers& reader_of,
+                                                   bool needs_float64) {
     Positions positions;
     unrolled<Values::kRows>([&](int row) {
-      const TokenReader<Values> reader(problem, first_token, row);
+      const TokenReader<Values> reader = reader_of(row);
       const int64_t position = reader.integer(rotation.positions) + reader.integer(rotation.offset);
       int32_t& own = positions.of_row[row];
-      own = table.needs_float64 || position != static_cast<int32_t>(position) ? kUnusual : position;
+      own = needs_float64 || position != static_cast<int32_t>(position) ? kUnusual : position;
       if (kMayHaveTables && rotation.tables.cos) {
         const bool inside = static_cast<uint32_t>(own) < rotation.tables.length;
         own = inside ? own + reader.index(rotation.first_row) : kUnusual;
@@ -139,11 +164,10 @@ struct FastAngles {
 template <class Values>
 class Float64Angles {
  public:
-  __device__ __forceinline__ Float64Angles(const PairTable<Values::kHeadDim>& table, const Problem& problem,
-                                           int32_t first_token)
-      : table_(table), rotation_(problem.rotation) {
+  template <class Readers>
+  __device__ __forceinline__ Float64Angles(const Rotation& rotation, const Readers& reader_of) : rotation_(rotation) {
     unrolled<Values::kRows>([&](int row) {
-      const TokenReader<Values> reader(problem, first_token, row);
+      const TokenReader<Values> reader = reader_of(row);
       positions_[row] = reader.number(rotation_.positions) + reader.number(rotation_.offset);
       frequencies_[row] = rotation_.frequencies + int64_t{reader.index(rotation_.first_row)} * (rotation_.dim / 2);
     });
@@ -151,67 +175,16 @@ class Float64Angles {
 
   __device__ __forceinline__ PairCoefficients<float> at(Pair pair, int row, float scale) const {
     const int32_t number = pair.number + pair.side;
-    const double position = __shfl_sync(~0u, positions_[row], table_.axes[number], Values::kLanes);
+    const double position = __shfl_sync(~0u, positions_[row], axis_of(rotation_, number), Values::kLanes);
     const float angle = reduce_angle<float, 4>(position, __ldg(frequencies_[row] + number)).angle;
     const CosSin<float> both{__cosf(angle), __sinf(angle)};
     return pair_coefficients(both, both, scale, false);
   }
 
  private:
-  const PairTable<Values::kHeadDim>& table_;
   const Rotation& rotation_;
   double positions_[Values::kRows];
   const float* frequencies_[Values::kRows];
 };
-
-// A token that is outside the tables reads their first row.
-template <class Values, DType kEntry, bool kPerChannel>
-class TableAngles {
- public:
-  __device__ __forceinline__ TableAngles(const Tables& tables, const Positions<Values>& rows) {
-    unrolled<Values::kRows>([&](int row) {
-      const int64_t first = int64_t{max(rows.of_row[row], 0)} * tables.row_bytes;
-      cos_[row] = tables.cos + first, sin_[row] = tables.sin + first;
-    });
-  }
-
-  __device__ __forceinline__ PairCoefficients<float> at(Pair pair, int row, float scale) const {
-    if (kPerChannel) {
-      const CosSin<float> a = entries(row, pair.a, pair.side);
-      const CosSin<float> b = pair.is_interleaved ? entries(row, pair.a, 1) : entries(row, pair.b, pair.side);
-      return pair_coefficients(a, b, scale, false);
-    }
-    const CosSin<float> both =
-        pair.is_interleaved ? CosSin<float>{entry(cos_[row], pair.number), entry(sin_[row], pair.number)}
-                            : entries(row, pair.number, pair.side);
-    return pair_coefficients(both, both, scale, false);
-  }
-
- private:
-  // Both sides make the same loads, which the compiler merges.
-  __device__ __forceinline__ CosSin<float> entries(int row, uint32_t even_column, int side) const {
-    const float2 cos = read_pair<kEntry>(cos_[row], even_column / 2), sin = read_pair<kEntry>(sin_[row], even_column / 2);
-    return side ? CosSin<float>{cos.y, sin.y} : CosSin<float>{cos.x, sin.x};
-  }
-
-  __device__ __forceinline__ static float entry(const char* row, uint32_t column) {
-    if constexpr (kEntry == DType::kF32) {
-      return __ldg(reinterpret_cast<const float*>(row) + column);
-    } else {
-      return widen_pair<kEntry>(__ldg(reinterpret_cast<const uint16_t*>(row) + column)).x;
-    }
-  }
-
-  const char *cos_[Values::kRows], *sin_[Values::kRows];
-};
-
-// Calls `body` with the `TableAngles` that suits the tables.
-template <DType kDType, class Values, class Body>
-__device__ __forceinline__ void with_table_angles(const Tables& tables, const Positions<Values>& rows, const Body& body) {
-  if (tables.is_float32 && tables.per_channel) return body(TableAngles<Values, DType::kF32, true>(tables, rows));
-  if (tables.is_float32) return body(TableAngles<Values, DType::kF32, false>(tables, rows));
-  if (tables.per_channel) return body(TableAngles<Values, kDType, true>(tables, rows));
-  body(TableAngles<Values, kDType, false>(tables, rows));
-}
 
 }  // namespace jax_rope::projection

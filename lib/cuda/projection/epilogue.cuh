@@ -10,6 +10,7 @@
 
 #include "cuda/projection/rotation.cuh"
 #include "cuda/projection/steps.cuh"
+#include "cuda/projection/tables.cuh"
 
 namespace jax_rope::projection {
 
@@ -42,15 +43,19 @@ __device__ __forceinline__ auto run_epilogue(const HeadSteps<kDType, Values>& he
     // Finishing here spares the register moves that the compiler adds where the branches meet.
     if (!norm_last) return destination.finish(heads.fragment.values);
   } else if (projection.rotates && has_tables) {
-    with_table_angles<kDType>(rotation.tables, positions, [&](const auto& angles) {
-      if (halves) return unscaled.template halves<kHalf>(angles);
-      if (rotation.pair_distance == 1 && rotation.dim == 2 * kHalf) return scaled.template interleaved<true>(angles);
-      scaled.any_span(angles, destination);
-    });
+    const bool interleaved = rotation.pair_distance == 1 && rotation.dim == 2 * kHalf;
+    if ((halves || interleaved) && !unusual && !norm_last) {
+      return with_table_angles<kDType>(rotation.tables, positions, [&](const auto& angles) {
+        if (halves) return unscaled.template halves<kHalf>(angles), destination.finish(heads.fragment.values);
+        return scaled.template interleaved<true>(angles), destination.finish(heads.fragment.values);
+      });
+    }
+    with_table_angles<kDType>(rotation.tables, positions,
+                              [&](const auto& angles) { scaled.any_span(angles, destination); });
     if (unusual) scaled.spoil([&](int row) { return positions.of_row[row] == positions.kUnusual; });
   } else if (projection.rotates && unusual) {
-    const Float64Angles<Values> angles(table, problem, token);
-    kGeneral && halves ? unscaled.template halves<kHalf>(angles) : scaled.any_span(angles, destination);
+    const Float64Angles<Values> angles(rotation, token_readers<Values>(problem, token));
+    kGeneral&& halves ? unscaled.template halves<kHalf>(angles) : scaled.any_span(angles, destination);
   } else if (halves) {
     unscaled.template halves<kHalf>(FastAngles<Values, true>{table, positions});
   } else if (projection.rotates) {

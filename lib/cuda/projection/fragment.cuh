@@ -32,7 +32,8 @@ struct TokenLayout {
   template <class Combine>
   __device__ __forceinline__ static float reduce(float value, const Combine& combine) {
 #pragma unroll
-    for (int distance = 1; distance < kLanes; distance *= 2) value = combine(value, __shfl_xor_sync(~0u, value, distance));
+    for (int distance = 1; distance < kLanes; distance *= 2)
+      value = combine(value, __shfl_xor_sync(~0u, value, distance));
     return value;
   }
 

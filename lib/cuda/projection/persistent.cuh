@@ -43,16 +43,24 @@ __device__ __forceinline__ void produce(const PersistentLaunch& launch, Pipeline
   pipeline.wait_until_empty();
 }
 
+template <int kHeadDim, class Tiling>
+__device__ __forceinline__ auto read_positions(const Problem& problem, const SharedMemory<kHeadDim, Tiling>& shared,
+                                               int32_t token) {
+  using Values = SlabFragment<kHeadDim, Tiling>;
+  return Positions<Values>::template read<Tiling::kGeneral>(problem.rotation, token_readers<Values>(problem, token),
+                                                            shared.table.needs_float64);
+}
+
 // For a whole warp. The shuffle tells the compiler that the lanes agree.
 __device__ __forceinline__ int32_t tile_of_warp(const PersistentLaunch& launch, TileQueue& queue, int32_t turn) {
   return __shfl_sync(~0u, queue.tile(launch, turn), 0);
 }
 
 template <DType kDType, int kHeadDim, class Tiling>
-__device__ __forceinline__ PendingStores<Tiling> finish_slab(float (&accumulators)[Tiling::kColumns / 2],
-                                                             const BlockTile& tile, const PairTable<kHeadDim>& table,
-                                                             const TmaWriter<kHeadDim, Tiling>& writer, int32_t token,
-                                                             const Positions<SlabFragment<kHeadDim, Tiling>>& positions) {
+__device__ __forceinline__ PendingStores<Tiling> finish_slab(
+    float (&accumulators)[Tiling::kColumns / 2], const BlockTile& tile, const PairTable<kHeadDim>& table,
+    const TmaWriter<kHeadDim, Tiling>& writer, int32_t token,
+    const Positions<SlabFragment<kHeadDim, Tiling>>& positions) {
   using Values = SlabFragment<kHeadDim, Tiling>;
   const Problem& problem = writer.launch.plan.problem;
   const HeadSteps<kDType, Values> heads{Values(accumulators), problem.projections[tile.projection], tile.column};
@@ -78,9 +86,8 @@ __device__ __forceinline__ void consume(const PersistentLaunch& launch, Pipeline
     const BlockTile tile = block_tile<PingPong>(launch.plan, tile_of_warp(launch, shared.queue, turn), cluster.rank);
     const int32_t token = tile.token + warp % kWarps * kWarpRows;
     SlabPositions positions[kSlabs];
-    unrolled<kSlabs>([&](int slab) {
-      positions[slab] = SlabPositions::template read<false>(launch.plan.problem, token + slab * kSlabRows, shared.table);
-    });
+    unrolled<kSlabs>(
+        [&](int slab) { positions[slab] = read_positions(launch.plan.problem, shared, token + slab * kSlabRows); });
 
     float accumulators[kSlabs][PingPong::kColumns / 2];
     const auto signal_order = [&] {
@@ -93,8 +100,8 @@ __device__ __forceinline__ void consume(const PersistentLaunch& launch, Pipeline
     // Moving each slab into the first's registers keeps one copy of the epilogue in the instruction cache.
 #pragma unroll 1
     for (int slab = 0; slab < tile.slabs; ++slab) {
-      const PendingStores<PingPong> results = finish_slab<kDType>(accumulators[0], tile, shared.table, writer,
-                                                                  token + slab * kSlabRows, positions[0]);
+      const PendingStores<PingPong> results =
+          finish_slab<kDType>(accumulators[0], tile, shared.table, writer, token + slab * kSlabRows, positions[0]);
       writer.store(results.first);
       writer.store(results.second);
       unrolled<kSlabs - 1>([&](int done) {
@@ -124,7 +131,8 @@ __device__ __forceinline__ void consume(const PersistentLaunch& launch, Pipeline
   const int32_t pause = pipeline.k_tiles - Tiling::kStages;
   const TmaWriter<kHeadDim, Tiling> writer{launch, shared.staging[warp]};
   PendingStores<Tiling> results;
-  for (int32_t turn = 0, number; (number = tile_of_warp(launch, shared.queue, turn)) < launch.plan.schedule.tiles(); ++turn) {
+  for (int32_t turn = 0, number; (number = tile_of_warp(launch, shared.queue, turn)) < launch.plan.schedule.tiles();
+       ++turn) {
     BlockTile tile;
     SlabPositions positions;
     const auto after_k_tile = [&](int32_t k_tile) {
@@ -133,7 +141,7 @@ __device__ __forceinline__ void consume(const PersistentLaunch& launch, Pipeline
       if (k_tile == find_tile) {
         tile = block_tile<Tiling>(launch.plan, number, cluster.rank);
         tile.token += slab * kSlabRows + warp % kWarps * kWarpRows;
-        positions = SlabPositions::template read<Tiling::kGeneral>(launch.plan.problem, tile.token, shared.table);
+        positions = read_positions(launch.plan.problem, shared, tile.token);
       }
       if (slab && k_tile == pause) sync_named_barrier<kConsumerThreads>(kOrder);
     };
@@ -156,14 +164,13 @@ __global__ void __cluster_dims__(kClusterBlocks, 1, 1) __launch_bounds__(kThread
     project_kernel(const __grid_constant__ PersistentLaunch launch) {
   extern __shared__ __align__(1024) char bytes[];
   auto& shared = *reinterpret_cast<SharedMemory<kHeadDim, Tiling>*>(bytes);
-  const Pipeline<Tiling> pipeline{shared.ring, shared.barriers, count_k_tiles(launch.plan.problem), launch.plan.problem.k_major};
+  const Pipeline<Tiling> pipeline{shared.ring, shared.barriers, count_k_tiles(launch.plan.problem),
+                                  launch.plan.problem.k_major};
   const int warp = __shfl_sync(~0u, threadIdx.x / kWarpSize, 0);  // Tells the compiler that the lanes agree on it.
 
-  if (threadIdx.x == 0) {
-    shared.barriers.init(), shared.queue.init();
-    shared.table.start(launch.plan.problem.rotation);
-    fence_mbarrier_init();
-  }
+  if (threadIdx.x == 0) shared.barriers.init();
+  if (threadIdx.x == kWarpSize) shared.queue.init(), shared.table.start(launch.plan.problem.rotation);
+  fence_mbarrier_init();
   __syncthreads();
   arrive_in_cluster(), wait_for_cluster();
   if (warp >= kConsumerThreads / kWarpSize) {

@@ -1,5 +1,5 @@
-// The persistent kernel's main loop. The producer fills a ring buffer of stages by TMA, each with one k-tile of x and of the
-// weight, and the consumers multiply out of it.
+// The persistent kernel's main loop. The producer fills a ring buffer of stages by TMA, each with one k-tile of x and
+// of the weight, and the consumers multiply out of it.
 #pragma once
 
 #include "cuda/projection/launch.h"
@@ -54,7 +54,8 @@ struct Pipeline {
     index = (index + k_tiles) % Tiling::kStages;
   }
 
-  // Each block loads half of the operand that they share, and multicasts it to both. It calls `before_last_k_tile` once.
+  // Each block loads half of the operand that they share, and multicasts it to both. It calls `before_last_k_tile`
+  // once.
   template <int kHeadDim, class Callback>
   __device__ __forceinline__ void load_tile(const PersistentLaunch& launch, const BlockTile& tile, int rank,
                                             const Callback& before_last_k_tile) {
@@ -95,7 +96,8 @@ struct Pipeline {
 
   // Multiplies `slabs` slabs of a tile, from `first_slab`. While the tensor cores work, it calls `after_k_tile` for
   // each k-tile but the first, and `issued` once the last wgmma has been issued.
-  template <DType kDType, int kSlabs = Tiling::kWarpgroupSlabs, bool kKMajor = false, class Accumulators, class Callback, class Issued>
+  template <DType kDType, int kSlabs = Tiling::kWarpgroupSlabs, bool kKMajor = false, class Accumulators,
+            class Callback, class Issued>
   __device__ __forceinline__ void multiply_tile(Accumulators& accumulators, int first_slab, int slabs,
                                                 const Callback& after_k_tile, const Issued& issued) {
     // A branch between the instructions would serialise them, so each case has a loop of its own.
@@ -141,8 +143,9 @@ struct Pipeline {
     for (int k = 0; k < kTileK; k += kWgmmaK) {
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
-        wgmma<kDType, kKMajor>(accumulators[slab], advance_descriptor(x, slab * sizeof(stage.x[0]) + k * sizeof(uint16_t)),
-                      weight_descriptor<kKMajor>(stage.weight, k), accumulate || k > 0);
+        wgmma<kDType, kKMajor>(accumulators[slab],
+                               advance_descriptor(x, slab * sizeof(stage.x[0]) + k * sizeof(uint16_t)),
+                               weight_descriptor<kKMajor>(stage.weight, k), accumulate || k > 0);
       }
     }
     wgmma_commit();

@@ -89,7 +89,6 @@ PersistentLaunch launch_of(const PersistentPlan& plan) {
     if (projection.saved.data) launch.saved[i] = matrix_map(problem, projection.saved, kWarpRows);
   }
   if (plan.schedule.tiles() > plan.clusters) launch.counter = counter_for(problem.projections[0].target.data);
-  if (getenv("K_STATIC") && *getenv("K_STATIC")) launch.counter = kNoCounter;  // KNOB
   return launch;
 }
 

@@ -11,18 +11,6 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) { return
 
 constexpr int kLineBytes = 128;
 
-__device__ __forceinline__ uint32_t rank_in_cluster() {
-  uint32_t rank;
-  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
-  return rank;
-}
-
-__device__ __forceinline__ uint32_t cluster_index() {
-  uint32_t index;
-  asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
-  return index;
-}
-
 // The address of a variable's counterpart in the given block of the cluster.
 __device__ __forceinline__ uint32_t address_in(uint32_t rank, const void* pointer) {
   uint32_t remote;
@@ -72,7 +60,8 @@ __device__ __forceinline__ void fence_mbarrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-// The two halves of the cluster's barrier. It orders no memory accesses but those that `fence_mbarrier_init` has fenced.
+// The two halves of the cluster's barrier. It orders no memory accesses but those that `fence_mbarrier_init` has
+// fenced.
 __device__ __forceinline__ void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 __device__ __forceinline__ void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
@@ -81,6 +70,13 @@ __device__ __forceinline__ void store_async(uint32_t target, uint32_t value, uin
   asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
                :
                : "r"(target), "r"(value), "r"(barrier)
+               : "memory");
+}
+
+__device__ __forceinline__ void store_async(uint32_t target, uint64_t value, uint32_t barrier) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];"
+               :
+               : "r"(target), "l"(value), "r"(barrier)
                : "memory");
 }
 
@@ -117,6 +113,16 @@ __device__ __forceinline__ float select(bool condition, float if_true, float if_
   return chosen;
 }
 
+// Unlike `__shfl_xor_sync`, this is merged with an identical one.
+__device__ __forceinline__ uint32_t mergeable_shuffle_xor(uint32_t value, int distance) {
+  asm("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+r"(value) : "r"(distance));
+  return value;
+}
+
+// Has a value computed by this point. The compiler would put that off until its use, which may be after a wait.
+__device__ __forceinline__ void pin(float& value) { asm volatile("" : "+f"(value)); }
+__device__ __forceinline__ void pin(uint32_t& value) { asm volatile("" : "+r"(value)); }
+
 template <int kRegisters>
 __device__ __forceinline__ void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
@@ -129,10 +135,6 @@ __device__ __forceinline__ void grow_registers() {
 
 __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
-__device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap& map) {
-  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
 // clang-format off
@@ -156,9 +158,8 @@ __device__ __forceinline__ void tma_load(void* target, const CUtensorMap& array,
 }
 
 template <bool kMulticast>
-__device__ __forceinline__ void tma_load(void* target, const CUtensorMap& array, Mbarrier& done, int i, int j, int k) {
-  JAX_ROPE_TMA_LOAD("3d", "%3, %4, %5", "r"(i), "r"(j), "r"(k))
-}
+__device__ __forceinline__ void tma_load(void* target, const CUtensorMap& array, Mbarrier& done, int i, int j,
+                                         int k){JAX_ROPE_TMA_LOAD("3d", "%3, %4, %5", "r"(i), "r"(j), "r"(k))}
 
 // The same for a run of bytes. Its ends must be aligned to 16.
 __device__ __forceinline__ void bulk_load(void* target, const void* source, uint32_t bytes, Mbarrier& done) {
@@ -199,16 +200,6 @@ __device__ __forceinline__ void stmatrix(void* row, const uint32_t (&pairs)[4]) 
                :
                : "r"(shared_address(row)), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
                : "memory");
-}
-
-// Loads four, in the same way.
-__device__ __forceinline__ uint4 ldmatrix(const void* row) {
-  uint4 pairs;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(pairs.x), "=r"(pairs.y), "=r"(pairs.z), "=r"(pairs.w)
-               : "r"(shared_address(row))
-               : "memory");
-  return pairs;
 }
 
 }  // namespace jax_rope::projection

@@ -35,9 +35,11 @@ struct Rotator {
       const uint32_t first = kStripe * stripe + 2 * Values::lane();
       unrolled<2 * kRows>([&](int i) {
         const int side = i / kRows, row = i % kRows;
-        const PairCoefficients<float> rotate = angles.at(Pair{first, first, first + kDistance, side}, row, scale);
+        const PairCoefficients<float> rotate = angles.at(
+            Pair{first, first, first + kDistance, side, false, stripe, stripe + kDistance / kStripe}, row, scale);
         unrolled<kHeads>([&](int head) {
-          apply(rotate, fragment(head, stripe, row, side), fragment(head, stripe + kDistance / kStripe, row, side));
+          rotate_pair(rotate, fragment(head, stripe, row, side),
+                      fragment(head, stripe + kDistance / kStripe, row, side));
         });
       });
     });
@@ -50,9 +52,11 @@ struct Rotator {
       const uint32_t number = kLanes * stripe + Values::lane() - (kWholeHead ? 0 : rotation.start / 2);
       const bool in_span = kWholeHead || number < rotation.dim / 2;
       unrolled<kRows>([&](int row) {
-        const PairCoefficients<float> rotate = angles.at(Pair::interleaved(in_span ? number : 0), row, scale);
+        const Pair pair = Pair::interleaved(in_span ? number : 0, kWholeHead ? stripe : Pair::kUnknown);
+        const PairCoefficients<float> rotate = angles.at(pair, row, scale);
         unrolled<kHeads>([&](int head) {
-          apply<!kWholeHead>(rotate, fragment(head, stripe, row, 0), fragment(head, stripe, row, 1), in_span);
+          float &a = fragment(head, stripe, row, 0), &b = fragment(head, stripe, row, 1);
+          kWholeHead ? rotate_pair(rotate, a, b) : rotate_pair(rotate, a, b, in_span);
         });
       });
     });
@@ -106,7 +110,7 @@ struct Rotator {
         const uint32_t a = table.first_channels[number], b = a + rotation.pair_distance;
         const PairCoefficients<float> rotate = angles.at(Pair{number, a, b, side}, row, scale);
         unrolled<kHeads>([&](int head) {
-          if (exists) apply(rotate, channel_in(head, rotation.start + a), channel_in(head, rotation.start + b));
+          if (exists) rotate_pair(rotate, channel_in(head, rotation.start + a), channel_in(head, rotation.start + b));
         });
       }
       __syncwarp();
@@ -114,20 +118,13 @@ struct Rotator {
     });
   }
 
-  template <bool kMayBeOutside = false>
-  __device__ __forceinline__ static void apply(const PairCoefficients<float>& rotate, float& a, float& b,
-                                               bool in_span = true) {
-    const float first = rotate.a(a, b), second = rotate.b(b, a);
-    a = kMayBeOutside ? select(in_span, first, a) : first;
-    b = kMayBeOutside ? select(in_span, second, b) : second;
-  }
-
   // Calls `body` for the stripes of a head, skipping groups that miss the span. Smaller groups would expose latencies.
   template <bool kWholeHead = false, class Body>
   __device__ __forceinline__ void near_span(const Body& body) const {
     constexpr int kGroup = minimum(4, kHeadStripes), kChannels = kGroup * kStripe;
     unrolled<kHeadDim / kChannels>([&](int group) {
-      const bool misses = kChannels * (group + 1) <= rotation.start || kChannels * group >= rotation.start + rotation.dim;
+      const bool misses =
+          kChannels * (group + 1) <= rotation.start || kChannels * group >= rotation.start + rotation.dim;
       if (kWholeHead || !misses) unrolled<kGroup>([&](int i) { body(kGroup * group + i); });
     });
   }

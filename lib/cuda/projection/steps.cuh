@@ -50,12 +50,7 @@ struct HeadSteps {
   // The same for either kind of norm.
   __device__ __forceinline__ void norm_and_scale(float factor) const {
     const ChannelNorm& norm = projection.norm;
-    if (norm.centered) {
-      for_heads([&](int head, int row) {
-        const float mean = mean_of(head, row, [](float value) { return value; });
-        fragment.for_each(head, row, [&](float& value, int, int) { value -= mean; });
-      });
-    }
+    if (norm.centered) subtract_means();
     rms_norm_and_scale(factor);
     if (!norm.bias.data) return;
     with_reader(norm.bias, [&](const auto& read) {
@@ -67,7 +62,20 @@ struct HeadSteps {
   }
 
   __device__ __forceinline__ void scale(float factor) const {
-    for_heads([&](int head, int row) { fragment.for_each(head, row, [&](float& value, int, int) { value *= factor; }); });
+    for_heads(
+        [&](int head, int row) { fragment.for_each(head, row, [&](float& value, int, int) { value *= factor; }); });
+  }
+
+  __device__ __forceinline__ void subtract_means() const {
+    for_heads([&](int head, int row) {
+      const float mean = mean_of(head, row, [](float value) { return value; });
+      fragment.for_each(head, row, [&](float& value, int, int) { value -= mean; });
+    });
+  }
+
+  __device__ __forceinline__ float inverse_rms_of(int head, int row) const {
+    const float squares = mean_of(head, row, [](float value) { return value * value; });
+    return Normaliser<float>({0, 0, squares}, projection.norm.eps).normalised(1.f);
   }
 
  private:
@@ -104,7 +112,8 @@ struct HeadSteps {
   __device__ __forceinline__ void for_channels(int head, const Reader& read, int32_t first, const Body& body) const {
     unrolled<Values::kHeadStripes>([&](int stripe) {
       const float2 entries = read(first, stripe);
-      unrolled<2 * kRows>([&](int i) { body(fragment(head, stripe, i / 2, i % 2), i / 2, i % 2 ? entries.y : entries.x); });
+      unrolled<2 * kRows>(
+          [&](int i) { body(fragment(head, stripe, i / 2, i % 2), i / 2, i % 2 ? entries.y : entries.x); });
     });
   }
 
@@ -113,11 +122,6 @@ struct HeadSteps {
     float sides[2] = {};
     fragment.for_each(head, row, [&](float value, int, int side) { sides[side] += term(value); });
     return Values::sum(sides[0] + sides[1]) * (1.0f / kHeadDim);
-  }
-
-  __device__ __forceinline__ float inverse_rms_of(int head, int row) const {
-    const float squares = mean_of(head, row, [](float value) { return value * value; });
-    return Normaliser<float>({0, 0, squares}, projection.norm.eps).normalised(1.f);
   }
 };
 

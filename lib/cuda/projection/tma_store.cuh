@@ -62,9 +62,8 @@ struct TmaWriter {
     __syncwarp();
     if (Tiling::kGeneral && kIsResult && launch.plan.problem.head_major) return store_heads(half);
     if (!elect_one()) return;
-    unrolled<Half::kBoxes>([&](int box) {
-      tma_store(*half.matrix, staging.boxes[box], half.columns[box], half.token);
-    });
+    unrolled<Half::kBoxes>(
+        [&](int box) { tma_store(*half.matrix, staging.boxes[box], half.columns[box], half.token); });
     tma_commit_stores();
   }
 
@@ -129,7 +128,8 @@ struct TmaDestination {
  private:
   // `place` maps a column of the result to one of the matrix.
   template <class Place>
-  __device__ __forceinline__ PendingStores<Tiling> round(const Values& values, const CUtensorMap& matrix, const Place& place) const {
+  __device__ __forceinline__ PendingStores<Tiling> round(const Values& values, const CUtensorMap& matrix,
+                                                         const Place& place) const {
     constexpr int kBoxes = PendingStore<Tiling>::kBoxes, kPairs = 4 * PendingStore<Tiling>::kStores;
     PendingStores<Tiling> both;
     unrolled<2 * kBoxes>([&](int panel) {

@@ -16,7 +16,8 @@ struct PanelSource {
   uint32_t column;
 
   __device__ __forceinline__ static PanelSource of(const Projection& projection, int32_t column) {
-    return {static_cast<uint32_t>(projection.weight.columns[column])};
+    const ColumnMap& columns = projection.weight.columns;
+    return {static_cast<uint32_t>(columns.run == columns.stride ? column : columns[column])};
   }
 
   template <bool kMulticast>

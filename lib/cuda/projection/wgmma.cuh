@@ -46,27 +46,16 @@ __device__ __forceinline__ void fence_registers(float (&accumulators)[kCount]) {
 #define JAX_ROPE_ACC_16(i) JAX_ROPE_ACC_4(i), JAX_ROPE_ACC_4(i + 4), JAX_ROPE_ACC_4(i + 8), JAX_ROPE_ACC_4(i + 12)
 #define JAX_ROPE_ACC_64(i) \
   JAX_ROPE_ACC_16(i), JAX_ROPE_ACC_16(i + 16), JAX_ROPE_ACC_16(i + 32), JAX_ROPE_ACC_16(i + 48)
-// `operands` names those after the accumulators, and `inputs` gives them. Of those, the first says whether to add.
-#define JAX_ROPE_WGMMA(shape, type, registers, flag, operands, inputs, ...)                             \
-  asm volatile("{ .reg .pred add; setp.ne.b32 add, " flag ", 0;"                                        \
-               "wgmma.mma_async.sync.aligned." shape ".f32." type "." type " {" registers "}, " operands "; }" \
-               : __VA_ARGS__ : inputs)
-#define JAX_ROPE_WGMMA_OF(type, operands_128, operands_256, inputs)                                     \
-  if constexpr (kCount == 64) {                                                                         \
-    JAX_ROPE_WGMMA("m64n128k16", type, JAX_ROPE_FIRST_64, "%64", operands_128, inputs(), JAX_ROPE_ACC_64(0)); \
-  } else {                                                                                              \
-    JAX_ROPE_WGMMA("m64n256k16", type, JAX_ROPE_FIRST_64 ", " JAX_ROPE_NEXT_64, "%128", operands_256, inputs(), \
-                   JAX_ROPE_ACC_64(0), JAX_ROPE_ACC_64(64));                                            \
-  }
-#define JAX_ROPE_WGMMA_ANY(...)                 \
-  static_assert(kCount == 64 || kCount == 128); \
-  if constexpr (kDType == DType::kBF16) {       \
-    JAX_ROPE_WGMMA_OF("bf16", __VA_ARGS__)      \
-  } else {                                      \
-    JAX_ROPE_WGMMA_OF("f16", __VA_ARGS__)       \
-  }
-#define JAX_ROPE_A_IN_MEMORY() "r"(int{accumulate}), "l"(b), "n"(int{!kKMajor}), "l"(a)
-#define JAX_ROPE_A_IN_REGISTERS() "n"(1), "l"(b), "n"(int{!kKMajor}), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
+#define JAX_ROPE_WGMMA(shape, type, registers, a_and_b, flag, transposed, ...)                    \
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, " flag ", 0;"                                  \
+               "wgmma.mma_async.sync.aligned." shape ".f32." type "." type " {" registers "}, "   \
+               a_and_b ", add, 1, 1, 0, " transposed "; }"                                        \
+               : __VA_ARGS__ : "l"(a), "l"(b), "r"(int{accumulate}), "n"(int{!kKMajor}))
+#define JAX_ROPE_WGMMA_128(type) \
+  JAX_ROPE_WGMMA("m64n128k16", type, JAX_ROPE_FIRST_64, "%64, %65", "%66", "%67", JAX_ROPE_ACC_64(0))
+#define JAX_ROPE_WGMMA_256(type)                                                                            \
+  JAX_ROPE_WGMMA("m64n256k16", type, JAX_ROPE_FIRST_64 ", " JAX_ROPE_NEXT_64, "%128, %129", "%130", "%131", \
+                 JAX_ROPE_ACC_64(0), JAX_ROPE_ACC_64(64))
 // clang-format on
 
 constexpr int kWgmmaK = 16;
@@ -74,14 +63,11 @@ constexpr int kWgmmaK = 16;
 // d = a @ b, or d += a @ b, where a is 64 by 16, and b is 16 by 2 * kCount. a is row-major, and so is b unless kKMajor.
 template <DType kDType, bool kKMajor, int kCount>
 __device__ __forceinline__ void wgmma(float (&d)[kCount], uint64_t a, uint64_t b, bool accumulate) {
-  JAX_ROPE_WGMMA_ANY("%67, %65, add, 1, 1, 0, %66", "%131, %129, add, 1, 1, 0, %130", JAX_ROPE_A_IN_MEMORY)
-}
-
-// d += a @ b, with a in registers, as `ldmatrix` gives it.
-template <DType kDType, bool kKMajor, int kCount>
-__device__ __forceinline__ void wgmma(float (&d)[kCount], const uint32_t (&a)[4], uint64_t b) {
-  JAX_ROPE_WGMMA_ANY("{%67, %68, %69, %70}, %65, add, 1, 1, %66", "{%131, %132, %133, %134}, %129, add, 1, 1, %130",
-                     JAX_ROPE_A_IN_REGISTERS)
+  static_assert(kCount == 64 || kCount == 128);
+  if constexpr (kCount == 64 && kDType == DType::kBF16) JAX_ROPE_WGMMA_128("bf16");
+  if constexpr (kCount == 64 && kDType == DType::kF16) JAX_ROPE_WGMMA_128("f16");
+  if constexpr (kCount == 128 && kDType == DType::kBF16) JAX_ROPE_WGMMA_256("bf16");
+  if constexpr (kCount == 128 && kDType == DType::kF16) JAX_ROPE_WGMMA_256("f16");
 }
 
 }  // namespace jax_rope::projection

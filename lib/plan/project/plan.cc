@@ -11,7 +11,10 @@ namespace {
 constexpr Fields kSplitKOnly = set_of({kInputNorm, kCacheIndex});
 constexpr Fields kGeneralOnly = set_of({kCos, kBias, kNormCentered, kNormAfterRope});
 
-int knob(const char* name, int value) { return getenv(name) && *getenv(name) ? atoi(getenv(name)) : value; }  // KNOB
+// A plan, and its estimated time in microseconds.
+using Timed = std::pair<Plan, double>;
+
+Timed faster(const Timed& a, const Timed& b) { return b.second < a.second ? b : a; }
 
 ColumnTiles tile_columns(const Problem& problem, int32_t width) {
   ColumnTiles tiles{};
@@ -23,9 +26,8 @@ ColumnTiles tile_columns(const Problem& problem, int32_t width) {
   return tiles;
 }
 
-// Returns the plan with its estimated time, in microseconds.
 template <class Tiling>
-std::pair<PersistentPlan, double> plan_with(const Problem& problem, int32_t clusters) {
+Timed plan_with(const Problem& problem, int32_t clusters) {
   constexpr int32_t kBandTokens = 2048;
   const ColumnTiles columns = tile_columns(problem, Tiling::kColumns);
   const auto [schedule, waves] =
@@ -35,51 +37,74 @@ std::pair<PersistentPlan, double> plan_with(const Problem& problem, int32_t clus
   return {plan, waves * (Tiling::kTimePerKTile * count_k_tiles(problem) + Tiling::kTimePerTile) + Tiling::kLaunchTime};
 }
 
-PersistentPlan plan_persistent(const Step& step, int multiprocessors) {
+Timed plan_persistent(const Step& step, int multiprocessors) {
   const Problem& problem = step.problem;
   const int32_t clusters = multiprocessors / kClusterBlocks;
-  if (step.fields & kGeneralOnly || problem.head_major || problem.rotation.needs_float64 || knob("K_GENERAL", 0)) {
-    return plan_with<General>(problem, clusters).first;
+  if (step.fields & kGeneralOnly || problem.head_major || problem.rotation.needs_float64) {
+    return plan_with<General>(problem, clusters);
   }
-  const auto [cooperative, time] = plan_with<Cooperative>(problem, clusters);
-  const auto [ping_pong, other_time] = plan_with<PingPong>(problem, clusters);
-  return problem.head_dim <= PingPong::kColumns && other_time < time ? ping_pong : cooperative;
+  const Timed cooperative = plan_with<Cooperative>(problem, clusters);
+  return problem.head_dim > PingPong::kColumns ? cooperative
+                                               : faster(cooperative, plan_with<PingPong>(problem, clusters));
 }
 
-SplitKPlan plan_split_k(const Step& step, int multiprocessors) {
+// The most with which all clusters run at once. A cluster lies within one group of multiprocessors, so some stay idle.
+int32_t count_splits(int64_t clusters, int32_t k_tiles, int32_t blocks_that_fit) {
+  constexpr int32_t kMinKTiles = 4;  // For each block. With fewer, adding up the sums costs more than the split saves.
+  const int32_t most = minimum<int64_t>(blocks_that_fit * 3 / 4 / clusters, k_tiles / kMinKTiles);
+  return std::clamp(most, SplitK::kMinSplits, SplitK::kMaxSplits);
+}
+
+Timed plan_split_k(const Step& step, int multiprocessors) {
+  // More stages in flight over the whole GPU read its memory more slowly.
+  constexpr int64_t kStagesInFlight = 448, kMinGoodStages = 3;
   const Problem& problem = step.problem;
   const int32_t width = SplitK::columns(problem.head_dim), k_tiles = count_k_tiles(problem);
-  SplitKPlan plan{problem, step.decoding, tile_columns(problem, width), 0, 0, 0, 0, 0};
-  require(plan.columns.count <= UINT16_MAX, "the fused projection takes only up to 65,535 tiles of heads");
-  plan.token_tiles = ceil_div(problem.tokens, knob("K_ROWS", SplitK::kMaxTileValues / width));
-  plan.rows = ceil_div(ceil_div(problem.tokens, plan.token_tiles), kWarpRows) * kWarpRows;
+  SplitKPlan plan{};
+  plan.problem = problem, plan.decoding = step.decoding;
+  plan.columns = tile_columns(problem, width);
+  plan.k_end = k_tiles * kTileK;
+  plan.token_tiles = ceil_div(problem.tokens, SplitK::max_slabs(problem.head_dim) * kSlabRows);
+  plan.rows = ceil_div(problem.tokens, 8 * plan.token_tiles) * 8;  // The swizzle repeats after 8 rows.
 
-  const int32_t blocks_that_fit = width == 128 && plan.rows <= 32 ? 2 : 1;
+  const int32_t resident = SplitK::blocks_that_fit(problem.head_dim, plan.slabs());
   const int64_t clusters = int64_t{plan.token_tiles} * plan.columns.count;
-  plan.splits = SplitK::kMinSplits;
-  while (2 * plan.splits <= minimum(k_tiles, SplitK::kMaxSplits) &&
-         2 * plan.splits * clusters <= blocks_that_fit * multiprocessors) {
-    plan.splits *= 2;
+  plan.splits = count_splits(clusters, k_tiles, resident * multiprocessors);
+  plan.splits_inverse = ceil_div(1 << 16, plan.splits);
+  plan.distance_inverse = ceil_div(1 << 16, problem.rotation.pair_distance);
+  // Adjacent tokens then lie in different halves of the banks.
+  plan.slot_bytes = plan.splits * SplitK::message_bytes(width) | 64;
+
+  const int64_t blocks = plan.splits * clusters, own_k_tiles = ceil_div(k_tiles, plan.splits);
+  const int32_t room =
+      SplitK::kSharedBytes / (blocks > multiprocessors * 3 / 4 ? resident : 1) - SplitK::kReservedBytes;
+  plan.stages = std::clamp<int64_t>(minimum(own_k_tiles, std::max(kStagesInFlight / blocks, kMinGoodStages)), 2,
+                                    SplitK::kMaxStages);
+  while (plan.stages > 2 && plan.shared_bytes() > room) --plan.stages;
+  const double main_loop =
+      ceil_div<int64_t>(blocks, multiprocessors) * own_k_tiles * SplitK::kTimePerKTile * width / 128;
+  return {plan, SplitK::kLaunchTime + plan.rows * SplitK::kTimePerRow + main_loop};
+}
+
+Plan plan_step(const Step& step, int multiprocessors) {
+  const Timed split_k = plan_split_k(step, multiprocessors);
+  const SplitKPlan& grid = std::get<SplitKPlan>(split_k.first);
+  const bool fits = std::max(grid.columns.count, grid.token_tiles) <= UINT16_MAX;
+  if (step.fields & kSplitKOnly) {
+    require(fits,
+            "with a cache or an input norm, the fused projection takes up to 65,535 tiles of tokens or of heads. ",
+            "Pass fuse_matmul=None");
+    return split_k.first;
   }
-  plan.splits = minimum(k_tiles, knob("K_SPLITS", plan.splits));
-  const int32_t room = SplitK::kSharedBytes / knob("K_FIT", plan.splits * clusters > multiprocessors ? blocks_that_fit : 1) - 1024;
-  plan.stages = std::clamp(ceil_div(k_tiles, plan.splits), 2, knob("K_STAGES", SplitK::kMaxStages));
-  while (plan.shared_bytes() > room && plan.stages > 2) --plan.stages;
-  plan.knobs = knob("K_FLAGS", 0);
-  return plan;
+  const Timed persistent = plan_persistent(step, multiprocessors);
+  return (fits ? faster(persistent, split_k) : persistent).first;
 }
 
 }  // namespace
 
 std::vector<Plan> plan_launches(const std::vector<Job>& jobs, int multiprocessors) {
   std::vector<Plan> plans;
-  for (const Step& step : read_steps(jobs)) {
-    if (step.fields & kSplitKOnly || step.problem.tokens <= knob("K_TOKENS", SplitK::kMaxTokens)) {
-      plans.push_back(plan_split_k(step, multiprocessors));
-    } else {
-      plans.push_back(plan_persistent(step, multiprocessors));
-    }
-  }
+  for (const Step& step : read_steps(jobs)) plans.push_back(plan_step(step, multiprocessors));
   return plans;
 }
 

@@ -91,34 +91,39 @@ JAX_ROPE_INLINE BlockTile block_tile(const PersistentPlan& plan, int32_t number,
 // In the split-K kernel, a cluster computes one tile, and its blocks take turns at the k-tiles. Each block then owns
 // some of the tokens: it receives their partial sums in its inbox, adds them in a fixed order, and runs the epilogue.
 struct SplitK {
-  static constexpr int kMaxTokens = 128;                // Beyond these, the persistent kernel is faster.
   static constexpr int kMinSplits = 2, kMaxSplits = 8;  // `st.async` needs a cluster, and 8 is its portable limit.
   static constexpr int kMaxStages = 8;
-  static constexpr int kMaxTileValues = 128 * 128;  // What an inbox has room for.
-  static constexpr int kWarpTokens = 2;             // In the epilogue.
-  static constexpr int kSharedBytes = 228 << 10, kFixedSharedBytes = 12 << 10;
+  static constexpr int kWarpTokens = 2;        // In the epilogue, whose latency is less with more lanes to a token.
+  static constexpr int kFixedBytes = 3 << 10;  // For the barriers and the input norm's weight.
+  static constexpr double kTimePerKTile = 0.38, kTimePerRow = 0.04, kLaunchTime = 4.5;  // Fitted on an H200.
+  static constexpr int kSharedBytes = 228 << 10, kReservedBytes = 1 << 10;  // Of a multiprocessor, and for each block.
 
   JAX_ROPE_INLINE static constexpr int columns(int head_dim) { return head_dim < 128 ? 128 : head_dim; }
 
-  // One block's sums for one token, then the sum of the squares of its part of x, and padding.
-  JAX_ROPE_INLINE static constexpr int message_floats(int head_dim) { return columns(head_dim) + 4; }
+  // Registers set these two limits.
+  JAX_ROPE_INLINE static constexpr int max_slabs(int head_dim) { return 256 / columns(head_dim); }
+  JAX_ROPE_INLINE static constexpr int blocks_that_fit(int head_dim, int slabs) { return max_slabs(head_dim) / slabs; }
+
+  // One block's sums for one token, then what it found out about its part of x, and padding.
+  JAX_ROPE_INLINE static constexpr int message_bytes(int columns) { return (columns + 16) * sizeof(float); }
 };
 
 struct SplitKPlan {
-  Problem problem;
-  Decoding decoding;
   ColumnTiles columns;
   int32_t rows, token_tiles;  // The tokens of a tile, and how many tiles they take.
-  int32_t splits, stages;
-  int32_t knobs;  // KNOB
+  int32_t splits;
+  int32_t splits_inverse, distance_inverse;  // In units of 2^-16, rounded up. The second is of the pairs' distance.
+  int32_t slot_bytes;                        // In the inbox, for one token.
+  int32_t stages, k_end;
+  Problem problem;
+  Decoding decoding;
 
-  JAX_ROPE_INLINE int32_t stage_bytes() const {
-    return (SplitK::columns(problem.head_dim) + rows) * kTileK * kElementBytes;
-  }
+  int32_t slabs() const { return ceil_div(rows, kSlabRows); }
 
   int32_t shared_bytes() const {
-    const int32_t messages = ceil_div(rows, splits * SplitK::kWarpTokens) * splits * SplitK::kWarpTokens;
-    return SplitK::kFixedSharedBytes + stages * stage_bytes() + messages * SplitK::message_floats(problem.head_dim) * 4;
+    const int32_t width = SplitK::columns(problem.head_dim);
+    return SplitK::kFixedBytes + stages * (width + rows) * kTileK * kElementBytes +
+           ceil_div(rows, splits * SplitK::kWarpTokens) * SplitK::kWarpTokens * slot_bytes;
   }
 };
 

@@ -90,10 +90,13 @@ ChannelArray norm_array(const Job& job, const View& view) {
 }
 
 ChannelNorm norm_of(const Job& job, const Norm& norm) {
-  return {static_cast<bool>(norm),      norm.centered,
-          norm.after_rope,              static_cast<float>(norm.eps),
+  return {static_cast<bool>(norm),
+          norm.centered,
+          norm.after_rope,
+          static_cast<float>(norm.eps),
           static_cast<float>(norm.weight_offset),
-          norm_array(job, norm.weight), norm_array(job, norm.bias)};
+          norm_array(job, norm.weight),
+          norm_array(job, norm.bias)};
 }
 
 Projection projection_of(const Job& job) {
@@ -140,7 +143,8 @@ Tables tables_of(const Job& job) {
   const int32_t row_bytes = job.angles.columns * size_of(cos.dtype);
   const int32_t length = checked_size(job.angles.lookup ? job.angles.table_rows : 1);
   checked_size(cos.offset({{job.extent[0] - 1, job.extent[1] - 1}}) / row_bytes + length);
-  const bool wide = is_float32(job, cos) | is_float32(job, sin);
+  accept(is_aligned(cos, 16) && is_aligned(sin, 16), "tables that are aligned to 16 bytes");
+  const bool wide = is_float32(job, cos);
   return {cos.data, sin.data, row_bytes, length, wide, job.angles.per_channel};
 }
 
