@@ -42,6 +42,7 @@ class Projector:
     layout: Layout
     fuse: bool | None
     saved: Products = ()
+    keeps_weights_apart: bool = False
 
     @classmethod
     def checked(
@@ -64,8 +65,10 @@ class Projector:
     def concatenates(self, linear: Linear, *, training: bool) -> bool:
         if self.saved:
             return self.saved == CONCATENATED
+        if self.keeps_weights_apart or not xla_matmul.can_concatenate(linear):
+            return False
         one_width = len(set(read_heads(linear, self.options, self.layout).widths)) == 1
-        return one_width and xla_matmul.can_concatenate(linear) and costs.concatenating_pays(linear, training=training)
+        return one_width and costs.concatenating_pays(linear, training=training)
 
     def products(self, linear: Linear) -> list[Array]:
         concatenates = self.concatenates(linear, training=False)
@@ -127,6 +130,8 @@ def project(
     if out_sharding is None:
         return _project(projector, linear, arguments)
     heads = read_heads(linear, projector.options, projector.layout)
+    # Gathered weights look replicated, but the gradient of their concatenation would be all-reduced, not scattered.
+    projector = dataclasses.replace(projector, keeps_weights_apart=not xla_matmul.can_concatenate(linear))
     sharded = partial(on_each_shard, lambda *both: (_project(projector, *both), ()), heads, out_sharding)
     # Without the checkpoint, the backward pass would keep the weights as they were moved: a whole copy, under FSDP.
     policies = jax.checkpoint_policies

@@ -60,7 +60,8 @@ def test_ragged_tiles_of_a_step(width):
 @pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize(**named(INPUT_NORMS))
 def test_the_default_with_an_input_norm(case, kernel):
-    check_projection(**for_kernel(kernel, case) | dict(fuse_matmul=None, fused=True))
+    fused = kernel == "split-K" or "packing" not in case  # At 393 tokens, XLA multiplies a packed weight faster.
+    check_projection(**for_kernel(kernel, case) | dict(fuse_matmul=None, fused=fused))
 
 
 def test_an_input_norm_in_the_kernel_at_any_number_of_tokens():

@@ -259,6 +259,20 @@ def test_out_sharding_saves_no_gathered_weights(implementation):
     assert any(each.shape == (4, 16, 32) for each in saved)
 
 
+@pytest.mark.parametrize(
+    ("mode", "spec", "concatenated"), [("explicit", P(), True), ("explicit", P("data"), False), ("auto", P(), False)]
+)
+def test_out_sharding_concatenates_only_weights_that_came_replicated(mode, spec, concatenated, monkeypatch):
+    monkeypatch.setattr(costs, "concatenating_pays", lambda _, training: training)
+    jax.clear_caches()
+    mesh, function = make_mesh(mode), functools.partial(layer, weight=GAIN, out_sharding=P("data"))
+    weights = jax.device_put(WEIGHTS, NamedSharding(mesh, spec))
+    with jax.set_mesh(mesh):
+        text = live_program(lambda *args: with_vjp(function)(function(*args), *args), X, weights)
+    jax.clear_caches()
+    assert ("f32[24,64]" in text) == concatenated
+
+
 def test_without_remat_the_alternative_is_not_compiled(fusing_by_default):
     def matmuls(function):
         step = jax.jit(lambda *args: with_vjp(function)(function(*args), *args))
