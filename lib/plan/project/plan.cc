@@ -83,7 +83,9 @@ Timed plan_split_k(const Step& step, int multiprocessors) {
   while (plan.stages > 2 && plan.shared_bytes() > room) --plan.stages;
   const double main_loop =
       ceil_div<int64_t>(blocks, multiprocessors) * own_k_tiles * SplitK::kTimePerKTile * width / 128;
-  return {plan, SplitK::kLaunchTime + plan.rows * SplitK::kTimePerRow + main_loop};
+  // Nothing overlaps a block's start or its epilogue, so each wave pays for them again.
+  const int64_t waves = ceil_div<int64_t>(blocks, resident * multiprocessors);
+  return {plan, waves * (SplitK::kLaunchTime + plan.rows * SplitK::kTimePerRow) + main_loop};
 }
 
 Plan plan_step(const Step& step, int multiprocessors) {
