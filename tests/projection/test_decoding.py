@@ -101,6 +101,14 @@ def test_it_has_no_derivative(fuse_matmul):
     assert_refused(lambda: jax.eval_shape(gradient, x), "project_qkv_and_cache", "project_qkv")
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_token_whose_squares_overflow_the_input_norm_is_nan_and_spoils_no_other(dtype):
+    x, weights, *_ = step_inputs(dtype=dtype)
+    x[1, 2] *= x.dtype.type(1e30)
+    for result in project_qkv(x, weights, head_dim=64, input_norm=RMSNorm(), fuse_matmul=False):
+        assert np.isnan(np.float32(result[1, 2])).all() and np.isnan(np.float32(result)).sum() == result[1, 2].size
+
+
 def test_the_input_norm_of_float16_does_not_overflow():
     x, weights, *_ = step_inputs(dtype="float16")
     function = functools.partial(project_qkv, weights=weights, head_dim=64, input_norm=RMSNorm(np.full(64, 64.0)))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Self
 
@@ -18,6 +18,8 @@ from jax_rope._ops.plan import IN_GROUP, HeadSlice, PartPlan, Rotation, SliceNor
 from jax_rope._ops.rotation.lookup import by_column, read_rows
 
 CosSin = tuple[Array, Array]
+Guard = Callable[[Array], Array]
+"""Makes an infinite mean square NaN, or the values would silently become zeros."""
 
 
 def sequence_index(rotation: Rotation, like: Array) -> Array:
@@ -146,22 +148,29 @@ class _Mean:
         return lax.pmean(local, self.mapped_axes) if self.mapped_axes else local
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _rms_normalise(mean: _Mean, eps: float, values: Array) -> tuple[Array, Array]:
+def _nan_by_select(square: Array) -> Array:
+    return jnp.where((square > 0) & (square < math.inf), square, math.nan)
+
+
+def _nan_by_remainder(square: Array) -> Array:
+    """It reads `square` once, so on a GPU a whole norm is one kernel. Before a rotation, that would write float32."""
+    return lax.rem(square, np.finfo(square.dtype).max)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
+def _rms_normalise(mean: _Mean, eps: float, guard: Guard, values: Array) -> tuple[Array, Array]:
     """Return the values over their root mean square, and its inverse."""
-    inverse = lax.rsqrt(mean(values * values) + eps)
-    # Squares that overflowed would make the head silently all zeros. With no `eps`, they may also vanish.
-    inverse *= jnp.where((inverse > 0) & (inverse < math.inf), 1.0, math.nan)
+    inverse = lax.rsqrt(guard(mean(values * values) + eps))
     return values * inverse, inverse
 
 
 @_rms_normalise.defjvp
 def _rms_normalise_jvp(
-    mean: _Mean, eps: float, primals: tuple[Array], tangents: tuple[Array]
+    mean: _Mean, eps: float, guard: Guard, primals: tuple[Array], tangents: tuple[Array]
 ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
     """The rule of `rsqrt` cubes the inverse, which leaves float32's range long before the squares do."""
     (values,), (tangent,) = primals, tangents
-    unit, inverse = _rms_normalise(mean, eps, values)
+    unit, inverse = _rms_normalise(mean, eps, guard, values)
     scaled = tangent * inverse
     radial = mean(unit * scaled)
     # The second form has less range, but its transpose sums over a head in the same pass as the squares.
@@ -175,7 +184,7 @@ def _times_weight(norm: SliceNorm, values: Array) -> Array:
 
 def rms_norm(norm: SliceNorm, values: Array) -> Array:
     """Over the last dimension alone."""
-    return _times_weight(norm, _rms_normalise(_Mean((-1,), ()), norm.eps, values)[0])
+    return _times_weight(norm, _rms_normalise(_Mean((-1,), ()), norm.eps, _nan_by_remainder, values)[0])
 
 
 def _normalise(rotation: Rotation, norm: SliceNorm, heads: Array) -> Array:
@@ -186,7 +195,7 @@ def _normalise(rotation: Rotation, norm: SliceNorm, heads: Array) -> Array:
     if norm.centered:  # The second step takes off what rounding left of a large mean.
         heads -= lax.stop_gradient(mean(heads))
         heads -= mean(heads)
-    unit, _ = _rms_normalise(mean, norm.eps, heads)
+    unit, _ = _rms_normalise(mean, norm.eps, _nan_by_select, heads)
     heads = _times_weight(norm, unit)
     return heads if norm.bias is None else heads + norm.bias.astype(heads.dtype)
 
@@ -231,7 +240,9 @@ def _paired(rotation: Rotation, array: Array) -> Array:
 
 
 def _turn_by_stacking(rotation: Rotation, x: Array, cos: Array, sin: Array) -> Array:
-    return _turn_halves(rotation, -2, *(_paired(rotation, array) for array in (x, cos, sin))).reshape(x.shape)
+    # Broadcast first, so that the tables' gradients are summed at x's rank. At rank 8, jaxlib 0.10.2 gets sums wrong.
+    full = (jnp.broadcast_to(array, (*x.shape[:-1], array.shape[-1])) for array in (x, cos, sin))
+    return _turn_halves(rotation, -2, *(_paired(rotation, array) for array in full)).reshape(x.shape)
 
 
 def _turn_by_flipping(rotation: Rotation, x: Array, cos: Array, sin: Array) -> Array:
