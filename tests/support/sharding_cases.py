@@ -476,7 +476,7 @@ class Sharded:
 
 COLLECTIVE = re.compile(
     r" = (.*?) (all-reduce|all-gather|(?:ragged-)?all-to-all|reduce-scatter|collective-[a-z]+|send|recv)"
-    r"(?:-start)?\("
+    r"(?:-done)?\("  # The start of an asynchronous one returns its operands too.
 )
 
 
