@@ -60,4 +60,5 @@ def jobs(size: Size) -> Iterator[Job]:
             contenders = {key: functools.partial(_gradients, remat, step) for key, step in steps.items()}
             job = layer.job(f"{hidden}/{name}", f"hidden {hidden}, {about}", contenders, master)
             first = ("unfused", "einsum") if name == "none" else ()
-            yield replace(job, phases=(TRAINING,), repeats=LAYERS, compiled_first=first)
+            # The power limit moves the clock from call to call, so it takes more rounds.
+            yield replace(job, phases=(TRAINING,), rounds=6, repeats=LAYERS, compiled_first=first)

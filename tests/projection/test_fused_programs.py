@@ -40,11 +40,13 @@ def placed(args, mesh, specs):
 
 
 def test_the_default_goes_by_the_number_of_tokens(hopper):
-    assert kernels(step, *step_inputs(32, 4)) == [FUSED]
-    assert kernels(step, *step_inputs(3, 43)) == [FUSED, ROTATE]
-    *others, caches, lengths = step_inputs(3, 43)
+    assert kernels(step, *step_inputs(32, 8)) == kernels(step, *step_inputs(32, 4, hidden=2048)) == [FUSED]
+    for larger in (dict(hidden=2048), dict(heads=(32, 32))):
+        assert kernels(step, *step_inputs(3, 43, **larger)) == [FUSED, ROTATE]
+    assert kernels(step, *step_inputs(3, 86)) == [FUSED, ROTATE]
+    *others, caches, lengths = step_inputs(3, 86)
     assert kernels(step, *others, [np.float32(each) for each in caches], lengths) == [ROTATE]
-    assert kernels(functools.partial(step, fuse_matmul=True), *step_inputs(3, 43)) == [FUSED]
+    assert kernels(functools.partial(step, fuse_matmul=True), *step_inputs(3, 86)) == [FUSED]
     by_sequence = jax.vmap(functools.partial(step, layout="shd"), (0, None, None, 0, 0))
     assert [kernels(by_sequence, *step_inputs(batch, 4)) for batch in (32, 33)] == [[FUSED], [ROTATE]]
     assert kernels(STEP_TRANSFORMS["vmap of batches"](step), *step_inputs()) == [ROTATE]
@@ -57,7 +59,7 @@ def test_the_input_norm_joins_the_kernel_only_to_infer_on_few_tokens(hopper):
         return "input_norm" in re.search(rf"@{FUSED}.*", text)[0]
 
     normed = functools.partial(layer, input_norm=RMSNorm())
-    assert (is_in_kernel(normed, 128), is_in_kernel(normed, 129)) == (True, False)
+    assert (is_in_kernel(normed, 256), is_in_kernel(normed, 257)) == (True, False)
     assert not is_in_kernel(lambda x, *rest: jax.vjp(lambda x: normed(x, *rest), x), 128)
 
 

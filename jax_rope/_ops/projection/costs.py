@@ -10,11 +10,14 @@ from jax_rope._jax import mesh
 from jax_rope._ops.projection.xla_matmul import Linear
 
 FEW_TOKENS = 128
-"""The most on a device that the split-K kernel is made for. Only it applies an input norm or writes a cache."""
+"""A tile of the split-K kernel. Only that kernel applies an input norm or writes a cache."""
+_SHORT_HIDDEN = 2048
 
 
 def has_few_tokens(linear: Linear) -> bool:
-    return _sizes(linear)[0] <= FEW_TOKENS
+    """With a short hidden width, a second tile of tokens pays too, while the GPU holds all blocks at once."""
+    tokens, hidden, widths = _sizes(linear)
+    return tokens <= FEW_TOKENS * (2 if hidden < _SHORT_HIDDEN and sum(widths) <= 4096 else 1)
 
 
 def fusing_pays(linear: Linear, *, then_writes_cache: bool = False) -> bool:
@@ -30,7 +33,7 @@ def fusing_pays(linear: Linear, *, then_writes_cache: bool = False) -> bool:
 def fusing_input_norm_pays(linear: Linear) -> bool:
     """The kernel applies the norm's weight to x again for each head."""
     tokens, hidden, _ = _sizes(linear)
-    return tokens <= (FEW_TOKENS if hidden < 2048 else FEW_TOKENS // 2)
+    return has_few_tokens(linear) if hidden < _SHORT_HIDDEN else tokens <= FEW_TOKENS // 2
 
 
 def concatenating_pays(linear: Linear, *, training: bool) -> bool:

@@ -80,7 +80,7 @@ class Project(RotationOp[Inputs]):
         obstacle = accepted.obstacle_on(target) if own_rows else accepted.SHARED_CACHE
         if self.required:
             accepted.require(obstacle)
-        elif obstacle or not target.accelerators or self._is_slower_under_vmap(types):
+        elif obstacle or not target.accelerators or (self.repeats_x and self._is_slower_under_vmap(types)):
             return Lowering(partial(self._multiply_then, partial(bind, self._after_matmuls(types))))
         return super().lowering(types, target)
 
