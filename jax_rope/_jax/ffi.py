@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
@@ -45,6 +45,8 @@ class FfiCall:
     """If given, one for each arg and then each result."""
     sharding_rule: str | None = None
     """Given exactly when XLA's batch partitioner is to shard the call."""
+    behind_barrier: Sequence[int] = ()
+    """Results for which XLA must not repeat the call. On a GPU, it does so for one that `scan` both stacks and uses."""
 
 
 # `jax.ffi.ffi_call` cannot attach a sharding rule. This is bound only while another primitive is lowered.
@@ -72,7 +74,8 @@ mlir.register_lowering(_custom_call, _lower)
 
 
 def emit(call: FfiCall) -> list[Array]:
-    return list(_custom_call.bind(*call.args, call=dataclasses.replace(call, args=())))
+    results = _custom_call.bind(*call.args, call=dataclasses.replace(call, args=()))
+    return [lax.optimization_barrier(each) if i in call.behind_barrier else each for i, each in enumerate(results)]
 
 
 def call_on_one_device(call: FfiCall) -> list[Array]:

@@ -12,6 +12,7 @@ import oracle
 import pytest
 from checks import Norm, named
 from helpers import (
+    assert_all_close,
     assert_close,
     assert_same_bits,
     compile_for,
@@ -185,6 +186,22 @@ def test_none_picks_it_and_the_backward_pass_is_one_kernel_and_two_matmuls():
         lowered = jax.jit(with_vjp(function)).lower(jax.eval_shape(function, *floats), *floats)
     assert re.findall(r"@(jax_rope_\w+_v\d)", lowered.as_text()) == [FUSED, "jax_rope_rotate_v2"]
     assert lowered.as_text().count("dot_general") == 2
+
+
+def test_a_scan_that_stacks_its_results_for_the_backward_pass_runs_it_once():
+    x, weights, weight, _ = inputs(2, 256, 256, (4, 2), 128)
+
+    def gradient(fuse_matmul, xs):
+        def body(total, x):
+            q, k, v = layer(x, weights, weight, fuse_matmul=fuse_matmul)
+            return total + jnp.sum(q[:, :, :2] * k * v, dtype=np.float32), None
+
+        return jax.grad(lambda xs: jax.lax.scan(body, 0.0, xs)[0])(xs)
+
+    xs = np.stack([x, -x, x[::-1]])
+    fused, unfused = (compile_for(functools.partial(gradient, each), xs) for each in (True, False))
+    assert kernel_calls(fused).count(FUSED) == 1
+    assert_all_close(fused(xs), unfused(xs), tolerance=2**-5)
 
 
 def test_none_leaves_a_packed_weight_to_xla_between_few_tokens_and_many():

@@ -75,6 +75,18 @@ def test_a_scan_hands_it_slices_of_the_weights_and_the_whole_cache(weight_layout
     assert instructions_of_size(weights[0][0].size, compiled) - {"convert"} - free == {"dynamic-slice", "fusion"}
 
 
+def test_q_k_and_v_leave_it_through_barriers_and_products_and_caches_do_not(hopper):
+    """JAX 0.11's GPU compiler repeats a call for a bare result that `scan` both stacks and uses."""
+
+    def behind_barriers(function, *args):
+        text = jax.jit(function).lower(*args).as_text()
+        return re.findall(r"optimization_barrier %\d+#\d : tensor<([\dx]+)xbf16>", text)
+
+    to_train = behind_barriers(lambda x, *rest: jax.vjp(lambda x: layer(x, *rest), x), *inputs())
+    assert to_train == ["2x40x4x64", "2x40x2x64", "2x40x2x64"]
+    assert behind_barriers(step, *step_inputs()) == ["2x3x4x64"]
+
+
 MAPPED = {
     "a norm's weight": (lambda weight: dict(q_norm=RMSNorm(weight), k_norm=RMSNorm(weight)), normal((5, 64))),
     "a bias": (lambda bias: dict(bias=(bias, bias[:128], bias[:128])), normal((5, 256))),

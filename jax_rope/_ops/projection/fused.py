@@ -102,9 +102,11 @@ class Project(RotationOp[Inputs]):
         flat_map = _flat_map(operands.shared, first.parameters)
         x = call.operand(first.first, flat_map)
         common: Attributes = {"input_norm": call.fields(norm)} if (norm := first.parameters.input_norm) else {}
+        products = []
         for part, types in zip(operands.parts, self.result_types(operands), strict=True):
             plan, targets = part.parameters, call.outputs(part, types)
             saved = call.result(types[-1], flat_map) if plan.saves_products else None
+            products.append(saved)
             matmuls: list[Attributes] = []
             for matmul, dim_map in zip(plan.matmuls, plan.input_maps, strict=True):
                 heads_before = sum(earlier.weight.shape[IN_GROUP] for earlier in plan.matmuls[: len(matmuls)])
@@ -112,7 +114,10 @@ class Project(RotationOp[Inputs]):
                 matmuls.append(call.fields(matmul, {"weight": dim_map, "bias": FLAT}) | saving | common)
             sources = [dict(source=head_range(x, slice_), matmul=matmuls[slice_.input]) for slice_ in plan.slices]
             call.add_slices(plan, sources, targets)
-        return call.finish("project", _with_flat_tokens(operands.shared, first.first))
+        finished = call.finish("project", _with_flat_tokens(operands.shared, first.first))
+        # Only the backward pass reads a product, so under `scan` the kernel may write it straight into its stack.
+        outputs = [i for i in range(len(finished.results)) if i not in (*products, *finished.aliases.values())]
+        return dataclasses.replace(finished, behind_barrier=outputs)
 
     def _after_matmuls(self, operands: RotateOperands) -> Rotate:
         return (RotateAndCache if any(part.buffers for part in operands.parts) else Rotate)(self.implementation)
