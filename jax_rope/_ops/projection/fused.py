@@ -80,12 +80,14 @@ class Project(RotationOp[Inputs]):
         obstacle = accepted.obstacle_on(target) if own_rows else accepted.SHARED_CACHE
         if self.required:
             accepted.require(obstacle)
-        elif obstacle or not target.accelerators or (self.repeats_x and self._is_slower_under_vmap(types)):
+        elif obstacle or not target.accelerators or self._is_slower_under_vmap(types):
             return Lowering(partial(self._multiply_then, partial(bind, self._after_matmuls(types))))
         return super().lowering(types, target)
 
     def _is_slower_under_vmap(self, types: RotateOperands) -> bool:
         """The kernel would repeat a matmul, take a launch for each mapped entry, or get more tokens than it suits."""
+        if not self.repeats_x:  # With no `vmap`, tracing saw these sizes, and `costs` has chosen by them.
+            return False
         x, plans = types.parts[0].first, [part.parameters for part in types.parts]
         weights = jax.tree.leaves([(plan.input_norm, [each.weight for each in plan.matmuls]) for plan in plans])
         if any(self.repeats_x) or any(size != 1 for weight in weights for size in weight.shape[:-RANK]):
