@@ -251,5 +251,7 @@ def _turn_by_flipping(rotation: Rotation, x: Array, cos: Array, sin: Array) -> A
         return jnp.broadcast_to(array, (*lead, blocks, 2, distance)).reshape(*lead, rotation.dim)
 
     partners, cos, sin = jnp.flip(_paired(rotation, x), -2), _paired(rotation, cos), _paired(rotation, sin)
-    sin *= np.array([[-1], [1]], sin.dtype, ndmin=sin.ndim)
-    return x * by_channel(cos) + by_channel(partners) * by_channel(jnp.flip(sin, -2) if rotation.transposed else sin)
+    sign = np.array([[-1], [1]], sin.dtype, ndmin=sin.ndim)
+    sin, sign = (jnp.flip(sin, -2), -sign) if rotation.transposed else (sin, sign)
+    # The sign comes last, or XLA would give sin a kernel apart from that of cos.
+    return x * by_channel(cos) + by_channel(partners * sin * sign)
