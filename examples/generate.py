@@ -28,6 +28,7 @@ from jax_rope import RMSNorm, Rope, project_qkv_and_cache, qkv_options
 
 Cache = jax.Array  # [layers, 1, 2, length, K, D], with k at 0 and v at 1
 CACHE_LAYOUT = "lb2shd"
+Carry = tuple[jax.Array, Cache, jax.Array]  # x, the cache, and the number of the layer
 
 
 class Model(NamedTuple):
@@ -157,15 +158,15 @@ def decode(model: Model, weights: Weights, cache: Cache, tokens: jax.Array, star
     """Logits `[1, S, vocabulary]` for `tokens` `[1, S]`, which follow the `start` tokens in the cache."""
     visible = jnp.arange(cache.shape[3]) <= start + jnp.arange(tokens.shape[1])[:, None]
 
-    def layer(carry: tuple[jax.Array, Cache], inputs: tuple[jax.Array, Layer]) -> tuple[tuple[jax.Array, Cache], None]:
-        (x, cache), (index, w) = carry, inputs
+    def layer(carry: Carry, w: Layer) -> tuple[Carry, None]:
+        x, cache, index = carry  # Sliced from an array, the index would cost a launch.
         q, cache = project(model, w, x, cache, index, start)
         attended = jax.nn.dot_product_attention(q, cache[index, :, 0], cache[index, :, 1], mask=visible[None, None])
         x += attended.reshape(*x.shape[:2], -1) @ w.o_proj
         h = rms_norm(x, w.post_attention_layernorm, model.eps)
-        return (x + (jax.nn.silu(h @ w.gate_proj) * (h @ w.up_proj)) @ w.down_proj, cache), None
+        return (x + (jax.nn.silu(h @ w.gate_proj) * (h @ w.up_proj)) @ w.down_proj, cache, index + 1), None
 
-    (x, cache), _ = jax.lax.scan(layer, (weights.embedding[tokens], cache), (jnp.arange(len(cache)), weights.layers))
+    (x, cache, _), _ = jax.lax.scan(layer, (weights.embedding[tokens], cache, 0), weights.layers)
     return rms_norm(x, weights.norm, model.eps) @ weights.head, cache
 
 
@@ -177,10 +178,25 @@ def prefill(model: Model, weights: Weights, tokens: jax.Array, length: int) -> t
 
 
 @jax.jit
-def sample(logits: jax.Array, temperature: float, key: jax.Array, position: int) -> jax.Array:
-    """The next token, `[1, 1]`."""
+def sample(logits: jax.Array, temperature: jax.Array, key: jax.Array, position: jax.Array) -> jax.Array:
+    """The token at `position`, `[1, 1]`."""
     scores = logits[:, -1:].astype(jnp.float32)
     return jnp.argmax(scores + temperature * jax.random.gumbel(jax.random.fold_in(key, position), scores.shape), -1)
+
+
+@functools.partial(jax.jit, static_argnames="model", donate_argnames="cache")
+def step(
+    model: Model,
+    weights: Weights,
+    cache: Cache,
+    token: jax.Array,
+    position: jax.Array,
+    temperature: jax.Array,
+    key: jax.Array,
+) -> tuple[Cache, jax.Array, jax.Array]:
+    """On to the next token, in one call whose arguments stay on the device. Otherwise the host would set the pace."""
+    logits, cache = decode(model, weights, cache, token, position)
+    return cache, sample(logits, temperature, key, position + 1), position + 1
 
 
 def generate(
@@ -191,11 +207,13 @@ def generate(
         raise ValueError("the prompt is empty")
     if count < 0:
         raise ValueError(f"the number of tokens must not be negative, got {count}")
-    key, length = jax.random.key(seed), len(prompt) + count
-    logits, cache = prefill(model, weights, jnp.array([prompt]), length)
-    for position in range(len(prompt), length):
-        token = sample(logits, temperature, key, position)
-        logits, cache = decode(model, weights, cache, token, position)  # It runs while the host handles the token.
+    sampling, position = (jnp.float32(temperature), jax.random.key(seed)), jnp.int32(len(prompt))
+    logits, cache = prefill(model, weights, jnp.array([prompt]), len(prompt) + count)
+    following = sample(logits, *sampling, position)
+    for _ in range(count):
+        token = following
+        token.copy_to_host_async()
+        cache, following, position = step(model, weights, cache, token, position, *sampling)  # Ahead of the host.
         if token.item() in model.stop_tokens:
             return
         yield token.item()
