@@ -244,7 +244,7 @@ def test_the_ragged_cases_reach_what_they_are_named_for(case, request):
         assert (len(plan["persistent"]["tiles"]) > 132) == name.endswith("queue")
 
 
-@pytest.mark.parametrize(("hidden", "heads"), [(512, 8), (1024, 16), (2048, 16), (4096, 32), (8192, 8)])
+@pytest.mark.parametrize(("hidden", "heads"), [(512, 8), (1024, 16), (2048, 16), (4096, 32), (8192, 8), (8192, 64)])
 def test_a_real_layer_gets_split_k_to_decode_and_never_for_many_tokens(hidden, heads):
     weights = [spec(hidden, count * 128) for count in (heads, 8, 8)]
     for tokens in (1, 8, 512, 1024, 4096, 16_384, 131_072):

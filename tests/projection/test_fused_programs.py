@@ -4,7 +4,7 @@ import functools
 import math
 import re
 
-import gpu_plans  # noqa: F401  # It gives the CPU a handler for the fused kernel, so that its programs compile.
+import gpu_plans  # It also gives the CPU a handler for the fused kernel, so that its programs compile.
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -40,16 +40,33 @@ def placed(args, mesh, specs):
 
 
 def test_the_default_goes_by_the_number_of_tokens(hopper):
-    assert kernels(step, *step_inputs(32, 8)) == kernels(step, *step_inputs(32, 4, hidden=2048)) == [FUSED]
-    for larger in (dict(hidden=2048), dict(heads=(32, 32))):
-        assert kernels(step, *step_inputs(3, 43, **larger)) == [FUSED, ROTATE]
+    assert kernels(step, *step_inputs(32, 8)) == [FUSED]
     assert kernels(step, *step_inputs(3, 86)) == [FUSED, ROTATE]
     *others, caches, lengths = step_inputs(3, 86)
     assert kernels(step, *others, [np.float32(each) for each in caches], lengths) == [ROTATE]
     assert kernels(functools.partial(step, fuse_matmul=True), *step_inputs(3, 86)) == [FUSED]
     by_sequence = jax.vmap(functools.partial(step, layout="shd"), (0, None, None, 0, 0))
-    assert [kernels(by_sequence, *step_inputs(batch, 4)) for batch in (32, 33)] == [[FUSED], [ROTATE]]
+    assert [kernels(by_sequence, *step_inputs(batch, 4)) for batch in (64, 65)] == [[FUSED], [ROTATE]]
     assert kernels(STEP_TRANSFORMS["vmap of batches"](step), *step_inputs()) == [ROTATE]
+
+
+@pytest.mark.parametrize(
+    ("heads", "width", "most"),
+    [((16, 8), 128, 256), ((28, 4), 128, 128), ((16, 8), 256, 128), ((64, 8), 128, 64), ((40, 40), 128, 64)],
+)
+def test_a_step_is_one_kernel_only_while_the_gpu_holds_all_of_its_blocks(hopper, heads, width, most):
+    def steps(tokens):
+        return step_inputs(tokens, 1, heads=heads, width=width)
+
+    [plan] = gpu_plans.launches(lambda: jax.jit(step).lower(*steps(most)))
+    grid = plan["split_k"]
+    blocks_that_fit = 132 * (2 if grid["rows"] <= 64 and width <= 128 else 1)
+    assert grid["splits"] * grid["column_tiles"] * grid["token_tiles"] <= blocks_that_fit
+    assert kernels(step, *steps(most + 1)) == [FUSED, ROTATE]
+
+
+def test_a_few_tokens_of_very_many_heads_are_left_to_xla(hopper):
+    assert kernels(step, *step_inputs(8, 1, heads=(64, 64), width=128)) == [ROTATE]
 
 
 def test_the_input_norm_joins_the_kernel_only_to_infer_on_few_tokens(hopper):

@@ -1,7 +1,8 @@
 """Which way to project is the fastest, by shape. The constants were fitted on an H100 and an H200."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 
 import jax
 
@@ -9,31 +10,37 @@ from jax_rope._base.checks import is_symbolic
 from jax_rope._jax import mesh
 from jax_rope._ops.projection.xla_matmul import Linear
 
-FEW_TOKENS = 128
-"""A tile of the split-K kernel. Only that kernel applies an input norm or writes a cache."""
-_SHORT_HIDDEN = 2048
+_SLAB = 64  # tokens
+_WAVE = 132 * 128  # columns: for one slab, the most of which the GPU holds all split-K blocks at once
+
+
+def suits_split_k(tokens: int, columns: int) -> bool:
+    """Only that kernel applies an input norm or writes a cache. A second wave of its blocks would double its time."""
+    slabs = 1 if tokens <= _SLAB else 2 * math.ceil(tokens / (2 * _SLAB))  # Past one, each block has two.
+    return slabs <= 4 and slabs * columns <= _WAVE
 
 
 def has_few_tokens(linear: Linear) -> bool:
-    """With a short hidden width, a second tile of tokens pays too, while the GPU holds all blocks at once."""
-    tokens, hidden, widths = _sizes(linear)
-    return tokens <= FEW_TOKENS * (2 if hidden < _SHORT_HIDDEN and sum(widths) <= 4096 else 1)
+    tokens, _, widths = _sizes(linear)
+    return suits_split_k(tokens, sum(widths))
 
 
 def fusing_pays(linear: Linear, *, then_writes_cache: bool = False) -> bool:
-    """Only XLA's one matmul of a packed weight can beat it: past a few tokens, until its tiles fill the GPU often.
+    """XLA wins only with a packed weight or three very wide ones: past a few tokens, until tiles fill the GPU often.
 
     `then_writes_cache` says that k and v take a second kernel either way.
     """
     tokens, _, widths = _sizes(linear)
-    tiles = math.ceil(tokens / 64) * math.ceil(sum(widths) / 128)
-    return len(widths) > 1 or tokens * sum(widths) <= 200_000 or tiles >= (1024 if then_writes_cache else 512)
+    columns = sum(widths)
+    tiles = math.ceil(tokens / _SLAB) * math.ceil(columns / 128)
+    is_small = suits_split_k(tokens, columns) and tokens * columns <= 800_000
+    return is_small or (len(widths) > 1 and columns <= _WAVE) or tiles >= (1024 if then_writes_cache else 512)
 
 
 def fusing_input_norm_pays(linear: Linear) -> bool:
     """The kernel applies the norm's weight to x again for each head."""
     tokens, hidden, _ = _sizes(linear)
-    return has_few_tokens(linear) if hidden < _SHORT_HIDDEN else tokens <= FEW_TOKENS // 2
+    return has_few_tokens(linear) and (hidden < 2048 or (tokens <= _SLAB and tokens * hidden <= 330_000))
 
 
 def concatenating_pays(linear: Linear, *, training: bool) -> bool:
@@ -45,14 +52,13 @@ def concatenating_pays(linear: Linear, *, training: bool) -> bool:
     return (training or bound_by_x) and hidden * (sum(widths) - tokens) < launch_cost
 
 
+def count_on_device(array: jax.Array, dims: Callable[[Sequence], Sequence]) -> int:
+    """The elements along some of an array's dimensions on one device, as far as its type tells."""
+    shape, spec = dims(array.shape), dims(mesh.spec_of(array))
+    return 2**31 if is_symbolic(*shape) else math.prod(shape) // mesh.shard_count(mesh.mesh_of(array), spec)
+
+
 def _sizes(linear: Linear) -> tuple[int, int, list[int]]:
-    """The tokens, the hidden width and each weight's columns on one device, as far as types tell."""
-
-    def on_device(shape: Sequence[int], spec: Sequence[mesh.MeshAxes]) -> int:
-        return 2**31 if is_symbolic(*shape) else math.prod(shape) // mesh.shard_count(mesh.mesh_of(linear), spec)
-
-    shape, spec = linear.x.shape, mesh.spec_of(linear.x)
-    widths = [
-        on_device(linear.of_columns(each.shape), linear.of_columns(mesh.spec_of(each))) for each in linear.weights
-    ]
-    return on_device(shape[:-1], spec[:-1]), on_device(shape[-1:], spec[-1:]), widths
+    """The tokens, the hidden width and each weight's columns on one device."""
+    tokens, hidden = (count_on_device(linear.x, itemgetter(dims)) for dims in (slice(-1), slice(-1, None)))
+    return tokens, hidden, [count_on_device(weight, linear.of_columns) for weight in linear.weights]

@@ -1,7 +1,6 @@
 """`Project`: the rotation, with each input computed from x by a matmul in the same kernel."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Self
@@ -12,7 +11,6 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_rope._base.checks import is_symbolic
 from jax_rope._jax import hints, mesh
 from jax_rope._jax.alignment import align
 from jax_rope._jax.ffi import FfiCall
@@ -89,15 +87,16 @@ class Project(RotationOp[Inputs]):
         if not self.repeats_x:  # With no `vmap`, tracing saw these sizes, and `costs` has chosen by them.
             return False
         x, plans = types.parts[0].first, [part.parameters for part in types.parts]
-        weights = jax.tree.leaves([(plan.input_norm, [each.weight for each in plan.matmuls]) for plan in plans])
-        if any(self.repeats_x) or any(size != 1 for weight in weights for size in weight.shape[:-RANK]):
+        weights = [matmul.weight for plan in plans for matmul in plan.matmuls]
+        shared = jax.tree.leaves((weights, plans[0].input_norm))
+        if any(self.repeats_x) or any(size != 1 for array in shared for size in array.shape[:-RANK]):
             return True
         writes_cache = any(part.buffers for part in types.parts)
         if writes_cache and _token_dims(x) > 2:
             return True
-        is_split_k = writes_cache or bool(plans[0].input_norm)
-        most = costs.FEW_TOKENS * mesh.shard_count(mesh.mesh_of(x), mesh.spec_of(x))
-        return is_split_k and (is_symbolic(*x.shape) or math.prod(x.shape[:-1]) > most)
+        tokens = costs.count_on_device(x, lambda dims: dims[:-1])
+        columns = sum(costs.count_on_device(weight, lambda dims: dims[POSITION_AXIS + 1 :]) for weight in weights)
+        return (writes_cache or bool(plans[0].input_norm)) and not costs.suits_split_k(tokens, columns)
 
     def ffi_call(self, operands: RotateOperands) -> FfiCall:
         call, first = CallBuilder(), operands.parts[0]

@@ -98,6 +98,8 @@ Plan plan_step(const Step& step, int multiprocessors) {
             "Pass fuse_matmul=None");
     return split_k.first;
   }
+  // With one slab, reading the weights sets the pace, and split-K keeps more loads in flight.
+  if (fits && step.problem.tokens <= kSlabRows) return split_k.first;
   const Timed persistent = plan_persistent(step, multiprocessors);
   return (fits ? faster(persistent, split_k) : persistent).first;
 }
