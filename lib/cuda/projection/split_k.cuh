@@ -33,7 +33,7 @@ class SplitKBlock {
     } else if (warp_ == kXWarp) {
       start_loading(shared_.x_full, [&](int32_t stage, int32_t k) { load_x(stage, k); });
     } else {
-      if (warp_ == 0 && lane_id() < SplitK::kMaxStages) shared_.empty[lane_id()].init(kConsumerWarps);
+      if (warp_ == 0) init_barriers(shared_.empty, kConsumerWarps);
       if (warp_ == 1 && lane_id() == 0) inbox().init(tokens_);
       announce_barriers();
     }
@@ -99,6 +99,11 @@ class SplitKBlock {
     tma_load<false>(x_in(stage), launch_.inputs.x, full, k, first_token_);
   }
 
+  // A lane for each would compile to a loop, whose addresses racecheck misreads.
+  __device__ __forceinline__ static void init_barriers(Mbarrier* barriers, uint32_t arrivals) {
+    if (elect_one()) unrolled<SplitK::kMaxStages>([&](int stage) { barriers[stage].init(arrivals); });
+  }
+
   __device__ __forceinline__ static void announce_barriers() {
     fence_mbarrier_init();
     __syncwarp();
@@ -107,7 +112,7 @@ class SplitKBlock {
 
   template <class Load>
   __device__ __forceinline__ void start_loading(Mbarrier* barriers, const Load& load) const {
-    if (lane_id() < SplitK::kMaxStages) barriers[lane_id()].init(1);
+    init_barriers(barriers, 1);
     announce_barriers();
     if (elect_one()) {
 #pragma unroll 1
