@@ -38,6 +38,7 @@ class Decoder(Layer):
         """Each is under `jit`, so that many layers trace it once."""
         steps = {
             "ours": functools.partial(self._in_one_call, None),
+            "ours packed": self._packed_in_one_call,
             "fused": functools.partial(self._in_one_call, True),
             "unfused": functools.partial(self._in_one_call, False),
             "jnp/merged": functools.partial(self._by_hand, "merged"),
@@ -52,6 +53,10 @@ class Decoder(Layer):
         can_fuse = on_hopper() and self.case.dtype != "float32"
         return {name: jax.jit(step) for name, step in steps.items() if can_fuse or name != "fused"}
 
+    @property
+    def _head_counts(self) -> dict[str, int]:
+        return {"num_heads": self.case.model.heads, "num_kv_heads": self.case.model.kv_heads}
+
     def _cache_options(self, inputs: Arrays) -> dict[str, Any]:
         options = self.options(inputs) | {name: inputs[name] for name in (*CACHES, "cache_index")}
         return options | ({"cache_layout": "lbshd", "layer": inputs["layer"]} if "layer" in inputs else {})
@@ -60,6 +65,10 @@ class Decoder(Layer):
         options = self._cache_options(inputs) | {"input_norm": jax_rope.RMSNorm(inputs["input_weight"])}
         weights = [inputs[name] for name in self.widths]
         return jax_rope.project_qkv_and_cache(inputs["x"], weights, fuse_matmul=fuse_matmul, **options)
+
+    def _packed_in_one_call(self, inputs: Arrays) -> Results:
+        options = self._cache_options(inputs) | {"input_norm": jax_rope.RMSNorm(inputs["input_weight"])}
+        return jax_rope.project_qkv_and_cache(inputs["x"], inputs["qkv"], **self._head_counts, **options)
 
     def _products(self, form: str, inputs: Arrays) -> Results:
         if form == "packed":
@@ -76,8 +85,8 @@ class Decoder(Layer):
         return jax_rope.apply_rope_and_cache(self._products("merged", inputs), **self._cache_options(inputs))
 
     def _packed_then_cache(self, inputs: Arrays) -> Results:
-        heads = {"num_heads": self.case.model.heads, "num_kv_heads": self.case.model.kv_heads}
-        return jax_rope.apply_rope_and_cache(_normed(inputs) @ inputs["qkv"], **heads, **self._cache_options(inputs))
+        options = self._cache_options(inputs) | self._head_counts
+        return jax_rope.apply_rope_and_cache(_normed(inputs) @ inputs["qkv"], **options)
 
     def _then_store(self, inputs: Arrays) -> Results:
         return _store(inputs, *self.project(None, inputs, input_norm=jax_rope.RMSNorm(inputs["input_weight"])))

@@ -41,11 +41,12 @@ MODELS = {
 }
 LLAMA = MODELS["llama-3-8b"]
 LLAMA_INTERLEAVED = replace(LLAMA, pairing="interleaved")
-# By hidden width: Qwen3 0.6B, 1.7B and 8B, one of eight shards of a model of 70B, and one for smoke runs.
+# By hidden width: Qwen3 0.6B, 1.7B, 8B and 32B, one of eight shards of a model of 70B, and one for smoke runs.
 BY_HIDDEN = {
     1024: Model(16, 8, 128, 1e6),
     2048: Model(16, 8, 128, 1e6),
     4096: Model(32, 8, 128, 1e6),
+    5120: Model(64, 8, 128, 1e6),
     8192: Model(8, 1, 128, 1e6),
     64: Model(2, 1, 64, 1e6),
 }

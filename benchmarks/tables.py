@@ -72,7 +72,8 @@ BESIDE_JNP = {"ours µs": figure("ours"), "jnp µs": figure("jnp"), "speed-up": 
 _OUR_LAUNCHES = {"launches": figure("ours", "kernels", "{:.3g}".format)}
 _LAUNCHES = _OUR_LAUNCHES | {"jnp's": figure("jnp", "kernels", "{:.3g}".format)}
 # The other ways to a decode step: `benchmarks/decoder.py` spells them out.
-_DECODE_RIVALS = ("jnp", "jnp packed", "then cache", "packed, then cache", "then store", "fused", "unfused")
+_DECODE_RIVALS = ("jnp", "then cache", "then store", "fused", "unfused")
+_PACKED_RIVALS = ("jnp packed", "packed, then cache")
 
 
 def _kernels(rows: list[Row]) -> list[str]:
@@ -125,13 +126,16 @@ def _training(rows: list[Row]) -> list[str]:
 
 
 def _decode_steps(rows: list[Row]) -> list[str]:
-    columns = {"ours / matmul": over("ours", "matmul"), "ours / next best": over("ours", "|".join(_DECODE_RIVALS))}
-    times = {name: figure(name) for name in ("ours", "matmul", *_DECODE_RIVALS)}
-    return [listing("µs", rows, times | columns | _OUR_LAUNCHES)]
+    def beside(heading: str, ours: str, rivals: Sequence[str]) -> str:
+        columns = {name: figure(name) for name in (ours, "matmul", *rivals)}
+        columns |= {"ours / matmul": over(ours, "matmul"), "ours / next best": over(ours, "|".join(rivals))}
+        return listing(heading, rows, columns | {"launches": figure(ours, "kernels", "{:.3g}".format)})
+
+    return [beside("µs, three weights", "ours", _DECODE_RIVALS), beside("µs, packed", "ours packed", _PACKED_RIVALS)]
 
 
 def _decode_loop(rows: list[Row]) -> list[str]:
-    times = {name: figure(name) for name in ("ours", "neither", *_DECODE_RIVALS)}
+    times = {name: figure(name) for name in ("ours", "neither", "jnp", *_PACKED_RIVALS)}
     columns = {"jnp / ours": over("jnp", "ours"), "jnp packed / ours": over("jnp packed", "ours")}
     return [listing("µs a layer", rows, times | columns)]
 

@@ -50,6 +50,7 @@ def cold_job(decoder: Decoder, smoke: bool) -> Job:
 
 
 def jobs(size: Size) -> Iterator[Job]:
-    shapes = [(hidden, batch) for hidden in (1024, 4096) for batch in (1, 8, 32, 128)] + [(8192, 8)]
+    shapes = [(hidden, batch) for hidden in (1024, 4096) for batch in (1, 8, 32, 128)]
+    shapes += [(5120, 8), (5120, 128), (8192, 8)]
     for hidden, batch in [(64, size.decode_batch)] if size.smoke else shapes:
         yield cold_job(Decoder.of(hidden, batch, 1, _ROWS, size.dtype), size.smoke)
