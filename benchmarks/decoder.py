@@ -38,7 +38,7 @@ class Decoder(Layer):
         """Each is under `jit`, so that many layers trace it once."""
         steps = {
             "ours": functools.partial(self._in_one_call, None),
-            "ours packed": self._packed_in_one_call,
+            "ours packed": functools.partial(self._in_one_call, None, packed=True),
             "fused": functools.partial(self._in_one_call, True),
             "unfused": functools.partial(self._in_one_call, False),
             "jnp/merged": functools.partial(self._by_hand, "merged"),
@@ -53,22 +53,15 @@ class Decoder(Layer):
         can_fuse = on_hopper() and self.case.dtype != "float32"
         return {name: jax.jit(step) for name, step in steps.items() if can_fuse or name != "fused"}
 
-    @property
-    def _head_counts(self) -> dict[str, int]:
-        return {"num_heads": self.case.model.heads, "num_kv_heads": self.case.model.kv_heads}
-
     def _cache_options(self, inputs: Arrays) -> dict[str, Any]:
         options = self.options(inputs) | {name: inputs[name] for name in (*CACHES, "cache_index")}
         return options | ({"cache_layout": "lbshd", "layer": inputs["layer"]} if "layer" in inputs else {})
 
-    def _in_one_call(self, fuse_matmul: bool | None, inputs: Arrays) -> Results:
+    def _in_one_call(self, fuse_matmul: bool | None, inputs: Arrays, *, packed: bool = False) -> Results:
         options = self._cache_options(inputs) | {"input_norm": jax_rope.RMSNorm(inputs["input_weight"])}
-        weights = [inputs[name] for name in self.widths]
+        options |= self.case.model.head_counts if packed else {}
+        weights = inputs["qkv"] if packed else [inputs[name] for name in self.widths]
         return jax_rope.project_qkv_and_cache(inputs["x"], weights, fuse_matmul=fuse_matmul, **options)
-
-    def _packed_in_one_call(self, inputs: Arrays) -> Results:
-        options = self._cache_options(inputs) | {"input_norm": jax_rope.RMSNorm(inputs["input_weight"])}
-        return jax_rope.project_qkv_and_cache(inputs["x"], inputs["qkv"], **self._head_counts, **options)
 
     def _products(self, form: str, inputs: Arrays) -> Results:
         if form == "packed":
@@ -85,7 +78,7 @@ class Decoder(Layer):
         return jax_rope.apply_rope_and_cache(self._products("merged", inputs), **self._cache_options(inputs))
 
     def _packed_then_cache(self, inputs: Arrays) -> Results:
-        options = self._cache_options(inputs) | self._head_counts
+        options = self._cache_options(inputs) | self.case.model.head_counts
         return jax_rope.apply_rope_and_cache(_normed(inputs) @ inputs["qkv"], **options)
 
     def _then_store(self, inputs: Arrays) -> Results:

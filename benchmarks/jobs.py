@@ -96,7 +96,7 @@ def ours(case: Case, inputs: Arrays, implementation: str = "native") -> tuple[ja
     if not case.packed:
         options = {"layout": case.layout, "norm": norms, "inplace": case.inplace, "implementation": implementation}
         return jax_rope.apply_rope((inputs["q"], inputs["k"]), positions, rope, **options)
-    options = {"num_heads": model.heads, "num_kv_heads": model.kv_heads, "implementation": implementation}
+    options = model.head_counts | {"implementation": implementation}
     options |= {"q_norm": norms[0], "k_norm": norms[1]}
     if not case.cache_rows:
         return jax_rope.apply_rope_qkv(inputs["qkv"], positions, rope, **options)

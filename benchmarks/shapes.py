@@ -19,6 +19,11 @@ class Model:
     axial: tuple[int, ...] | None = None  # channels on each axis
 
     @property
+    def head_counts(self) -> dict[str, int]:
+        """The arguments that split a packed array."""
+        return {"num_heads": self.heads, "num_kv_heads": self.kv_heads}
+
+    @property
     def rotary_dim(self) -> int:
         return self.span_dim or self.head_dim
 

@@ -40,6 +40,10 @@ def over(above: str, below: str, form: str = "{:.2f}x") -> Callable[[Row], str]:
     return _by_phase(lambda row, phase: ratio(row, phase, above, below), form.format)
 
 
+def _launches(name: str) -> Callable[[Row], str]:
+    return figure(name, "kernels", "{:.3g}".format)
+
+
 def _costs(floor: str, *names: str) -> Columns:
     """Our time, and each contender's over that of a yardstick."""
     return {"ours µs": figure("ours")} | {f"{name} / {floor}": over(name, floor, "{:.3f}x") for name in names}
@@ -69,8 +73,8 @@ def _grouped(rows: Iterable[Row], key: Callable[[Row], str]) -> Iterable[tuple[s
 
 
 BESIDE_JNP = {"ours µs": figure("ours"), "jnp µs": figure("jnp"), "speed-up": over("jnp", "ours")}
-_OUR_LAUNCHES = {"launches": figure("ours", "kernels", "{:.3g}".format)}
-_LAUNCHES = _OUR_LAUNCHES | {"jnp's": figure("jnp", "kernels", "{:.3g}".format)}
+_OUR_LAUNCHES = {"launches": _launches("ours")}
+_LAUNCHES = _OUR_LAUNCHES | {"jnp's": _launches("jnp")}
 # The other ways to a decode step: `benchmarks/decoder.py` spells them out.
 _DECODE_RIVALS = ("jnp", "then cache", "then store", "fused", "unfused")
 _PACKED_RIVALS = ("jnp packed", "packed, then cache")
@@ -129,7 +133,7 @@ def _decode_steps(rows: list[Row]) -> list[str]:
     def beside(heading: str, ours: str, rivals: Sequence[str]) -> str:
         columns = {name: figure(name) for name in (ours, "matmul", *rivals)}
         columns |= {"ours / matmul": over(ours, "matmul"), "ours / next best": over(ours, "|".join(rivals))}
-        return listing(heading, rows, columns | {"launches": figure(ours, "kernels", "{:.3g}".format)})
+        return listing(heading, rows, columns | {"launches": _launches(ours)})
 
     return [beside("µs, three weights", "ours", _DECODE_RIVALS), beside("µs, packed", "ours packed", _PACKED_RIVALS)]
 

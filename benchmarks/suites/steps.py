@@ -63,7 +63,7 @@ def _ours(step: Step, inputs: Arrays) -> tuple[jax.Array, ...]:
     angles = inputs["positions"], rope_of(model)
     if step.tables:
         angles = None, jax_rope.Tables(inputs["wide_cos"], inputs["wide_sin"], per="channel", pairing=model.pairing)
-    options = {"num_heads": model.heads, "num_kv_heads": model.kv_heads, "gate": step.gate, "implementation": "native"}
+    options = model.head_counts | {"gate": step.gate, "implementation": "native"}
     if step.text:
         qkvs = [inputs[name] for name in step.inputs]
         return jax_rope.apply_rope_joint(qkvs, *angles, q_norm=q_norms, k_norm=k_norms, **options)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from operator import itemgetter
 
 import jax
 
@@ -60,5 +59,6 @@ def count_on_device(array: jax.Array, dims: Callable[[Sequence], Sequence]) -> i
 
 def _sizes(linear: Linear) -> tuple[int, int, list[int]]:
     """The tokens, the hidden width and each weight's columns on one device."""
-    tokens, hidden = (count_on_device(linear.x, itemgetter(dims)) for dims in (slice(-1), slice(-1, None)))
+    tokens = count_on_device(linear.x, lambda dims: dims[:-1])
+    hidden = count_on_device(linear.x, lambda dims: dims[-1:])
     return tokens, hidden, [count_on_device(weight, linear.of_columns) for weight in linear.weights]
