@@ -34,6 +34,7 @@ std::vector<Json> describe_rotation(const Work& work) {
     launches.push_back({{"kernel", static_cast<int>(config.kernel)},
                         {"features", config.features},
                         {"separate_jobs", launch.separate_jobs},
+                        {"blocks", config.grid[0]},
                         {"vector_bytes", config.vector_bytes}});
   }
   return launches;

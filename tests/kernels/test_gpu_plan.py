@@ -71,11 +71,12 @@ def test_an_odd_number_of_pairs_gets_the_general_kernel(width, kernel):
 
 
 @pytest.mark.parametrize(
-    ("name", "in_turn"), [("olmo-2", 3), ("wan", 3), ("qwen3.5", 4), ("gemma-4", 0), ("cohere", 0)]
+    ("name", "in_turn", "blocks_per_multiprocessor"),
+    [("olmo-2", 0, 1), ("wan", 3, 2), ("qwen3.5", 4, 2), ("gemma-4", 0, 2), ("cohere", 0, 2)],
 )
-def test_a_backward_pass_runs_its_jobs_in_turn_where_that_keeps_more_warps_busy(name, in_turn):
+def test_a_backward_pass_keeps_warps_busy(name, in_turn, blocks_per_multiprocessor):
     [launch] = launches(JOBS[f"steps/{name}"].programs()["backward", "ours"].lower)
-    assert launch["separate_jobs"] == in_turn
+    assert (launch["separate_jobs"], round(launch["blocks"] / 132)) == (in_turn, blocks_per_multiprocessor)
 
 
 def test_the_kernels_tests_reach_each_listed_build_at_its_narrowest_and_widest_vector():

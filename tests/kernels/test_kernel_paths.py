@@ -22,7 +22,7 @@ from checks import (
     named,
 )
 from helpers import assert_close, integers, normal, run, with_vjp
-from kernel_cases import CACHE, FULL, IN_TURN, INTERLEAVED, NORM, QKV, ROPE, SECTIONS, STEPS, TABLES, sized
+from kernel_cases import CACHE, FULL, INTERLEAVED, NORM, QKV, ROPE, SECTIONS, STEPS, TABLES, sized
 from sampling import FLOAT8
 
 from jax_rope import RMSNorm, apply_rope, apply_rope_tables, grid_positions, packed_positions
@@ -165,9 +165,8 @@ def test_a_models_step(case, tokens):
 
 @pytest.mark.gpu
 @model_sized
-@pytest.mark.parametrize(**named(IN_TURN))
-def test_a_backward_pass_whose_jobs_run_in_turn(case):
-    check_qkv("native", **case)
+def test_a_gate_with_enough_tokens_for_the_backward_pass_to_run_its_jobs_in_turn():
+    check_qkv("native", **sized(STEPS["Qwen3.5"] | {"heads": (9, 1)}, (1, 4231)))
 
 
 @model_sized

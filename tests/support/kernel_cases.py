@@ -128,14 +128,8 @@ STEPS = {
         layout="bhsd",
         norm=Norm(centered=True, bias="bfloat16", after_rope=True, shape="hd"),
     ),
+    "36 heads, then two tokens of 16": dict(heads=(36, 16), d=128, norm=WIDE),
     "96 wide, float32": dict(heads=(9, 3), d=96, dtype="float32", norm=(WIDE, LAYER), layout="sbhd"),
-}
-
-# With this many tokens, a block of the backward pass runs q, k and v one after another.
-LONG = dict(BF16, b=1, s=4231, flat=True, repeats=2)
-IN_TURN = {
-    "a norm over 36 heads": dict(LONG, heads=(36, 4), d=128, norm=WIDE),
-    "a gate": dict(LONG, heads=(9, 1), d=256, dim=64, span="front", gate=True, norm=Norm()),
 }
 
 

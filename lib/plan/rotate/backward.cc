@@ -47,27 +47,31 @@ class BackwardPlanner : TilePlanner {
     return std::min(threads_that_fit(registers()), gpu_.block_shared_bytes * 2 / 3 / pipeline_bytes(1));
   }
 
-  // Jobs that run one after another each wait for their first loads, which only many tokens repay.
-  bool fills_gpu() const { return jobs_[0].tokens() >= 32 * gpu_.multiprocessors; }
-
   // Beside a norm's threads, those that only copy a gate or v would mostly wait.
   bool mostly_copies() const {
     int64_t lanes = 0;
     for (size_t i = 0; i < jobs_.size(); ++i)
       lanes += jobs_[i].norm ? 0 : int64_t{jobs_[i].heads} * launch_.jobs[i].lanes.value;
     const int64_t largest = threads({1, 1}, true);
-    return supports_separate_backward(config_.features) && fills_gpu() && 2 * lanes >= lanes_per_token_ &&
+    // Jobs that run one after another each wait for their first loads, which only many tokens repay.
+    const bool fills_gpu = jobs_[0].tokens() >= 32 * gpu_.multiprocessors;
+    return supports_separate_backward(config_.features) && fills_gpu && 2 * lanes >= lanes_per_token_ &&
            kDefaultThreads / 2 < largest && largest <= kDefaultThreads;
   }
 
   void make_room_for_all_heads() {
-    // A block that is alone on its multiprocessor leaves it idle at every barrier.
-    const bool makes_room_for_two =
-        fills_gpu() && 2 * threads({1, 1}) > max_threads() && 2 * threads({1, 1}, true) <= max_threads();
-    if (threads({1, 1}) > max_threads() || makes_room_for_two) launch_.separate_jobs = jobs_.size();
+    if (threads({1, 1}) > max_threads()) launch_.separate_jobs = jobs_.size();
     const Build& large = kBackwardBuilds[std::size(kBackwardBuilds) - 1];
     if (threads({1, 1}) > max_threads() && config_.vector_bytes >= large.min_vector_bytes)
       config_.features = large.features;
+    // A block that is alone on its multiprocessor leaves it idle at every barrier.
+    const auto two_fit = [&](Features build) {
+      return 2 * threads({1, 1}) <= threads_that_fit(backward_registers(build));
+    };
+    for (const Build& build : kBackwardBuilds) {
+      if (build.features == (config_.features | kMediumBlock) && two_fit(build.features) && !two_fit(config_.features))
+        config_.features = build.features;
+    }
   }
 
   // How long a tile can be, if a multiprocessor's shared memory is to hold this many blocks.

@@ -24,8 +24,10 @@ constexpr Features kHeadAngles = 1 << 9, kGivenMoments = kHeadAngles, kFloatCast
 constexpr Features kAngleOrGridTables = 1 << 10;  // `Angles::holds_angles` or `Angles::grid_width`.
 // For a backward pass whose norm needs more threads than would fit: fewer registers, and fewer pipeline stages.
 constexpr Features kLargeBlock = 1 << 11;
+// For one whose norm needs just too many threads for two blocks to share a multiprocessor: fewer registers.
+constexpr Features kMediumBlock = 1 << 12;
 // The build has the fast path `rotate_by_word()`, for jobs that need only the coefficients. No launch requires it.
-constexpr Features kRotateByWord = 1 << 12;
+constexpr Features kRotateByWord = 1 << 13;
 constexpr Features kAllOptions = (kLargeBlock - 1) & ~kFoldedNorm;
 
 struct Build {
@@ -49,6 +51,7 @@ inline constexpr Build kForwardBuilds[] = {
 inline constexpr Build kBackwardBuilds[] = {
     {kUnfoldedNorm | kAnyAngles, 8},
     {kUnfoldedNorm | kAnyAngles | kCrossWarp, 16},
+    {kUnfoldedNorm | kAnyAngles | kCrossWarp | kMediumBlock, 16},
     {kUnfoldedNorm | kAnyAngles | kMultiply | kLayerNorm | kNormLast, 16},
     {kAllOptions, 8},
     {kAllOptions | kLargeBlock, 16},
@@ -56,9 +59,9 @@ inline constexpr Build kBackwardBuilds[] = {
 
 JAX_ROPE_INLINE constexpr int forward_registers(Features features) { return features & kHeadAngles ? 80 : 64; }
 
-// With 96, two blocks that each hold 40 heads share a multiprocessor. Smaller blocks lose more than they gain by that.
+// With 96, two blocks that each hold 40 heads share a multiprocessor. A lone block is up to 7% slower for it.
 JAX_ROPE_INLINE constexpr int backward_registers(Features features) {
-  return features & kLargeBlock ? 64 : features & kCrossWarp && !(features & kLayerNorm) ? 96 : 128;
+  return features & kLargeBlock ? 64 : features & kMediumBlock ? 96 : 128;
 }
 
 // See `Launch::separate_jobs`. Beside a layer norm's registers, it is only worth having where a norm needs it.
